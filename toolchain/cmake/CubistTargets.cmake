@@ -1,0 +1,56 @@
+# How Cubist's own libraries, programs and tests are declared.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+function(cubist_set_flags target)
+  # Without contraction the host computes what the written semantics says, on any processor.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
+                                           -Wno-missing-field-initializers -ffp-contract=off)
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${CUBIST_WARNINGS_AS_ERRORS})
+endfunction()
+
+# cubist_add_module(name INTERFACES ... [SOURCES ...] [IMPORTS ...] [USES ...])
+# A library of named modules. IMPORTS are the only modules that it can import; USES are
+# third-party libraries that its implementation units need.
+function(cubist_add_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "INTERFACES;SOURCES;IMPORTS;USES")
+  add_library(cubist_${name} STATIC ${arg_SOURCES})
+  add_library(cubist::${name} ALIAS cubist_${name})
+  target_sources(cubist_${name} PUBLIC FILE_SET CXX_MODULES FILES ${arg_INTERFACES})
+  target_compile_features(cubist_${name} PUBLIC cxx_std_20)
+  target_link_libraries(cubist_${name} PUBLIC ${arg_IMPORTS})
+  foreach(library IN LISTS arg_USES)
+    target_link_libraries(cubist_${name} PRIVATE $<BUILD_LOCAL_INTERFACE:${library}>)
+  endforeach()
+  cubist_set_flags(cubist_${name})
+endfunction()
+
+# cubist_add_program(name SOURCES ... IMPORTS ...)
+function(cubist_add_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;IMPORTS")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_IMPORTS})
+  # Where toolchain/bundle puts the C++ libraries.
+  set_property(TARGET ${name} APPEND PROPERTY BUILD_RPATH "$ORIGIN/../lib")
+  cubist_set_flags(${name})
+endfunction()
+
+# cubist_add_test(name SOURCES ... IMPORTS ... [LABEL label])
+# A Catch2 program, build/bin/test-<name>. Each of its cases is a CTest test.
+function(cubist_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;IMPORTS")
+  if(NOT arg_LABEL)
+    set(arg_LABEL ${name})
+  endif()
+  cubist_add_program(test-${name} SOURCES ${arg_SOURCES}
+                     IMPORTS ${arg_IMPORTS} Catch2::Catch2WithMain)
+  # Tests spend their time in the libraries, and optimising them would triple their build.
+  # Set on the target, the option would make CMake build every imported interface a second time.
+  set_source_files_properties(${arg_SOURCES} PROPERTIES COMPILE_OPTIONS -O0)
+  catch_discover_tests(test-${name} TEST_PREFIX "${name}: " DISCOVERY_MODE PRE_TEST
+                       WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+                       PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
+endfunction()
