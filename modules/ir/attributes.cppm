@@ -1,0 +1,153 @@
+// What an operation carries besides its operands: all that is settled at expansion.
+module;
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+
+export module cubist.ir:attributes;
+
+import cubist.base;
+
+export namespace cubist::ir {
+
+// Indices into the tables of a `Kernel`.
+enum class ValueId : u32 {};
+enum class VariableId : u32 {};
+enum class TableId : u32 {};
+enum class SharedBufferId : u32 {};
+
+enum class MathFunction : u8 {
+  // Correctly rounded.
+  sqrt,
+  floor,
+  ceil,
+  trunc,
+  round,  ///< ties to even
+  // Within a few units in the last place, so devices may differ.
+  rsqrt,
+  exp,
+  exp2,
+  expm1,
+  log,
+  log2,
+  log1p,
+  sin,
+  cos,
+  tan,
+  asin,
+  acos,
+  atan,
+  sinh,
+  cosh,
+  tanh,
+  asinh,
+  acosh,
+  atanh,
+  erf,
+  pow,
+  atan2,
+  hypot,
+  // One approximate instruction each. All but tanh flush subnormals to zero.
+  fast_exp2,
+  fast_log2,
+  fast_reciprocal,
+  fast_rsqrt,
+  fast_sin,
+  fast_cos,
+  fast_tanh,
+};
+
+/// `cluster` is the shared memory of any block of the cluster.
+enum class Space : u8 { global, shared, cluster };
+
+struct MemoryAccess {
+  Space space = Space::shared;
+  MemoryOrder order = MemoryOrder::weak;
+  MemoryScope scope = MemoryScope::block;
+  CacheHint cache = CacheHint::normal;
+  bool read_only = false;  ///< nothing writes these global bytes while the kernel runs
+};
+
+/// On 32- and 64-bit integers; `add` also on f16, bf16, their pairs, f32 and f64.
+struct Atomic {
+  AtomicOp op = AtomicOp::add;
+  MemoryAccess access;
+};
+
+/// A lane that would read from outside the warp keeps its own value; `index` wraps.
+enum class ShuffleMode : u8 { index, up, down, butterfly };
+
+struct Unroll {
+  int factor = 1;  ///< 1 keeps the loop as it is; 0 leaves the choice to the device compiler
+};
+
+struct AsyncCopy {
+  int bytes = 16;  ///< 4, 8 or 16
+};
+
+struct GroupWait {
+  int pending = 0;          ///< how many of the newest groups may stay in flight
+  bool reads_only = false;  ///< bulk copies only: wait for their sources, not for their writes
+};
+
+struct TensorCopy {
+  int map = 0;  ///< an index into the launch's tensor maps
+  bool multicast = false;
+  CacheHint cache = CacheHint::normal;
+  std::optional<AtomicOp> reduction;  ///< stores only
+};
+
+struct MatrixMove {
+  bool transposed = false;
+};
+
+/// Both f16, both bf16, both tf32, any two fp8 or any two 8-bit integers. Integers accumulate in
+/// i32, wrapping, and floats in f32.
+struct MmaTypes {
+  DType a = DType::bf16;
+  DType b = DType::bf16;
+};
+
+/// Consecutive elements of a variable.
+struct Registers {
+  VariableId variable{};
+  int first = 0;
+};
+
+/// m64nNk, K of 32 bytes.
+struct Wgmma {
+  MmaTypes types;
+  int n = 0;
+  Registers accumulator;                 ///< n / 2 elements
+  std::optional<Registers> a_registers;  ///< four u32
+  Major a_major = Major::k;
+  Major b_major = Major::k;
+};
+
+struct RegisterBudget {
+  int count = 0;
+  bool grows = false;
+};
+
+struct Text {
+  std::string text;
+};
+
+/// Computes one thread's outputs from its inputs, both as zero-extended bits.
+using PtxMeaning = std::function<void(std::span<const u64> inputs, std::span<u64> outputs)>;
+
+struct InlinePtx {
+  std::string text;  ///< %0, %1, ... name the outputs, then the inputs; all are 16 bits or wider
+  bool has_effects = true;
+  std::shared_ptr<const PtxMeaning> meaning;  ///< without one, a simulation is incomplete
+};
+
+using Attributes =
+    std::variant<std::monostate, MathFunction, VariableId, TableId, SharedBufferId, MemoryAccess,
+                 Atomic, ShuffleMode, Unroll, AsyncCopy, GroupWait, TensorCopy, MatrixMove,
+                 MmaTypes, Wgmma, RegisterBudget, Text, InlinePtx>;
+
+}  // namespace cubist::ir

@@ -1,0 +1,24 @@
+module;
+#include <string>
+#include <vector>
+
+export module cubist.ir:program;
+
+import cubist.base;
+import :kernel;
+import :location;
+import :plan;
+
+export namespace cubist::ir {
+
+/// What expansion yields: kernels that run in order, and the plan that launches them.
+/// Every name in it is the user's text, and need be neither an identifier nor unique.
+struct Program {
+  std::string name;
+  Target target;
+  std::vector<Kernel> kernels;
+  Plan plan;
+  Locations locations;
+};
+
+}  // namespace cubist::ir
