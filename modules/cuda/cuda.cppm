@@ -1,0 +1,59 @@
+// Prints a program: its kernels as CUDA C++, and its plan as C.
+module;
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+export module cubist.cuda;
+
+import cubist.ir;
+
+export namespace cubist::cuda {
+
+struct EmitOptions {
+  /// If positive, a wait that lasts this long traps and names its source line, as does a failed
+  /// check. For debugging: the kernel is slower.
+  int wait_timeout_ms = 0;
+};
+
+struct DeviceSource {
+  std::string text;  ///< header-free, for Clang and NVRTC alike, to be compiled without contraction
+  std::vector<std::string> entry_points;  ///< one for each kernel
+  std::vector<int> shared_bytes;          ///< the dynamic shared memory of each kernel's launch
+
+  /// With time-outs, all that can fail. Unless it is empty, each kernel takes one more parameter:
+  /// the address of a zeroed u64 for each site, in memory that the host can read after a trap.
+  std::vector<std::string> fault_sites;
+};
+
+/// Each kernel takes its tensor maps by value, then its parameters, and uses only dynamic shared
+/// memory. Its cluster size must be given at launch.
+DeviceSource emit_cuda(const ir::Program& program, const EmitOptions& options = {});
+
+/// A line for each fault site that the kernels marked in `record`; empty if they marked none.
+std::string describe_faults(const DeviceSource& source, std::span<const u64> record);
+
+/// What a device compiler's log says will cost speed (spills, ptxas's C75xx), in plain words.
+std::vector<std::string> explain_warnings(std::string_view compiler_log);
+
+/// A program, under its own name, with what its kernels were compiled to.
+struct Specialisation {
+  const ir::Program* program = nullptr;
+  DeviceSource source;
+  std::string cubin;
+};
+
+struct HostLibrary {
+  std::string header;  ///< to be saved as `<name>.h`
+  std::string source;
+};
+
+/// A C library with one function for each name among `programs`. A call runs the first program of
+/// that name that suits the device and accepts the arguments. Throws an `InputError` if a name
+/// cannot be a C function's, or if programs of one name differ in their arguments.
+/// `cuda_version` is the least that the cubins need of a driver, as CUDA writes it: 13000.
+HostLibrary emit_host_library(std::string_view name, std::span<const Specialisation> programs,
+                              int cuda_version);
+
+}  // namespace cubist::cuda
