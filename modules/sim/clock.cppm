@@ -1,0 +1,194 @@
+// Happens-before: who knows of whose past, and how well.
+module;
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+module cubist.sim:clock;
+
+import cubist.ir;
+import :lanes;
+
+namespace cubist::sim {
+
+/// Something with a time of its own. An asynchronous operation takes its agent and time from its
+/// completion mechanism, so only a wait on that mechanism tells of it.
+enum class AgentKind : u8 {
+  warp,
+  async_copies,  ///< a warp's cp.async, by order of issue
+  bulk_reads,    ///< a warp's bulk stores, until they have read their sources
+  bulk_writes,
+  products,  ///< a warpgroup's wgmma
+  barrier,   ///< by completed phases
+  earlier_kernels,
+};
+
+enum class Agent : u32 {};
+
+constexpr u32 agent_serial_bits = 29;
+
+constexpr Agent make_agent(AgentKind kind, u32 serial) {
+  return Agent{static_cast<u32>(kind) << agent_serial_bits | serial};
+}
+
+constexpr AgentKind kind_of(Agent agent) {
+  return static_cast<AgentKind>(static_cast<u32>(agent) >> agent_serial_bits);
+}
+
+/// What is known of an agent's past.
+enum class Level : u8 {
+  // Any synchronisation hands these on.
+  ordered,      ///< it has run, so its reads are over
+  read_fenced,  ///< and a proxy fence has followed
+  initialised,  ///< an init fence has followed its mbarrier initialisations
+  // These need a release and an acquire of enough scope.
+  visible,          ///< its writes can be read
+  write_fenced,     ///< and a proxy fence on shared memory has followed
+  global_fenced,    ///< or one on global memory
+  block_published,  ///< or a memory fence of this scope, so that a relaxed write hands them on
+  cluster_published,
+  device_published,
+};
+
+constexpr std::size_t level_count = 9;
+constexpr std::size_t scope_count = 3;
+
+/// With one device, the system's scope is the device's.
+constexpr std::size_t scope_index(MemoryScope scope) {
+  return scope == MemoryScope::system ? scope_count - 1 : ir::index(scope);
+}
+
+constexpr Level published_level(std::size_t scope) {
+  return static_cast<Level>(ir::index(Level::block_published) + scope);
+}
+
+/// Some lanes of an agent, at one time. Times start at 1.
+struct Epoch {
+  Agent agent{};
+  LaneMask lanes = 0;
+  u32 time = 0;
+};
+
+/// To know it is to have passed a dependency wait.
+constexpr Epoch earlier_kernels{make_agent(AgentKind::earlier_kernels, 0), all_lanes, 1};
+
+/// A sparse vector clock. Copies share their storage.
+class Clock {
+ public:
+  struct Entry {
+    Agent agent{};
+    LaneMask lanes = 0;
+    std::array<u32, level_count> times{};
+
+    friend bool operator==(const Entry&, const Entry&) = default;
+  };
+
+  Clock() = default;
+  ~Clock() = default;
+
+  // Out of line, or Clang 22 fails to emit those of shared_ptr.
+  Clock(const Clock& other);
+  Clock(Clock&& other) noexcept;
+  Clock& operator=(const Clock& other);
+  Clock& operator=(Clock&& other) noexcept;
+
+  /// Knows the epoch as ordered and visible.
+  explicit Clock(Epoch epoch);
+  explicit Clock(std::vector<Entry> entries);
+
+  void join(const Clock& other);
+
+  /// The lanes of `agent` that are known up to `time`.
+  [[nodiscard]] LaneMask lanes_known(Agent agent, u32 time, Level level) const;
+  [[nodiscard]] bool knows_any(Agent first, Agent last) const;
+
+  /// What a synchronisation that publishes no stores hands on.
+  [[nodiscard]] Clock order_only() const;
+
+  /// What a relaxed write hands on, thanks to earlier fences.
+  [[nodiscard]] Clock published(std::size_t scope) const;
+
+  /// What a fence adds: all that is known at `from` becomes known at `to`.
+  [[nodiscard]] Clock promoted(Level from, Level to) const;
+
+  [[nodiscard]] bool empty() const { return entries_ == nullptr; }
+  [[nodiscard]] std::span<const Entry> entries() const;
+  [[nodiscard]] bool same_as(const Clock& other) const;
+
+ private:
+  std::shared_ptr<const std::vector<Entry>> entries_;  ///< sorted by agent, then lanes
+};
+
+/// What an accessor knows.
+struct Observer {
+  const Clock* clock = nullptr;
+  Agent own{};
+  u32 converged_at = 0;  ///< every lane of `own` is ordered up to this time
+  u32 synced_at = 0;     ///< and visible up to this one
+  std::span<const Epoch> own_copies;
+
+  /// The lanes that have waited for their own part in the epoch's copies.
+  [[nodiscard]] LaneMask lanes_that_awaited(Epoch epoch) const;
+
+  [[nodiscard]] LaneMask lanes_known(Agent agent, u32 time, Level level) const {
+    if (agent == own && ((level == Level::ordered && time <= converged_at) ||
+                         (level == Level::visible && time <= synced_at))) {
+      return all_lanes;
+    }
+    return clock->lanes_known(agent, time, level);
+  }
+};
+
+/// What each lane of a warp knows. Lanes that know the same share a view.
+class Knowledge {
+ public:
+  struct View {
+    LaneMask lanes = all_lanes;
+    Clock clock;
+  };
+
+  Knowledge() = default;
+  explicit Knowledge(Agent agent) : agent_(agent) {}
+
+  [[nodiscard]] Epoch now(LaneMask lanes) const { return {agent_, lanes, now_}; }
+  [[nodiscard]] std::span<const View> views() const { return views_; }
+  [[nodiscard]] Observer observer(const View& view) const {
+    return {&view.clock, agent_, converged_at_, synced_at_, own_copies_};
+  }
+
+  /// Whether each of `lanes` knows all of the epoch.
+  [[nodiscard]] bool knows(LaneMask lanes, Epoch epoch, Level level) const;
+
+  /// All that `lanes` know and have done. What they do next is later.
+  Clock release(LaneMask lanes);
+  void acquire(LaneMask lanes, const Clock& clock);
+
+  /// Each lane of the epoch learns that its own copies are over, and nothing of the others'.
+  void await_copies(Epoch epoch);
+
+  /// What `lanes` hand on without a release.
+  [[nodiscard]] Clock published(LaneMask lanes, std::size_t scope) const;
+
+  void fence(LaneMask lanes, Level from, Level to);
+
+  /// The lanes meet, which orders them but publishes nothing.
+  void converge();
+
+  /// The lanes meet, and see each other's writes.
+  void synchronise();
+
+ private:
+  void merge_equal_views();
+
+  Agent agent_{};
+  u32 now_ = 1;
+  u32 converged_at_ = 0;
+  u32 synced_at_ = 0;
+  bool agree_on_order_ = true;
+  std::vector<View> views_{View{}};
+  std::vector<Epoch> own_copies_;
+};
+
+}  // namespace cubist::sim

@@ -1,0 +1,51 @@
+// A kernel laid out in a line, so that a position in it is one number.
+module;
+#include <vector>
+
+module cubist.sim:code;
+
+import cubist.ir;
+import :lanes;
+
+namespace cubist::sim {
+
+/// An index into `Code::instructions`.
+using Position = u32;
+
+/// A warp's register, or with `constant_slot` set, one of `Code::constants`.
+using Slot = u32;
+constexpr Slot constant_slot = 1U << 31U;
+
+struct Instruction {
+  const ir::Operation* operation = nullptr;
+  ir::Opcode opcode = ir::Opcode::exit;
+  bool closes = false;  ///< it stands at the end of the operation's first region, or the kernel's
+  bool collective = false;  ///< every lane of the warp must run it together
+  bool disturbs = false;    ///< another thread may see a difference after it
+  Position target = 0;      ///< where control flow may jump
+  int loop_depth = 0;       ///< how many unbounded loops hold it
+  std::vector<Slot> operands;
+  std::vector<Slot> results;
+  ir::Arithmetic arithmetic;
+};
+
+struct VariableLayout {
+  u32 first = 0;       ///< among a warp's variable elements
+  int loop_depth = 0;  ///< of its declaration
+};
+
+/// Lanes that part ways meet again if those at the lowest position always run first.
+struct Code {
+  std::vector<Instruction> instructions;
+  std::vector<Register> constants;
+  std::vector<VariableLayout> variables;
+  u32 registers = 0;
+  u32 variable_elements = 0;
+  bool uses_wgmma = false;
+  bool sets_registers = false;
+};
+
+/// `parameters` holds the bits of each kernel parameter.
+Code lay_out(const ir::Kernel& kernel, const std::vector<u64>& parameters);
+
+}  // namespace cubist::sim

@@ -1,0 +1,58 @@
+// How a run ends when something is wrong.
+module;
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+module cubist.sim:reports;
+
+import cubist.ir;
+import cubist.sim.verdict;
+import :machine;
+
+namespace cubist::sim {
+
+using detail::concat;
+
+struct Finding {
+  Hazard hazard = Hazard::deadlock;
+  std::string what;
+  std::string remedy;
+  Element element;
+  std::optional<Deed> deed;  ///< its first lane is the one named
+  std::optional<Deed> other;
+  std::optional<Site> other_site;  ///< instead of `other`, which cannot outlive its kernel
+  std::vector<Wait> waits;
+};
+
+[[noreturn]] void report(Machine& machine, const Finding& finding);
+
+/// Ends the run as incomplete.
+[[noreturn]] void give_up(Machine& machine, std::string gap);
+
+[[noreturn]] void report_invalid(const Step& step, int lane, std::string what, std::string remedy);
+
+/// `taint` has reached `destination`, such as "an address".
+[[noreturn]] void report_taint(Machine& machine, const Deed& deed, Taint taint,
+                               std::string_view destination);
+
+[[noreturn]] void report_deadlock(Machine& machine);
+[[noreturn]] void report_step_limit(Machine& machine);
+
+std::vector<SourceLine> lines_of(const ir::Program& program, ir::LocationId location);
+Site site_of(const Machine& machine, const Deed& deed);
+Element element_at(const Machine& machine, const Place& place);
+Element element_of(const Machine& machine, ir::VariableId variable, i64 index);
+
+/// The deed, as done by other lanes of its warp.
+inline Deed by_lanes(Deed deed, LaneMask lanes) {
+  deed.epoch.lanes = lanes;
+  return deed;
+}
+
+/// Gives bytes that nothing wrote an origin that names their first reader.
+Taint trace(Machine& machine, Taint taint, const Deed& reader, const Place& place);
+Taint trace(Machine& machine, Taint taint, const Deed& reader, ir::VariableId variable, i64 index);
+
+}  // namespace cubist::sim

@@ -1,0 +1,254 @@
+// The state of resident warps, blocks and clusters.
+module;
+#include <array>
+#include <cstddef>
+#include <limits>
+#include <map>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+module cubist.sim:state;
+
+import cubist.ir;
+import :clock;
+import :code;
+import :lanes;
+import :memory;
+import :shadow;
+import :tensor_map;
+
+namespace cubist::sim {
+
+struct Block;
+struct Cluster;
+struct NamedBarrier;
+
+/// Tells a loop that waits for another thread from one that works.
+struct SpinWatch {
+  Position latch = 0;  ///< where the last trip ended
+  u64 disturbances = 0;
+  int changed_depth = std::numeric_limits<int>::max();  ///< of the outermost variable changed since
+  std::optional<Position> poll;                         ///< an ordered read made since
+  u64 polled_address = 0;
+};
+
+/// Lanes of a warp that are at the same position.
+struct Strand {
+  Position position = 0;
+  LaneMask lanes = 0;
+  SpinWatch spin;
+};
+
+/// The bytes of an asynchronous copy that have yet to move.
+struct Transfer {
+  Deed deed;  ///< its lanes are those whose pieces are still to move
+  Block* block = nullptr;
+  bool stores = false;
+  std::vector<Piece> pieces;
+  const ir::TensorMapRecipe* map = nullptr;
+  std::optional<AtomicOp> reduction;
+};
+
+/// Commit groups, which each lane counts for itself.
+class CopyGroups {
+ public:
+  struct Group {
+    LaneMask lanes = 0;
+    u32 through = 0;  ///< the time of its last copy
+  };
+
+  void commit(Group group);
+
+  /// Takes out all but each lane's `pending` newest groups, and gives the newest of those taken.
+  std::vector<Group> retire(LaneMask lanes, int pending);
+
+ private:
+  std::vector<Group> groups_;
+};
+
+struct CopyQueue {
+  u32 issued = 0;
+  CopyGroups groups;
+  std::vector<Transfer> pending;
+};
+
+/// How wgmma and other code have used one element of a variable.
+struct RegisterUse {
+  u32 busy_until = 0;  ///< the last wgmma to use it
+  Position user = 0;
+  int n = 0;  ///< of that wgmma
+  u32 fences_at_use = 0;
+  bool accumulates = false;
+  u32 fences_at_touch = 0;  ///< when other code last used it
+  std::optional<Position> toucher;
+};
+
+/// A warp's part in its warpgroup's wgmma.
+struct ProductQueue {
+  u32 issued = 0;
+  u32 awaited = 0;
+  u32 fences = 0;
+  std::vector<u32> groups;  ///< the last wgmma of each
+  std::vector<RegisterUse> uses;
+};
+
+struct Warp {
+  Block* block = nullptr;
+  int index = 0;   ///< in its block
+  u32 serial = 0;  ///< counts the warps that the kernel has started
+  LaneMask lanes = 0;
+  LaneMask returned = 0;        ///< lanes that left by an early exit
+  std::vector<Strand> strands;  ///< by position; empty once every lane has ended
+  u32 sloth = 0;                ///< in how many rounds of 16 it sits out
+  u32 held_turns = 0;           ///< for how long some lanes have waited for others to rejoin them
+
+  u64 steps = 0;
+
+  std::vector<Register> registers;
+  std::vector<Register> variables;
+  Knowledge knowledge;
+
+  bool is_in_barrier = false;
+  const NamedBarrier* awaited_barrier = nullptr;  ///< until that barrier completes
+  u32 cluster_arrivals = 0;
+  u32 cluster_waits = 0;
+  int register_budget = 0;
+
+  CopyQueue async_copies;
+  CopyQueue bulk_stores;
+  CopyGroups bulk_writes;  ///< the same groups, until they are waited for in full
+  ProductQueue products;
+};
+
+constexpr int warps_per_warpgroup = warpgroup_size / warp_size;
+
+/// One wgmma, which starts once all four warps have issued it.
+struct Product {
+  Deed deed;
+  u64 a = 0;
+  u64 b = 0;
+  bool accumulates = false;
+  int issuers = 0;
+  bool done = false;
+  std::array<Clock, warps_per_warpgroup> clocks;  ///< each warp's at its issue
+};
+
+struct Warpgroup {
+  u32 retired = 0;  ///< how many wgmma came before `products`
+  std::vector<Product> products;
+};
+
+struct NamedBarrier {
+  Agent agent{};
+  u32 generation = 0;
+  u32 arrived_warps = 0;  ///< a mask
+  int expected = 0;       ///< threads
+  bool takes_whole_block = false;
+  Deed last_arrival;
+  Clock gathered;
+};
+
+struct MBarrier {
+  Agent agent{};
+  Deed initialisation;
+  u32 phase = 0;
+  i64 expected = 0;  ///< arrivals in each phase
+  i64 arrivals = 0;
+  i64 expected_bytes = 0;
+  i64 bytes = 0;
+
+  int in_flight = 0;  ///< copies and deferred arrivals that belong to this phase
+  Deed last_in_flight;
+  Deed last_arrival;
+  Deed completer;             ///< of the previous phase
+  std::vector<Deed> waiters;  ///< that passed during this phase
+
+  /// What any waiter learns, and what more one of cluster scope does.
+  std::array<Clock, 2> gathered;
+  std::array<Clock, 2> completed;
+};
+
+/// What the atomic writes to one address have released, for each scope.
+struct Message {
+  std::array<u32, scope_count> domains{};
+  std::array<Clock, scope_count> clocks;
+};
+
+/// What a relaxed read has seen, which a later fence acquires.
+struct Glimpse {
+  Epoch epoch;
+  std::size_t scope = 0;
+  Clock clock;
+};
+
+/// A use of a block's shared memory that its own threads' ends do not imply to be over.
+struct Visit {
+  Deed deed;
+  u32 address = 0;
+};
+
+struct Block {
+  Cluster* cluster = nullptr;
+  int index = 0;
+  int rank = 0;
+  std::vector<Warp> warps;
+  std::vector<Warpgroup> warpgroups;
+  int live_warps = 0;
+  int returned_warps = 0;  ///< that left by an early exit, and so hold up no barrier
+  int free_registers = 0;
+
+  std::vector<std::byte> shared;  ///< by address
+  TaintMap taints;
+  Shadow shadow;
+  std::array<NamedBarrier, Target::named_barriers> barriers;
+  std::map<u32, MBarrier> mbarriers;
+  std::unordered_map<u64, Message> messages;
+  std::vector<Glimpse> glimpses;
+
+  std::vector<Visit> visits;
+  Clock parting;  ///< all that its ended threads knew
+  Deed last_exit;
+};
+
+struct Cluster {
+  std::vector<Block> blocks;
+  int live_blocks = 0;
+
+  u32 generation = 0;  ///< of the cluster barrier
+  int arrived_warps = 0;
+  int expected_warps = 0;
+  Clock gathered;
+  Clock completed;
+};
+
+/// A copy that will land on an mbarrier, or an arrival that waits for a warp's copies.
+struct Event {
+  u64 due = 0;
+  Transfer transfer;
+  u32 barrier = 0;
+  i64 bytes = 0;
+  Warp* arriver = nullptr;
+};
+
+/// Shared addresses start here, as on the hardware, so that 0 is not one.
+constexpr u32 shared_base = 1024;
+
+/// A peer's address has its rank plus one above this many bits.
+constexpr u32 rank_shift = 24;
+
+/// Where an address leads: to a buffer, or to a block's shared memory.
+struct Place {
+  Buffer* buffer = nullptr;
+  Block* block = nullptr;
+  u64 address = 0;
+
+  [[nodiscard]] std::byte* data() const {
+    return block != nullptr ? block->shared.data() + address : host_pointer(address);
+  }
+
+  [[nodiscard]] Place operator+(u64 bytes) const { return {buffer, block, address + bytes}; }
+  friend bool operator==(const Place&, const Place&) = default;
+};
+
+}  // namespace cubist::sim
