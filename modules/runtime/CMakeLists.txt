@@ -1,0 +1,19 @@
+cubist_add_module(runtime
+  INTERFACES compile.cppm device.cppm executable.cppm runtime.cppm tensor.cppm
+  SOURCES
+    device.cpp executable.cpp simulator.cpp tensor.cpp
+    gpu/driver.cpp gpu/gpu.cpp gpu/program.cpp gpu/tensor_map.cpp
+    nvrtc/cache.cpp nvrtc/compile.cpp nvrtc/nvrtc.cpp
+  IMPORTS cubist::ir cubist::cuda cubist::sim
+  USES cubist_cuda_headers)
+
+# No interface imports these partitions, so a consumer needs neither them nor cuda.h.
+target_sources(cubist_runtime PRIVATE FILE_SET internal TYPE CXX_MODULES
+               FILES backend.cppm library.cppm gpu/driver.cppm nvrtc/compiler.cppm)
+target_link_libraries(cubist_runtime PRIVATE ${CMAKE_DL_LIBS} pthread)
+set_property(SOURCE nvrtc/nvrtc.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+             "CUBIST_CUDA_ROOT=\"${CUBIST_CUDA_ROOT}\"")
+
+cubist_add_module(dlpack
+  INTERFACES dlpack/dlpack.cppm SOURCES dlpack/dlpack.cpp
+  IMPORTS cubist::runtime USES dlpack::dlpack)

@@ -1,0 +1,101 @@
+// What the simulator and a GPU each supply behind `Device` and `Executable`.
+module;
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+module cubist.runtime:backend;
+
+import cubist.ir;
+import cubist.sim.verdict;
+import :compile;
+import :device;
+import :executable;
+import :tensor;
+
+namespace cubist::detail {
+
+/// Prints to stderr, unless this process has already printed the same words.
+void warn_once(const std::string& warning);
+
+/// Throws an `InputError` unless the caller's workspace can serve for `needed` bytes.
+void check_workspace(const TensorView& workspace, i64 needed);
+
+class LoadedProgram {
+ public:
+  LoadedProgram(Program program, int sm_count)
+      : program_(std::move(program)), sm_count_(sm_count) {}
+  LoadedProgram(const LoadedProgram&) = delete;
+  LoadedProgram& operator=(const LoadedProgram&) = delete;
+  virtual ~LoadedProgram() = default;
+
+  [[nodiscard]] const Program& program() const { return program_; }
+  [[nodiscard]] int sm_count() const { return sm_count_; }
+
+  virtual void launch(const LaunchOptions& options,
+                      std::span<const ir::ArgumentValue> arguments) const = 0;
+  [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
+
+ private:
+  Program program_;
+  int sm_count_;
+};
+
+/// Evenly spaced runs of bytes that do not overlap.
+struct Rows {
+  std::byte* first = nullptr;
+  i64 width = 0;
+  i64 count = 1;
+  i64 pitch = 0;
+};
+
+struct DeviceFacts {
+  std::string name;
+  Target target;
+  std::string driver_version;  ///< empty for the simulator
+  std::string fallback_reason;
+};
+
+class Backend {
+ public:
+  explicit Backend(DeviceFacts facts);
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] const DeviceFacts& facts() const { return facts_; }
+  [[nodiscard]] u64 id() const { return id_; }
+
+  /// `purpose` is for the message of an `OutOfMemory`.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(i64 bytes,
+                                                       const std::string& purpose) const = 0;
+  virtual void copy_in(void* to, const void* host, i64 bytes) const = 0;
+  virtual void copy_out(void* host, const void* from, i64 bytes, Stream stream) const = 0;
+  virtual void fill(const Rows& rows, u8 byte, Stream stream) const = 0;
+
+  [[nodiscard]] virtual Executable load(Program program, const CompileOptions& options) const = 0;
+
+  virtual void synchronize(Stream stream) const = 0;
+  [[nodiscard]] virtual OwnedStream create_stream() const = 0;
+  [[nodiscard]] virtual std::function<void(Stream)> capture(
+      Stream stream, const std::function<void()>& work) const = 0;
+  [[nodiscard]] virtual std::vector<f64> time_each(
+      Stream stream, std::span<const std::function<void()>> works) const = 0;
+
+ private:
+  DeviceFacts facts_;
+  u64 id_;
+};
+
+std::shared_ptr<const Backend> make_simulator(const SimulatorOptions& options, const Target& target,
+                                              std::string fallback_reason);
+
+/// These throw a `DeviceError`. A GPU stays open for the life of the process.
+int count_gpus();
+std::shared_ptr<const Backend> open_gpu(int ordinal);
+
+}  // namespace cubist::detail

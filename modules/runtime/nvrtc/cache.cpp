@@ -1,0 +1,231 @@
+// An entry is one file: a line with the format's version, a checksum of the rest, and then the
+// key, cubin, PTX and log, each after its length. The file's name is only a hash of the key, so a
+// read compares the key itself.
+module;
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+module cubist.runtime;
+
+import :backend;
+import :compiler;
+import :library;
+
+namespace cubist {
+
+std::string cache_folder() {
+  if (std::string chosen = detail::environment("CUBIST_CACHE_DIR"); !chosen.empty()) {
+    return chosen;
+  }
+  // The XDG specification says to ignore a relative path.
+  if (const std::string xdg = detail::environment("XDG_CACHE_HOME"); xdg.starts_with('/')) {
+    return xdg + "/cubist";
+  }
+  const std::string home = detail::environment("HOME");
+  return home.empty() ? "" : home + "/.cache/cubist";
+}
+
+}  // namespace cubist
+
+namespace cubist::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view header = "cubist cubin cache 1\n";
+constexpr std::string_view extension = ".cubin-1";  // so that versions share a folder in peace
+constexpr u64 default_limit_bytes = u64{1} << 30;
+constexpr u64 largest_entry_bytes = u64{1} << 30;
+
+/// FNV-1a.
+u64 hash_of(std::string_view bytes) {
+  u64 hash = 0xcbf29ce484222325;
+  for (const char byte : bytes) {
+    hash = (hash ^ static_cast<u8>(byte)) * 0x100000001b3;
+  }
+  return hash;
+}
+
+/// Empty if there is no folder for the cache.
+fs::path entry_path(const std::string& key) {
+  const fs::path folder = cache_folder();
+  return folder.empty() ? folder : folder / "cubins" / concat(hash_of(key), extension);
+}
+
+u64 limit_bytes() {
+  const std::string text = environment("CUBIST_CACHE_BYTES");
+  u64 limit = default_limit_bytes;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
+  if (!text.empty() && (error != std::errc() || end != text.data() + text.size())) {
+    warn_once(concat("CUBIST_CACHE_BYTES must be a whole number, but is '", text, "'; using ",
+                     default_limit_bytes));
+    return default_limit_bytes;
+  }
+  return limit;
+}
+
+void put_number(std::string& bytes, u64 number) {
+  bytes.append(reinterpret_cast<const char*>(&number), sizeof(number));
+}
+
+std::optional<u64> take_number(std::string_view& bytes) {
+  u64 number = 0;
+  if (bytes.size() < sizeof(number)) {
+    return std::nullopt;
+  }
+  std::memcpy(&number, bytes.data(), sizeof(number));
+  bytes.remove_prefix(sizeof(number));
+  return number;
+}
+
+struct Entry {
+  std::string key;
+  CompilerOutput output;
+};
+
+std::string pack(const std::string& key, const CompilerOutput& output) {
+  std::string body;
+  for (const std::string* field : {&key, &output.cubin, &output.ptx, &output.log}) {
+    put_number(body, field->size());
+    body += *field;
+  }
+  std::string bytes(header);
+  put_number(bytes, hash_of(body));
+  return bytes + body;
+}
+
+std::optional<Entry> unpack(std::string_view bytes) {
+  if (!bytes.starts_with(header)) {
+    return std::nullopt;
+  }
+  bytes.remove_prefix(header.size());
+  if (const std::optional<u64> checksum = take_number(bytes); checksum != hash_of(bytes)) {
+    return std::nullopt;
+  }
+  Entry entry;
+  CompilerOutput& output = entry.output;
+  for (std::string* field : {&entry.key, &output.cubin, &output.ptx, &output.log}) {
+    const std::optional<u64> size = take_number(bytes);
+    if (!size || *size > bytes.size()) {
+      return std::nullopt;
+    }
+    *field = bytes.substr(0, *size);
+    bytes.remove_prefix(*size);
+  }
+  return entry;
+}
+
+/// Readers see the old file or the whole new one. A crash can leave less, which the checksum shows.
+void replace_file(const fs::path& path, const std::string& bytes) {
+  fs::create_directories(path.parent_path());
+  std::string temporary = path.string() + ".XXXXXX";
+  const int descriptor = mkstemp(temporary.data());
+  if (descriptor < 0) {
+    throw std::system_error(errno, std::generic_category());
+  }
+  std::string_view rest = bytes;
+  int error = 0;
+  while (!rest.empty() && error == 0) {
+    const ssize_t written = write(descriptor, rest.data(), rest.size());
+    error = written < 0 && errno != EINTR ? errno : 0;
+    rest.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  if (close(descriptor) != 0 && error == 0) {
+    error = errno;
+  }
+  if (error == 0 && std::rename(temporary.c_str(), path.c_str()) != 0) {
+    error = errno;
+  }
+  if (error != 0) {
+    unlink(temporary.c_str());
+    throw std::system_error(error, std::generic_category());
+  }
+}
+
+/// Keeps the most recently used entries that fit. Other processes may be doing the same.
+void evict(const fs::path& folder) {
+  struct File {
+    fs::file_time_type used;
+    u64 bytes = 0;
+    fs::path path;
+  };
+  std::vector<File> files;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
+    std::error_code gone;
+    const u64 bytes = file.file_size(gone);
+    if (!gone && file.path().filename().string().find(".cubin-") != std::string::npos) {
+      files.push_back({file.last_write_time(gone), bytes, file.path()});
+    }
+  }
+  std::ranges::sort(files, std::ranges::greater{}, &File::used);
+  const u64 limit = limit_bytes();
+  u64 total = 0;
+  for (const File& file : files) {
+    total += file.bytes;
+    if (total > limit) {
+      std::error_code gone;
+      fs::remove(file.path, gone);
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<CompilerOutput> read_cached(const std::string& key) {
+  const fs::path path = entry_path(key);
+  std::error_code error;
+  if (!fs::is_regular_file(path, error)) {
+    return std::nullopt;
+  }
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  if (!file) {
+    return std::nullopt;
+  }
+  std::string bytes(std::min<u64>(file.tellg(), largest_entry_bytes), '\0');
+  file.seekg(0).read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+
+  std::optional<Entry> entry = unpack(bytes);
+  if (!entry) {
+    warn_once(concat("the cached kernel ", path.string(), " is damaged; compiling it again"));
+    return std::nullopt;
+  }
+  if (entry->key != key) {
+    return std::nullopt;
+  }
+  fs::last_write_time(path, fs::file_time_type::clock::now(), error);  // it may be read-only
+  return std::move(entry->output);
+}
+
+void write_cached(const std::string& key, const CompilerOutput& output) {
+  constexpr std::string_view remedy =
+      "; each run will compile again. Set CUBIST_CACHE_DIR to a writable folder";
+  const fs::path path = entry_path(key);
+  if (path.empty()) {
+    warn_once(concat("cannot cache kernels, since HOME is not set", remedy));
+    return;
+  }
+  try {
+    replace_file(path, pack(key, output));
+    evict(path.parent_path());
+  } catch (const std::system_error& error) {
+    warn_once(concat("cannot cache kernels in ", path.parent_path().string(), " (",
+                     error.code().message(), ")", remedy));
+  }
+}
+
+}  // namespace cubist::detail

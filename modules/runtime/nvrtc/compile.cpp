@@ -1,0 +1,52 @@
+module;
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+module cubist.runtime;
+
+import cubist.cuda;
+import cubist.ir;
+import :compiler;
+
+namespace cubist {
+
+CompiledProgram detail::compile_source(const std::string& name, const cuda::DeviceSource& source,
+                                       const Target& architecture, bool with_ptx) {
+  // NVRTC's own cache would start the driver, and a hit in it would lose ptxas's log.
+  const std::vector<std::string> flags{concat("--gpu-architecture=", name_of(architecture)),
+                                       "--std=c++20", "--fmad=false", "--ptxas-options=-v",
+                                       "--no-cache"};
+  const std::string key = concat(nvrtc_identity(), "\n", join(flags, " "), "\n", source.text);
+
+  std::optional<CompilerOutput> output = read_cached(key);
+  const bool from_cache = output.has_value();
+  if (!from_cache) {
+    output = run_nvrtc(name, source.text, flags);
+    write_cached(key, *output);
+  }
+  const auto cubin = std::as_bytes(std::span(output->cubin));
+  return {.cubin = {cubin.begin(), cubin.end()},
+          .entry_points = source.entry_points,
+          .ptx = with_ptx ? std::move(output->ptx) : "",
+          .log = output->log,
+          .warnings = cuda::explain_warnings(output->log),
+          .from_cache = from_cache};
+}
+
+CompiledProgram compile_to_cubin(const Program& program, const CompileOptions& options) {
+  const Target architecture = options.architecture.value_or(program.target);
+  if ((program.target.features & ~architecture.features) != 0 ||
+      program.target.compute_capability > architecture.compute_capability) {
+    throw CompileError(detail::concat("'", program.name, "' was expanded for ",
+                                      name_of(program.target), " and cannot be compiled for ",
+                                      name_of(architecture), "; expand it for that target"));
+  }
+  const auto source = cuda::emit_cuda(program, {.wait_timeout_ms = options.wait_timeout_ms});
+  return detail::compile_source(program.name, source, architecture, options.ptx);
+}
+
+}  // namespace cubist

@@ -1,0 +1,44 @@
+// Tensors in safetensors files, as PyTorch and NumPy write them. Every failure is an `InputError`
+// that names the file.
+module;
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+export module cubist.safetensors;
+
+export import cubist.runtime;
+
+export namespace cubist {
+
+/// An open file. Only the tensors that are asked for are read, so the others may be of any size or
+/// type. Copies share it, and any number of threads may use it.
+class SafetensorsFile {
+ public:
+  /// Reads the header, and checks it against the size of the file.
+  explicit SafetensorsFile(const std::string& path);
+
+  /// In alphabetical order.
+  [[nodiscard]] std::vector<std::string> names() const;
+
+  [[nodiscard]] bool contains(const std::string& name) const;
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const;
+
+  /// A tensor's type and extents, as a view with no data.
+  [[nodiscard]] TensorView layout(const std::string& name) const;
+
+  /// A copy in host memory.
+  [[nodiscard]] Tensor read(const std::string& name) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// Writes views of host memory, of any strides. The file appears whole or not at all, and one that
+/// was there is untouched until then.
+void write_safetensors(const std::string& path, const std::map<std::string, TensorView>& tensors,
+                       const std::map<std::string, std::string>& metadata = {});
+
+}  // namespace cubist
