@@ -1,0 +1,234 @@
+module;
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+module cubist.thread;
+
+import cubist.ir;
+import :expansion;
+
+namespace cubist::detail {
+namespace {
+
+using ir::Opcode;
+
+int position(const Bundle& bundle, int row, int column) {
+  if (bundle.rows == 1) {
+    return bundle.columns == 1 ? 0 : column;
+  }
+  if (bundle.columns == 1) {
+    return row;
+  }
+  return row / 2 * 2 * bundle.columns + column / 2 * 4 + row % 2 * 2 + column % 2;
+}
+
+/// Each thread holds one row in eight of its warp's, and one column in four.
+std::string describe_shape(const Bundle& bundle) {
+  return concat(bundle.rows == 1 ? 1 : bundle.rows * 8 * bundle.warps, " x ",
+                bundle.columns == 1 ? 1 : bundle.columns * 4);
+}
+
+std::optional<DType> pair_of(DType type) {
+  if (type == DType::f16) {
+    return DType::f16x2;
+  }
+  return type == DType::bf16 ? std::optional{DType::bf16x2} : std::nullopt;
+}
+
+bool works_on_pairs(Opcode opcode) {
+  constexpr std::array packed{Opcode::add, Opcode::subtract, Opcode::multiply, Opcode::fma,
+                              Opcode::min, Opcode::max,      Opcode::negate,   Opcode::abs};
+  return std::ranges::find(packed, opcode) != packed.end();
+}
+
+bool compares(Opcode opcode) {
+  return opcode >= Opcode::equal && opcode <= Opcode::less_equal;
+}
+
+/// Two neighbouring 16-bit floats at a time, so that one instruction serves both.
+Bundle apply_to_pairs(Opcode opcode, const Bundle& shape, std::span<const Bundle* const> operands) {
+  const DType half = operands.front()->type();
+  const DType pair = *pair_of(half);
+  AnyValue both;
+  return shape.generate([&](int row, int column) {
+    if (column % 2 == 1) {
+      return compute(Opcode::high_half, half, {both});
+    }
+    std::vector<AnyValue> packed;
+    for (const Bundle* operand : operands) {
+      packed.push_back(
+          compute(Opcode::pack, pair, {operand->at(row, column), operand->at(row, column + 1)}));
+    }
+    both = compute(opcode, pair, packed);
+    return compute(Opcode::low_half, half, {both});
+  });
+}
+
+Bundle apply_to_all(Opcode opcode, std::span<const Bundle* const> operands,
+                    const ir::Attributes& attributes = {}) {
+  const Bundle shape = common_shape(operands);
+  const DType type = operands.back()->type();
+  if (pair_of(type) && works_on_pairs(opcode) && shape.columns % 2 == 0) {
+    return apply_to_pairs(opcode, shape, operands);
+  }
+  return shape.generate([&](int row, int column) {
+    std::array<AnyValue, 3> scalars;
+    std::ranges::transform(operands, scalars.begin(),
+                           [&](const Bundle* operand) { return operand->at(row, column); });
+    return compute(opcode, compares(opcode) ? DType::boolean : type,
+                   std::span{scalars}.first(operands.size()), attributes);
+  });
+}
+
+DType unsigned_of_size(int bytes) {
+  constexpr std::array types{DType::u8, DType::u16, DType::u32, DType::u64};
+  return *std::ranges::find(types, bytes, [](DType type) { return size_of(type); });
+}
+
+AnyValue same_bits(const AnyValue& value, DType type) {
+  return value.type == type ? value : compute(Opcode::bit_cast, type, {value});
+}
+
+AnyValue join_bits(std::span<const AnyValue> parts, DType type) {
+  const DType part_type = parts.front().type;
+  if (pair_of(part_type) && parts.size() == 2) {
+    return same_bits(compute(Opcode::pack, *pair_of(part_type), parts), type);
+  }
+  const DType word = unsigned_of_size(size_of(type));
+  AnyValue joined = AnyValue::integer(word, 0);
+  i64 shift = 0;
+  for (const AnyValue& part : parts) {
+    const AnyValue wide = convert(same_bits(part, unsigned_of_size(size_of(part_type))), word);
+    const AnyValue placed =
+        compute(Opcode::shift_left, word, {wide, AnyValue::integer(word, shift)});
+    joined = compute(Opcode::bit_or, word, {joined, placed});
+    shift += i64{8} * size_of(part_type);
+  }
+  return same_bits(joined, type);
+}
+
+void split_bits(const AnyValue& whole, DType type, std::vector<AnyValue>& parts) {
+  if (pair_of(type) && size_of(whole.type) == 4) {
+    const AnyValue pair = same_bits(whole, *pair_of(type));
+    parts.push_back(compute(Opcode::low_half, type, {pair}));
+    parts.push_back(compute(Opcode::high_half, type, {pair}));
+    return;
+  }
+  const DType word = unsigned_of_size(size_of(whole.type));
+  const AnyValue bits = same_bits(whole, word);
+  for (i64 byte = 0; byte < size_of(word); byte += size_of(type)) {
+    const AnyValue low =
+        compute(Opcode::shift_right, word, {bits, AnyValue::integer(word, 8 * byte)});
+    parts.push_back(same_bits(convert(low, unsigned_of_size(size_of(type))), type));
+  }
+}
+
+}  // namespace
+
+Bundle Bundle::line(std::vector<AnyValue> values) {
+  return {.columns = static_cast<int>(values.size()), .values = std::move(values)};
+}
+
+const AnyValue& Bundle::at(int row, int column) const {
+  return values[position(*this, row, column)];
+}
+
+Bundle Bundle::generate(FunctionRef<AnyValue(int, int)> make) const {
+  Bundle made{.rows = rows, .columns = columns, .warps = warps};
+  made.values.resize(static_cast<std::size_t>(rows) * columns);
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      made.values[position(made, row, column)] = make(row, column);
+    }
+  }
+  return made;
+}
+
+Bundle Bundle::broadcast_like(const Bundle& shape) const {
+  const Bundle common = common_shape(std::array{this, &shape});
+  if (common.rows != shape.rows || common.columns != shape.columns) {
+    refuse("a tile of ", describe_shape(*this), " does not fit one of ", describe_shape(shape));
+  }
+  return shape.generate([&](int row, int column) { return at(row, column); });
+}
+
+Bundle common_shape(std::span<const Bundle* const> operands) {
+  const auto agree = [](int a, int b, int neutral) {
+    return a == b || a == neutral || b == neutral;
+  };
+  Bundle shape;
+  for (const Bundle* operand : operands) {
+    if (!agree(shape.warps, operand->warps, 0)) {
+      refuse("one tile is spread over ", shape.warps, " warps and the other over ", operand->warps,
+             "; pass it through shared memory");
+    }
+    if (!agree(shape.rows, operand->rows, 1) || !agree(shape.columns, operand->columns, 1)) {
+      refuse("tiles of ", describe_shape(shape), " and ", describe_shape(*operand),
+             " do not match; only an axis of length 1 is broadcast");
+    }
+    shape.rows = std::max(shape.rows, operand->rows);
+    shape.columns = std::max(shape.columns, operand->columns);
+    shape.warps = std::max(shape.warps, operand->warps);
+  }
+  return shape;
+}
+
+Bundle apply(Opcode opcode, const Bundle& a) {
+  return apply_to_all(opcode, std::array{&a});
+}
+
+Bundle apply(Opcode opcode, const Bundle& a, const Bundle& b) {
+  return apply_to_all(opcode, std::array{&a, &b});
+}
+
+Bundle apply(Opcode opcode, const Bundle& a, const Bundle& b, const Bundle& c) {
+  return apply_to_all(opcode, std::array{&a, &b, &c});
+}
+
+Bundle apply(ir::MathFunction function, const Bundle& x, const Bundle* y) {
+  if (pair_of(x.type())) {
+    const Bundle wide_x = convert(x, DType::f32);
+    const Bundle wide_y = y != nullptr ? convert(*y, DType::f32) : Bundle{};
+    return convert(apply(function, wide_x, y != nullptr ? &wide_y : nullptr), x.type());
+  }
+  const std::array operands{&x, y};
+  return apply_to_all(Opcode::math, std::span{operands}.first(y != nullptr ? 2 : 1), function);
+}
+
+Bundle convert(const Bundle& source, DType type) {
+  return source.generate(
+      [&](int row, int column) { return convert(source.at(row, column), type); });
+}
+
+std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type) {
+  const int from = size_of(source.front().type);
+  const int to = size_of(type);
+  std::vector<AnyValue> result;
+  for (std::size_t i = 0; i < source.size(); i += std::max(1, to / from)) {
+    if (from == to) {
+      result.push_back(same_bits(source[i], type));
+    } else if (from < to) {
+      result.push_back(join_bits(source.subspan(i, to / from), type));
+    } else {
+      split_bits(source[i], type, result);
+    }
+  }
+  return result;
+}
+
+void set_name(const Bundle& bundle, std::string_view name) {
+  KernelRecorder& kernel = recorder();
+  for (const AnyValue& value : bundle.values) {
+    if (value.kind == AnyValue::Kind::result && value.owner == kernel.serial()) {
+      kernel.kernel.values[value.payload].name = name;
+    }
+  }
+}
+
+}  // namespace cubist::detail

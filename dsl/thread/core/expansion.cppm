@@ -1,0 +1,188 @@
+// The recorder behind every staged operation. Operators have no `Scope` parameter, so each thread
+// has one current expansion.
+module;
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+module cubist.thread:expansion;
+
+import cubist.ir;
+import :bundle;
+import :call_site;
+import :hooks;
+import :size;
+
+namespace cubist::detail {
+
+/// Serial numbers only grow, so they also tell which of two things began first.
+u32 next_serial();
+u32 latest_serial();
+
+/// mbarriers that thread 0 initialises when the kernel starts.
+struct BarrierSetup {
+  AnyValue first;
+  int count = 0;
+  int arrivals = 0;
+  ir::LocationId location{};
+};
+
+class Expansion;
+
+class KernelRecorder {
+ public:
+  KernelRecorder(Expansion& expansion, std::string name);
+
+  /// Checks an operation and appends it to the current block.
+  std::vector<AnyValue> record(ir::Opcode opcode, std::span<const AnyValue> operands,
+                               std::span<const DType> result_types, ir::Attributes attributes,
+                               int levels_up = 0);
+
+  /// Starts an operation that has regions, and its first region. Returns a loop's counter.
+  std::optional<AnyValue> open(ir::Opcode opcode, std::span<const AnyValue> operands,
+                               ir::Attributes attributes = {});
+  void open_else();
+  void close();
+
+  /// Marks the current block as the body of a loop that the host unrolls, or ends that.
+  void count_unrolled_loop(int change) { blocks_.back().unrolled_loops += change; }
+  void forbid_jumps(const char* reason) { blocks_.back().no_jumps = reason; }
+  void check_inside_loop(const char* statement) const;
+
+  /// Records `body` at the kernel's start, where all threads are together. It must use no value
+  /// that was made elsewhere.
+  void at_entry(FunctionRef<void()> body);
+
+  ir::VariableId declare(ir::Variable variable, int levels_up = 0);
+  void check_visible(ir::VariableId variable, u32 kernel_serial) const;
+  int tensor_map_index(const ir::TensorMapRecipe& recipe);
+
+  [[nodiscard]] u32 serial() const { return serial_; }
+  [[nodiscard]] u32 block_serial() const { return blocks_.back().serial; }
+  [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
+  [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
+  [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
+
+  /// Joins the entry code and the body. Refused if a block is still open.
+  void seal();
+  void check_blocks_closed(int expected_depth) const;
+
+  ir::Kernel kernel;
+  ir::Launch launch;
+  std::vector<Size> grid;  ///< blocks along each axis; the first varies fastest
+  ir::LocationId grid_location{};
+  std::vector<BarrierSetup> barriers;
+  std::vector<std::function<void()>> exit_hooks;
+  std::optional<AnyValue> warp_index;
+  int named_barriers = 1;  ///< barrier 0 is the whole block's
+  bool cluster_size_used = false;
+  ir::LocationId last_shared_buffer{};
+  Activity activity;
+  std::shared_ptr<void> tile_state;
+
+ private:
+  struct Block {
+    u32 serial = 0;
+    ir::Operation owner;
+    ir::Region operations;
+    int unrolled_loops = 0;
+    const char* no_jumps = nullptr;  ///< why this loop's body must run to its end
+  };
+
+  struct Origin {
+    u32 block_serial = 0;
+    std::size_t depth = 0;
+    ir::LocationId location{};
+  };
+
+  ir::Operation start(ir::Opcode opcode, std::span<const AnyValue> operands,
+                      ir::Attributes attributes);
+  void check(const ir::Operation& operation) const;
+  ir::ValueId resolve(const AnyValue& value);
+  ir::ValueId parameter(const AnyValue& value);
+  AnyValue add_result(ir::Operation& operation, DType type);
+  [[nodiscard]] Origin origin_here(int levels_up = 0) const;
+  [[nodiscard]] bool is_open(const Origin& origin) const;
+
+  Expansion* expansion_;
+  u32 serial_;
+  std::vector<Block> blocks_;
+  ir::Region entry_;
+  std::vector<Origin> value_origins_;
+  std::vector<Origin> variable_origins_;
+  std::map<std::pair<DType, u64>, ir::ValueId> constants_;
+  std::map<std::pair<DType, u64>, ir::ValueId> parameters_;
+};
+
+class Expansion {
+ public:
+  /// Is the current expansion of this thread for as long as it lives.
+  Expansion(std::string name, const Target& target);
+  Expansion(const Expansion&) = delete;
+  Expansion& operator=(const Expansion&) = delete;
+  ~Expansion();
+
+  static Expansion& current();
+  static Expansion* current_or_null();
+
+  [[nodiscard]] u32 serial() const { return serial_; }
+  KernelRecorder& kernel() { return *kernel_; }
+
+  /// Completes the current kernel, unless it is blank, and starts another.
+  void next_kernel(std::string name);
+
+  ir::ExpressionId intern(const ir::Expression& expression);
+  void add_check(ir::Check check);
+  void count_operation();
+
+  /// The current call site, or else the last one.
+  [[nodiscard]] ir::LocationId location() const;
+  void enter(Here here);
+
+  ir::Program program;
+  ir::LocationId call_site = ir::LocationId::unknown;
+  Size workspace_bytes = 0;
+  std::string pending_error;  ///< found by a destructor, which cannot throw
+
+ private:
+  using ExpressionKey = std::tuple<ir::ExpressionKind, i64, int, int, u32, u32>;
+
+  Expansion* outer_;
+  u32 serial_;
+  std::unique_ptr<KernelRecorder> kernel_;
+  ir::LocationId last_site_ = ir::LocationId::unknown;
+  int operations_ = 0;
+  std::map<ExpressionKey, ir::ExpressionId> expressions_;
+  std::set<ir::ExpressionId> checked_;
+  std::map<std::tuple<const char*, u32, ir::LocationId>, ir::LocationId> locations_;
+};
+
+/// Adds the entry and exit code, and lays out shared memory.
+void complete_kernel(Expansion& expansion);
+
+inline KernelRecorder& recorder() {
+  return Expansion::current().kernel();
+}
+
+/// Records an operation with no result.
+void record(ir::Opcode opcode, std::initializer_list<AnyValue> operands = {},
+            ir::Attributes attributes = {});
+
+/// Records an operation with one result. Arithmetic on constants is folded instead.
+AnyValue compute(ir::Opcode opcode, DType type, std::span<const AnyValue> operands,
+                 ir::Attributes attributes = {});
+AnyValue compute(ir::Opcode opcode, DType type, std::initializer_list<AnyValue> operands = {},
+                 ir::Attributes attributes = {});
+
+AnyValue convert(const AnyValue& value, DType type);
+
+}  // namespace cubist::detail

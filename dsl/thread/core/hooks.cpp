@@ -1,0 +1,47 @@
+module;
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+module cubist.thread;
+
+import cubist.ir;
+import :expansion;
+
+namespace cubist::detail {
+
+Activity activity() {
+  return recorder().activity;
+}
+
+void at_entry(FunctionRef<void()> body) {
+  recorder().at_entry(body);
+}
+
+void at_exit(std::function<void()> hook) {
+  Expansion& expansion = Expansion::current();
+  expansion.kernel().exit_hooks.emplace_back(
+      [&expansion, location = expansion.location(), hook = std::move(hook)] {
+        expansion.call_site = location;
+        hook();
+      });
+}
+
+void forbid_jumps(const char* reason) {
+  recorder().forbid_jumps(reason);
+}
+
+u32 current_block() {
+  return recorder().block_serial();
+}
+
+int mma_groups_in_block() {
+  return recorder().count_in_block(ir::Opcode::wgmma_commit);
+}
+
+std::shared_ptr<void>& tile_state() {
+  return recorder().tile_state;
+}
+
+}  // namespace cubist::detail

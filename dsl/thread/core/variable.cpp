@@ -1,0 +1,70 @@
+module;
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+module cubist.thread;
+
+import cubist.ir;
+import :expansion;
+
+namespace cubist::detail {
+
+Birth::Birth() : stamp_(latest_serial()) {}
+
+void Birth::check_rebinding() const {
+  Expansion* expansion = Expansion::current_or_null();
+  if (expansion != nullptr && expansion->kernel().depth() > 0 &&
+      expansion->kernel().block_serial() > stamp_) {
+    refuse(
+        "this assigns to an immutable value from outside the staged block, which would only "
+        "rename it on the host; declare it as a Var");
+  }
+}
+
+AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_up)
+    : shape_(shape),
+      id_(recorder().declare({.name = std::string{name},
+                              .type = shape.type(),
+                              .length = static_cast<int>(shape.values.size())},
+                             levels_up)),
+      kernel_(recorder().serial()) {}
+
+ir::VariableId AnyVariable::id() const {
+  recorder().check_visible(id_, kernel_);
+  return id_;
+}
+
+Bundle AnyVariable::read() const {
+  const ir::VariableId variable = id();
+  Bundle snapshot = shape_;
+  i64 element = 0;
+  for (AnyValue& value : snapshot.values) {
+    const AnyValue position = AnyValue::integer(DType::i32, element++);
+    value = compute(ir::Opcode::read_variable, value.type, {position}, variable);
+  }
+  return snapshot;
+}
+
+void AnyVariable::write(const Bundle& source) const {
+  const ir::VariableId variable = id();
+  const Bundle fitted = source.broadcast_like(shape_);
+  const AnyValue& first = fitted.values.front();
+  const auto length = static_cast<int>(fitted.values.size());
+  const auto is_first = [&](const AnyValue& value) { return value.bits() == first.bits(); };
+  if (length > 8 && first.bits() && std::ranges::all_of(fitted.values, is_first)) {
+    // A loop that the device compiler unrolls reads better than a page of assignments.
+    for (const Value<i32> i : Scope::current().range(length).unroll(length)) {
+      record(ir::Opcode::write_variable, {i.any(), first}, variable);
+    }
+    return;
+  }
+  i64 element = 0;
+  for (const AnyValue& value : fitted.values) {
+    record(ir::Opcode::write_variable, {AnyValue::integer(DType::i32, element++), value}, variable);
+  }
+}
+
+}  // namespace cubist::detail

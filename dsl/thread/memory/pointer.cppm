@@ -1,0 +1,97 @@
+module;
+#include <concepts>
+#include <type_traits>
+
+export module cubist.thread:pointer;
+
+import cubist.ir;
+import :bundle;
+import :call_site;
+import :line;
+import :staged;
+import :value;
+
+export namespace cubist {
+
+/// How an atomic access is ordered, and which threads it is atomic with.
+struct Ordering {
+  MemoryOrder order = MemoryOrder::relaxed;
+  MemoryScope scope = MemoryScope::device;
+};
+
+/// A place in global, shared or cluster memory. Nothing checks its bounds on the GPU.
+class Address {
+ public:
+  Address(const detail::AnyValue& bits, const ir::MemoryAccess& access, bool writable)
+      : bits_(bits), access_(access), writable_(writable) {}
+
+  [[nodiscard]] Address plus_bytes(const Index& bytes) const;
+
+  /// The same place in the shared memory of the cluster's block `rank`.
+  [[nodiscard]] Address on_peer(const Value<i32>& rank, Here here = {}) const;
+
+  /// For inline PTX. Shared addresses fit in 32 bits.
+  [[nodiscard]] Value<u64> bits() const;
+
+  // The rest is for the DSL's own use.
+  [[nodiscard]] const detail::AnyValue& any() const { return bits_; }
+  [[nodiscard]] const ir::MemoryAccess& access() const { return access_; }
+  [[nodiscard]] Address moved_to(const detail::AnyValue& bits) const;
+  [[nodiscard]] Address ordered(const Ordering& ordering) const;
+
+  /// The address, once it is known to lie in `space`. `role` says what it was given as.
+  [[nodiscard]] const detail::AnyValue& in(ir::Space space, const char* role) const;
+  void check_writable() const;
+
+  /// Consecutive elements, in the widest vectors that `alignment` bytes allow.
+  [[nodiscard]] detail::Bundle load_bundle(DType type, int count, int alignment) const;
+  void store_bundle(const detail::Bundle& line, int alignment) const;
+
+ private:
+  detail::AnyValue bits_;
+  ir::MemoryAccess access_;
+  bool writable_;
+};
+
+template <Scalar T>
+class Pointer : public Address {
+ public:
+  explicit Pointer(const Address& address) : Address(address) {}
+
+  friend Pointer operator+(const Pointer& pointer, const Index& elements) {
+    const CallSite site{elements.here};
+    if (!elements.staged) {
+      return Pointer{pointer.plus_bytes(elements.host * sizeof(T))};
+    }
+    return Pointer{pointer.plus_bytes(Value<i64>{elements.as(DType::i64)} * sizeof(T))};
+  }
+
+  [[nodiscard]] Pointer on_peer(const Value<i32>& rank, Here here = {}) const {
+    return Pointer{Address::on_peer(rank, here)};
+  }
+
+  [[nodiscard]] Value<T> load(Here here = {}) const {
+    const CallSite site{here};
+    return Value<T>{load_bundle(dtype_of<T>, 1, sizeof(T))};
+  }
+
+  /// The pointer must be aligned to the line's size, or to 16 bytes if that is less.
+  template <int N>
+  [[nodiscard]] Line<T, N> load(Here here = {}) const {
+    const CallSite site{here};
+    return Line<T, N>{load_bundle(dtype_of<T>, N, N * sizeof(T))};
+  }
+
+  void store(const Value<T>& value, Here here = {}) const {
+    const CallSite site{here};
+    store_bundle(value.bundle(), sizeof(T));
+  }
+
+  template <int N>
+  void store(const Line<T, N>& line, Here here = {}) const {
+    const CallSite site{here};
+    store_bundle(line.bundle(), N * sizeof(T));
+  }
+};
+
+}  // namespace cubist

@@ -1,0 +1,88 @@
+module;
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <optional>
+#include <span>
+#include <string>
+
+module cubist.thread;
+
+import cubist.ir;
+import :expansion;
+
+namespace cubist::detail {
+
+void branch(const Value<bool>& condition, Body if_true, Here here) {
+  branch(condition, if_true, [] {}, here);
+}
+
+void branch(const Value<bool>& condition, Body if_true, Body if_false, Here here) {
+  if (const std::optional<bool> known = condition.known()) {
+    (*known ? if_true : if_false)();
+    return;
+  }
+  const CallSite site{here};
+  KernelRecorder& kernel = recorder();
+  kernel.open(ir::Opcode::branch, std::array{condition.any()});
+  const int depth = kernel.depth();
+  site.call_back(if_true);
+  kernel.check_blocks_closed(depth);
+  kernel.open_else();
+  site.call_back(if_false);
+  kernel.check_blocks_closed(depth);
+  kernel.close();
+}
+
+LoopCursor::LoopCursor(const LoopBounds& bounds) : bounds_(bounds), counter_(bounds.start) {
+  const CallSite site{bounds.here};
+  if (bounds.step.bits() && ir::to_integer(bounds.step.type, bounds.step.payload) <= 0) {
+    refuse("a loop's step must be positive, but is ",
+           ir::to_integer(bounds.step.type, bounds.step.payload),
+           "; to count down, subtract the counter from the last index");
+  }
+  if (!bounds.on_host) {
+    counter_ =
+        *recorder().open(ir::Opcode::for_loop, std::array{bounds.start, bounds.stop, bounds.step},
+                         ir::Unroll{bounds.unroll});
+    counter_.low_zeros = std::min(bounds.start.low_zeros, bounds.step.low_zeros);
+    return;
+  }
+  if (!bounds.start.bits() || !bounds.stop.bits() || !bounds.step.bits()) {
+    refuse("unrolled() needs bounds that are known at expansion; use .unroll(n) for others");
+  }
+  recorder().count_unrolled_loop(1);
+  stop_unless_below_end();
+}
+
+LoopCursor::~LoopCursor() {
+  Expansion* expansion = Expansion::current_or_null();
+  if (!done_ && expansion != nullptr && expansion->pending_error.empty()) {
+    const CallSite site{bounds_.here};
+    expansion->pending_error =
+        concat(expansion->program.locations.describe(expansion->location()),
+               ": a C++ break or return left this staged loop on the host; use s.break_() or "
+               "s.return_()");
+  }
+}
+
+void LoopCursor::advance() {
+  const CallSite site{bounds_.here};
+  if (!bounds_.on_host) {
+    recorder().close();
+    done_ = true;
+    return;
+  }
+  Expansion::current().count_operation();
+  counter_ = compute(ir::Opcode::add_saturate, counter_.type, {counter_, bounds_.step});
+  stop_unless_below_end();
+}
+
+void LoopCursor::stop_unless_below_end() {
+  if (compute(ir::Opcode::less, DType::boolean, {counter_, bounds_.stop}).payload == 0) {
+    recorder().count_unrolled_loop(-1);
+    done_ = true;
+  }
+}
+
+}  // namespace cubist::detail

@@ -1,0 +1,166 @@
+// Staged control flow, under `Scope`'s methods.
+module;
+#include <concepts>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+export module cubist.thread:control;
+
+import cubist.base;
+import :bundle;
+import :call_site;
+import :fields;
+import :staged;
+import :value;
+import :var;
+
+export namespace cubist {
+
+/// One arm of `Scope::switch_`.
+template <class Body>
+struct Case {
+  i64 label;
+  Body body;
+};
+
+template <class Body>
+Case<Body> case_(i64 label, Body body) {
+  return {label, std::move(body)};
+}
+
+namespace detail {
+
+using Body = FunctionRef<void()>;
+
+template <class Arm>
+bool has_label(const Arm& arm, i64 label) {
+  if constexpr (std::invocable<Arm>) {
+    return false;
+  } else {
+    return arm.label == label;
+  }
+}
+
+/// A condition that is settled at expansion records only the arm that is taken.
+void branch(const Value<bool>& condition, Body if_true, Here here = {});
+void branch(const Value<bool>& condition, Body if_true, Body if_false, Here here = {});
+
+template <class Function>
+using Yielded = decltype(snapshot(std::declval<const Function&>()()));
+
+template <class Then, class Else>
+auto branch_with_value(const Value<bool>& condition, const Then& if_true, const Else& if_false,
+                       Here here) {
+  using V = Held<std::conditional_t<HostNumber<Yielded<Then>>, Yielded<Else>, Yielded<Then>>>;
+  if (const std::optional<bool> known = condition.known()) {
+    return *known ? V(snapshot(if_true())) : V(snapshot(if_false()));
+  }
+  std::optional<Storage<V>> result;
+  branch(
+      condition, [&] { result.emplace(V(snapshot(if_true())), "", 1); },
+      [&] { result->write(V(snapshot(if_false()))); }, here);
+  return result->read();
+}
+
+struct LoopBounds {
+  AnyValue start;
+  AnyValue stop;
+  AnyValue step;
+  int unroll = 1;
+  bool on_host = false;
+  Here here;
+};
+
+/// Runs a C++ loop's body once inside a staged loop, or once for each trip of an unrolled one.
+class LoopCursor {
+ public:
+  explicit LoopCursor(const LoopBounds& bounds);
+  LoopCursor(const LoopCursor&) = delete;
+  LoopCursor& operator=(const LoopCursor&) = delete;
+  ~LoopCursor();
+
+  [[nodiscard]] const AnyValue& counter() const { return counter_; }
+  [[nodiscard]] bool done() const { return done_; }
+  void advance();
+
+ private:
+  void stop_unless_below_end();
+
+  LoopBounds bounds_;
+  AnyValue counter_;
+  bool done_ = false;
+};
+
+}  // namespace detail
+
+/// A staged loop, for a range-for. The body runs once on the host: leave it with `s.break_()` and
+/// `s.continue_()`, never with C++'s own.
+template <class Item, class MakeItem>
+class Loop {
+ public:
+  Loop(const detail::LoopBounds& bounds, MakeItem make_item)
+      : bounds_(bounds), make_item_(std::move(make_item)) {}
+
+  /// Asks the device compiler to unroll by `factor`; 0 lets it choose.
+  [[nodiscard]] Loop unroll(int factor) const {
+    Loop loop = *this;
+    loop.bounds_.unroll = factor;
+    return loop;
+  }
+
+  /// Repeats the body at expansion, with a constant counter. The bounds must be static.
+  [[nodiscard]] Loop unrolled(bool enabled = true) const {
+    Loop loop = *this;
+    loop.bounds_.on_host = enabled;
+    return loop;
+  }
+
+  /// The same loop, giving `function(item)` for each item.
+  template <class Function>
+  [[nodiscard]] auto map(Function function) const {
+    auto make_item = [inner = make_item_, function](const detail::AnyValue& counter) {
+      return function(inner(counter));
+    };
+    return Loop<std::invoke_result_t<Function, Item>, decltype(make_item)>{bounds_, make_item};
+  }
+
+  struct End {};
+
+  class Iterator {
+   public:
+    explicit Iterator(const Loop& loop) : loop_(&loop), cursor_(loop.bounds_) {}
+
+    Item operator*() const {
+      const CallSite site{loop_->bounds_.here};
+      return loop_->make_item_(cursor_.counter());
+    }
+    void operator++() { cursor_.advance(); }
+    bool operator!=(End /*end*/) const { return !cursor_.done(); }
+
+   private:
+    const Loop* loop_;
+    detail::LoopCursor cursor_;
+  };
+
+  [[nodiscard]] Iterator begin() const { return Iterator{*this}; }
+  [[nodiscard]] End end() const { return {}; }
+
+ private:
+  detail::LoopBounds bounds_;
+  MakeItem make_item_;
+};
+
+namespace detail {
+
+template <class T>
+struct MakeValue {
+  Value<T> operator()(const AnyValue& counter) const { return Value<T>{counter}; }
+};
+
+}  // namespace detail
+
+template <class T = i32>
+using Range = Loop<Value<T>, detail::MakeValue<T>>;
+
+}  // namespace cubist

@@ -1,0 +1,144 @@
+module;
+#include <concepts>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+export module cubist.thread:var;
+
+import cubist.ir;
+import :bundle;
+import :call_site;
+import :fields;
+import :staged;
+import :value;
+
+export namespace cubist {
+
+template <class T>
+class Var;
+
+namespace detail {
+
+/// The device variables behind one object, and its host parts.
+template <class V>
+class Storage {
+ public:
+  Storage(V initial, std::string_view name, int levels_up = 0) : host_parts_(std::move(initial)) {
+    zip_bundles(host_parts_, host_parts_, [&](Bundle& part, const Bundle& /*same*/) {
+      variables_.emplace_back(part, name, levels_up).write(part);
+    });
+  }
+
+  [[nodiscard]] V read() const {
+    std::size_t next = 0;
+    return map_bundles(host_parts_, [&](const Bundle&) { return variables_[next++].read(); });
+  }
+
+  void write(const V& source) {
+    std::size_t next = 0;
+    zip_bundles(host_parts_, source,
+                [&](Bundle& /*shape*/, const Bundle& part) { variables_[next++].write(part); });
+  }
+
+  [[nodiscard]] const AnyVariable& first() const { return variables_.front(); }
+
+ private:
+  V host_parts_;
+  std::vector<AnyVariable> variables_;
+};
+
+/// A struct on the right of an assignment, with the assignment's line.
+template <class V>
+struct Located {
+  V value;
+  Here here;
+
+  Located(const V& source, Here caller = {}) : value(source), here(caller) {}
+  Located(const Var<V>& source, Here caller = {}) : value(source.read(caller)), here(caller) {}
+};
+
+template <class T, class V = Held<T>>
+struct VarOperators {
+  using Assigned = Located<V>;
+};
+
+template <class T, Staged V>
+struct VarOperators<T, V> : Operators<V, ElementOf<V>>, CompoundAssignments<Var<T>, V> {
+  using Assigned = Operand<V>;
+};
+
+}  // namespace detail
+
+/// A device variable, which can change inside staged loops and branches. `T` is a scalar type, a
+/// `Line`, a `RegisterTile` or a struct with `fields`. Copying or moving one makes a new variable.
+template <class T>
+class Var : public detail::VarOperators<T> {
+  using Assigned = detail::VarOperators<T>::Assigned;
+
+ public:
+  using Snapshot = detail::Held<T>;
+
+  template <std::convertible_to<Snapshot> X = Snapshot>
+  Var(const X& initial, std::string_view name = {}, Here here = {})
+      : storage_(make_storage(initial, name, here)) {}
+
+  Var(const Var& other, Here here = {}) : storage_(make_storage(other.read(here), {}, here)) {}
+  ~Var() = default;
+
+  /// For temporaries only, so that it never competes with the assignment below.
+  void operator=(const Var&) && = delete;
+
+  Var& operator=(const Assigned& source) & {
+    const CallSite site{source.here};
+    if constexpr (Staged<Snapshot>) {
+      storage_.first().write(source.bundle);
+    } else {
+      storage_.write(source.value);
+    }
+    return *this;
+  }
+
+  template <detail::FieldOf<Var> X>
+  Var& operator=(X&& other) & {
+    storage_.write(other.read());
+    return *this;
+  }
+
+  /// What it holds at this point of the kernel. Operators and functions read by themselves.
+  [[nodiscard]] Snapshot read(Here here = {}) const {
+    const CallSite site{here};
+    return storage_.read();
+  }
+
+  [[nodiscard]] const detail::AnyVariable& any() const { return storage_.first(); }
+
+ private:
+  friend detail::CompoundAssignments<Var, Snapshot>;
+
+  template <class X>
+  static detail::Storage<Snapshot> make_storage(const X& initial, std::string_view name,
+                                                Here here) {
+    const CallSite site{here};
+    return {static_cast<Snapshot>(initial), name};
+  }
+
+  void update(ir::Opcode opcode, const Assigned& operand) {
+    const CallSite site{operand.here};
+    any().write(detail::apply(opcode, any().read(), operand.bundle));
+  }
+
+  detail::Storage<Snapshot> storage_;
+};
+
+template <class X>
+  requires(Scalar<X> || HasFields<X>)
+Var(const X&, std::string_view = {}) -> Var<X>;
+
+template <Staged X>
+Var(const X&, std::string_view = {})
+    -> Var<std::conditional_t<detail::StagedScalar<X>, ElementOf<X>, SnapshotOf<X>>>;
+
+}  // namespace cubist

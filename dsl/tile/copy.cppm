@@ -1,0 +1,123 @@
+// Copies between tiles in tensors, shared memory and registers. The whole team calls each one. They
+// choose their instructions by the target and by what is known of the tensor's alignment: TMA, then
+// cp.async or vectors, then single elements; ldmatrix and stmatrix for 16-bit elements.
+module;
+#include <concepts>
+#include <optional>
+#include <string>
+
+export module cubist.tile:copy;
+
+import cubist.thread;
+import :register_tile;
+import :shared_tile;
+
+export namespace cubist {
+
+namespace detail {
+
+void copy_to_shared(const AnySharedTile& to, const AnyTensorTile& from);
+void copy_to_shared(const AnySharedTile& to, const Bundle& from);
+void write_shared(const AnySharedTile& to, const Bundle& from);
+void prefetch(const AnySharedTile& like, const AnyTensorTile& from);
+void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from);
+void copy_to_tensor(const AnyTensorTile& to, const Bundle& from);
+Bundle copy_to_registers(const AnySharedTile& from);
+Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns);
+
+template <class To, class From>
+constexpr void check_same_elements() {
+  static_assert(std::same_as<To, From>,
+                "copy() does not convert: cast<T>() the tile in registers first");
+}
+
+}  // namespace detail
+
+/// Whether what is known of a tensor lets TMA move its tiles, with the last axis contiguous.
+template <Scalar T, int Rank, Access Rights>
+bool tma_can_load(const TensorRef<T, Rank, Rights>& tensor) {
+  return !detail::tma_obstacle(tensor.any(), false);
+}
+
+template <Scalar T, int Rank, Access Rights>
+bool tma_can_store(const TensorRef<T, Rank, Rights>& tensor) {
+  return !detail::tma_obstacle(tensor.any(), true);
+}
+
+/// Waits until the team has stopped using `to`, and returns once all of it can read the copy, by
+/// any instruction. To overlap copies with work, use a `Ring`.
+template <Scalar T, Scalar U>
+void copy(const SharedTile<T>& to, const TensorTile<U>& from, Here here = {}) {
+  detail::check_same_elements<T, U>();
+  const CallSite site{here};
+  detail::copy_to_shared(to.any(), from.any());
+}
+
+template <Scalar T, StagedTile X>
+void copy(const SharedTile<T>& to, const X& from, Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::copy_to_shared(to.any(), from.read().bundle());
+}
+
+/// The stores of that copy alone: the barriers and fences around them are the caller's.
+template <Scalar T, StagedTile X>
+void write_fragments(const SharedTile<T>& to, const X& from, Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::write_shared(to.any(), from.read().bundle());
+}
+
+/// Starts bringing into L2 what a TMA load from `from` into `like` would read. It is only a hint,
+/// so it may come before `wait_for_previous_kernel`, and does nothing where TMA cannot.
+template <Scalar T>
+void prefetch(const SharedTile<T>& like, const TensorTile<T>& from, Here here = {}) {
+  const CallSite site{here};
+  detail::prefetch(like.any(), from.any());
+}
+
+/// A store to a tensor is complete when the kernel ends, and its corner is not negative. The source
+/// can be reused on return.
+template <Scalar T, Scalar U>
+void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
+  detail::check_same_elements<T, U>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), from.any());
+}
+
+/// By TMA, it takes 4 KB of shared memory for each warp of the role.
+template <Scalar T, StagedTile X>
+void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), from.read().bundle());
+}
+
+template <Scalar T>
+RegisterTile<T> to_registers(const SharedTile<T>& from, Here here = {}) {
+  const CallSite site{here};
+  return RegisterTile<T>{detail::copy_to_registers(from.any())};
+}
+
+template <Scalar T>
+RegisterTile<T> to_registers(const TensorTile<T>& from, int rows, int columns, Here here = {}) {
+  const CallSite site{here};
+  return RegisterTile<T>{detail::copy_to_registers(from.any(), rows, columns)};
+}
+
+template <Scalar T, Scalar U>
+void copy(Var<RegisterTile<T>>& to, const SharedTile<U>& from, Here here = {}) {
+  detail::check_same_elements<T, U>();
+  const CallSite site{here};
+  to = to_registers(from);
+}
+
+template <Scalar T, Scalar U>
+void copy(Var<RegisterTile<T>>& to, const TensorTile<U>& from, Here here = {}) {
+  detail::check_same_elements<T, U>();
+  const CallSite site{here};
+  const detail::Bundle& shape = to.any().shape();
+  to = to_registers(from, detail::tile_rows(shape), detail::tile_columns(shape));
+}
+
+}  // namespace cubist

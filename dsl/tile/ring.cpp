@@ -1,0 +1,410 @@
+module;
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+module cubist.tile;
+
+import :state;
+import :transfer;
+
+namespace cubist {
+namespace {
+
+using detail::AnySharedTile;
+using detail::Path;
+
+/// A thread's place in the ring: a slot, and the parity of the phase to wait for there.
+class Cursor {
+ public:
+  Cursor(const char* slot_name, const char* parity_name, u32 parity, int depth)
+      : slot_(detail::kernel_counter(slot_name, 0)),
+        parity_(detail::kernel_counter(parity_name, parity)),
+        depth_(depth) {}
+
+  [[nodiscard]] Value<u32> slot() const { return detail::read(slot_); }
+  [[nodiscard]] Value<u32> parity() const { return detail::read(parity_); }
+  [[nodiscard]] Value<u32> previous_slot() const {
+    return select(slot() == 0, depth_ - 1, slot() - 1);
+  }
+
+  void advance() const {
+    const Value<u32> next = slot() + 1;
+    const Value<bool> wraps = next == depth_;
+    slot_.write(select(wraps, 0, next).bundle());
+    parity_.write((parity() ^ cast<u32>(wraps)).bundle());
+  }
+
+  /// Where it will be after `count` more slots, in one word.
+  [[nodiscard]] Value<u32> place_after(const Value<u32>& count) const {
+    const Value<u32> lap = parity() * depth_;
+    const Value<u32> place = lap + slot();
+    return (place + count) % (2 * depth_);
+  }
+
+  void move_to(const Value<u32>& place) const {
+    slot_.write((place % depth_).bundle());
+    parity_.write((place / depth_).bundle());
+  }
+
+ private:
+  detail::AnyVariable slot_;
+  detail::AnyVariable parity_;
+  int depth_;
+};
+
+/// Hands the reading of a ring from team to team. A barrier has one phase of history, so a team
+/// may wait for a slot only once every earlier one is known to have been filled.
+class Turns {
+ public:
+  Turns(const std::string& name, const Team& team)
+      : ready_(Scope::current().mbarriers(name + " turns", team.count, team.warps).unchecked()),
+        places_(Scope::current().aligned_shared<u32>(name + " places", 4, team.count).unchecked()),
+        taken_(detail::kernel_counter("turns_taken", 0)) {}
+
+  /// Waits for this team's turn of `count` slots, and moves `cursor` to the first.
+  void take(const Cursor& cursor, const Value<i32>& count) const {
+    Scope& s = Scope::current();
+    const Team team = current_team();
+    const Value<u32> taken = detail::read(taken_);
+    const Value<u32> handovers = taken + cast<u32>(team.index != 0);
+    s.if_(handovers > 0, [&] {
+      ready_[team.index].wait((handovers - 1) & 1);
+      // The shuffle keeps the slot's address in uniform registers.
+      cursor.move_to(shuffle(places_(team.index), 0));
+    });
+    taken_.write((taken + 1).bundle());
+    const Value<u32> end = cursor.place_after(cast<u32>(max(count, 0)));
+    s.if_(team.thread == 0, [&] { places_(next(team)) = end; });
+  }
+
+  void pass() const {
+    Scope& s = Scope::current();
+    s.sync_warp();
+    s.if_(s.lane() == 0, [&] { ready_[next(current_team())].arrive(); });
+  }
+
+ private:
+  static Value<i32> next(const Team& team) { return (team.index + 1) % team.count; }
+
+  MBarriers ready_;
+  InOut<u32> places_;
+  detail::AnyVariable taken_;
+};
+
+/// Which means a slot's loads use. Each has its own arrivals on the slot's barrier.
+struct Means {
+  bool tma = false;
+  bool cp_async = false;
+  bool stores = false;
+
+  [[nodiscard]] bool by_threads() const { return cp_async || stores; }
+  friend bool operator==(const Means&, const Means&) = default;
+};
+
+Multicast settled(Multicast sharers, int cluster_size) {
+  sharers.blocks = sharers.blocks == 0 ? cluster_size : sharers.blocks;
+  if (sharers.blocks < 1 || sharers.rank_step < 1 ||
+      cluster_size % (sharers.blocks * sharers.rank_step) != 0) {
+    refuse("a multicast to ", sharers.blocks, " blocks, ", sharers.rank_step,
+           " ranks apart, does not divide a cluster of ", cluster_size,
+           "; set the cluster's size before making the ring");
+  }
+  return sharers;
+}
+
+/// Whether block `other` loads into the slots of block `rank`; and so, the other way round.
+template <class I>
+auto shares_tiles(const std::vector<AnySharedTile>& tiles, const I& rank, const I& other) {
+  auto shares = rank == other;
+  for (const AnySharedTile& tile : tiles) {
+    const int step = tile.sharers.rank_step;
+    const int span = step * tile.sharers.blocks;
+    if (tile.sharers.blocks > 1) {
+      const auto same_span = rank / span == other / span;
+      const auto same_place = rank % step == other % step;
+      shares = shares | (same_span & same_place);
+    }
+  }
+  return shares;
+}
+
+}  // namespace
+
+struct AnyRing::State {
+  RingOptions options;
+  MBarriers full;
+  MBarriers empty;
+  Cursor filling;
+  Cursor reading;
+  Tiles first_slot;
+  int releases_to = 0;  ///< the blocks that load into a slot, each of which must hear it is free
+
+  const detail::RoleState* producer = nullptr;
+  Means means;
+  std::vector<const detail::RoleState*> consumers;
+  std::optional<Turns> turns;
+
+  [[nodiscard]] Tiles tiles_in(const Value<u32>& slot) const {
+    Tiles tiles;
+    for (const AnySharedTile& tile : first_slot) {
+      tiles.push_back(tile.copy_number(cast<i32>(slot)));
+    }
+    return tiles;
+  }
+
+  void enrol_producer(const Means& used) {
+    const Team team = current_team();
+    if (producer == nullptr && team.count == 1) {
+      producer = &detail::current_role();
+      means = used;
+      full.add_arrivals((used.tma ? 1 : 0) + (used.cp_async ? team.size() : 0) +
+                        (used.stores ? team.size() : 0));
+    }
+    if (producer != &detail::current_role()) {
+      refuse(options.name, " is filled by more than one team; give each its own ring");
+    }
+    if (used != means) {
+      refuse("the loads into ", options.name,
+             " take different paths at different places (TMA, cp.async or "
+             "elements), which one barrier cannot count; give them the same alignment, or their "
+             "own rings");
+    }
+  }
+
+  /// One lane speaks for the warp, to each block. The lanes must have met since they used the slot.
+  void announce_free(const Value<u32>& slot) const {
+    Scope& s = Scope::current();
+    const Value<i32> lane = s.lane();
+    const bool tells_some = releases_to > 1 && releases_to < s.cluster_size();
+    s.if_(tells_some ? shares_tiles(first_slot, s.cluster_rank(), lane) : lane < releases_to, [&] {
+      const MBarrier barrier = empty[slot];
+      (releases_to > 1 ? barrier.on_peer(lane) : barrier).arrive();
+    });
+  }
+
+  void enrol_consumer() {
+    if (std::ranges::find(consumers, &detail::current_role()) == consumers.end()) {
+      consumers.push_back(&detail::current_role());
+      const Team team = current_team();
+      empty.add_arrivals(team.warps * (options.teams_take_turns ? 1 : team.count) * releases_to);
+      if (options.teams_take_turns && consumers.size() > 1) {
+        refuse("the teams that take turns at ", options.name, " must be of one role");
+      }
+      if (options.teams_take_turns && team.count > 1) {
+        turns.emplace(options.name, team);
+      }
+    }
+  }
+
+  void begin_turn(const Value<i32>& count) {
+    enrol_consumer();
+    if (turns) {
+      turns->take(reading, count);
+    }
+  }
+
+  void end_turn(const Value<bool>& now) const {
+    if (turns) {
+      Scope::current().if_(now, [&] { turns->pass(); });
+    }
+  }
+};
+
+void SlotLoads::check_is_unconditional() const {
+  if (detail::current_block() != block_) {
+    refuse(
+        "a slot's loads are counted at expansion, so none can be inside a staged branch or loop; "
+        "use a C++ loop, and a position out of range to load zeros");
+  }
+}
+
+void SlotLoads::add(const AnySharedTile& to, const detail::AnyTensorTile& from) {
+  check_is_unconditional();
+  loads_.push_back({.to = to, .from = from});
+}
+
+void SlotLoads::load(int bytes, std::function<void(const MBarrier&)> start, Here here) {
+  const CallSite site{here};
+  check_is_unconditional();
+  own_bytes_ += bytes;
+  own_copies_.push_back(std::move(start));
+}
+
+AnyRing::AnyRing(const RingOptions& options,
+                 const std::vector<std::pair<TileFormat, Multicast>>& tiles, Here here) {
+  const CallSite site{here};
+  Scope& s = Scope::current();
+  if (options.depth < 1) {
+    refuse("a ring has at least one slot, not ", options.depth);
+  }
+  state_ = std::make_shared<State>(
+      State{.options = options,
+            .full = s.mbarriers(options.name + " full", options.depth, 0).unchecked(),
+            .empty = s.mbarriers(options.name + " empty", options.depth, 0).unchecked(),
+            .filling = {"fill_slot", "fill_parity", 1, options.depth},
+            .reading = {"read_slot", "read_parity", 0, options.depth}});
+  for (const auto& [format, sharers] : tiles) {
+    const std::string name = detail::concat(options.name, " tile ", state_->first_slot.size());
+    AnySharedTile& tile =
+        state_->first_slot.emplace_back(AnySharedTile::allocate(name, format, options.depth));
+    tile.sharers = settled(sharers, s.cluster_size());
+  }
+  for (int other = 0; other < s.cluster_size(); ++other) {
+    state_->releases_to += shares_tiles(state_->first_slot, 0, other) ? 1 : 0;
+  }
+  if (state_->releases_to > 1) {
+    // A block must outlive its peers' arrivals on its barriers.
+    detail::at_exit([&s] {
+      s.cluster_arrive(MemoryOrder::relaxed);
+      s.cluster_wait();
+    });
+  }
+}
+
+void AnyRing::fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) const {
+  Scope& s = Scope::current();
+  State& ring = *state_;
+  const Value<u32> slot = ring.filling.slot();
+  SlotLoads list;
+  describe(list, ring.tiles_in(slot));
+
+  std::vector<std::pair<detail::Window, Path>> sources;
+  Means means{.tma = !list.own_copies_.empty()};
+  int tma_bytes = list.own_bytes_;
+  for (const auto& [to, from] : list.loads_) {
+    const detail::Window window{from, to.storage.column_major};
+    const Path path = sources.emplace_back(window, path_between(to, window, false)).second;
+    if (to.sharers.blocks > 1 && path != Path::tma) {
+      refuse(
+          "a tile that is multicast must come by TMA, which this tile of ", from.tensor.name,
+          " cannot; declare the tensor TmaIn and take its rows as they lie, or drop multicast()");
+    }
+    means.tma |= path == Path::tma;
+    means.cp_async |= path == Path::vectors;
+    means.stores |= path == Path::elements;
+    tma_bytes += path == Path::tma ? to.outer * to.inner * to.element_bytes() : 0;
+  }
+  if (means == Means{}) {
+    refuse("nothing is loaded into this slot of ", ring.options.name);
+  }
+  ring.enrol_producer(means);
+
+  const MBarrier full = ring.full[slot];
+  s.if_(means.by_threads() ? Value<bool>{true} : current_team().warp == 0,
+        [&] { ring.empty[slot].wait(ring.filling.parity()); });
+  if (means.tma) {
+    in_leader([&] {
+      full.arrive_and_expect(tma_bytes);
+      for (const auto& start : list.own_copies_) {
+        start(full);
+      }
+      for (std::size_t i = 0; i < sources.size(); ++i) {
+        if (sources[i].second == Path::tma) {
+          start_tma_load(list.loads_[i].to, sources[i].first, full);
+        }
+      }
+    });
+  }
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i].second != Path::tma) {
+      load_by_threads(list.loads_[i].to, sources[i].first, sources[i].second);
+    }
+  }
+  if (means.cp_async) {
+    full.arrive_after_copies();
+  }
+  if (means.stores) {
+    full.arrive();
+  }
+  ring.filling.advance();
+}
+
+AnyRing::Taken AnyRing::take_slot() const {
+  const State& ring = *state_;
+  const Value<u32> slot = ring.reading.slot();
+  ring.full[slot].wait(ring.reading.parity());
+  if (ring.producer == nullptr || ring.means.by_threads()) {
+    proxy_fence();
+  }
+  ring.reading.advance();
+  return {
+      .tiles = ring.tiles_in(slot), .slot = slot, .reads_before = detail::activity().shared_reads};
+}
+
+AnyRing::Taken AnyRing::acquire_slot() const {
+  state_->begin_turn(1);
+  Taken taken = take_slot();
+  state_->end_turn(true);
+  return taken;
+}
+
+const AnyRing::Tiles& AnyRing::first_slot() const {
+  return state_->first_slot;
+}
+
+void AnyRing::release_slot(const Value<u32>& slot, int reads_before) const {
+  if (detail::activity().shared_reads != reads_before) {
+    proxy_fence();
+  }
+  Scope::current().sync_warp();
+  state_->announce_free(slot);
+}
+
+void AnyRing::consume_slots(const Value<i32>& count,
+                            FunctionRef<void(const Value<i32>&, const Tiles&)> body) const {
+  Scope& s = Scope::current();
+  State& ring = *state_;
+  ring.begin_turn(count);
+  const detail::Activity before = detail::activity();
+  // The lanes meet at a wgmma wait, which is enough if only wgmma read the slot.
+  const auto release_after_wait = [&](const Value<u32>& slot) {
+    if (detail::activity().shared_reads == before.shared_reads) {
+      ring.announce_free(slot);
+    } else {
+      release_slot(slot, before.shared_reads);
+    }
+  };
+  bool overlaps = false;
+  for (const auto step : s.range(count)) {
+    detail::forbid_jumps("the ring's slot would never be released; put the rest in an s.if_()");
+    const Value<u32> previous = ring.reading.previous_slot();
+    const Taken taken = take_slot();
+    // Before the last MMAs, so that the next team's follow them without a gap.
+    ring.end_turn(step == count - 1);
+    body(step.named("step"), taken.tiles);
+
+    const detail::Activity after = detail::activity();
+    const int groups = after.mma_groups - before.mma_groups;
+    // A group in a branch may not exist, and a wait there may not run.
+    const bool is_straight = detail::mma_groups_in_block() == groups;
+    const int in_flight =
+        is_straight ? std::min(groups, after.mma_groups - after.finished_mma_groups) : groups;
+    // The next step would overwrite register operands.
+    overlaps = in_flight > 0 && ring.options.depth > 1 && is_straight &&
+               after.mmas_from_registers == before.mmas_from_registers;
+    if (in_flight > 0) {
+      wgmma_wait(overlaps ? in_flight : 0);
+    }
+    if (overlaps) {
+      s.if_(step > 0, [&] { release_after_wait(previous); });
+    } else if (in_flight > 0) {
+      release_after_wait(taken.slot);
+    } else {
+      release_slot(taken.slot, before.shared_reads);
+    }
+  }
+  ring.end_turn(count <= 0);
+  if (overlaps) {
+    wgmma_wait();
+    s.if_(count > 0, [&] { release_after_wait(ring.reading.previous_slot()); });
+  }
+}
+
+}  // namespace cubist

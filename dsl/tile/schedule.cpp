@@ -1,0 +1,88 @@
+module;
+#include <optional>
+#include <string>
+
+module cubist.tile;
+
+namespace cubist {
+
+void persistent_grid(Scope& s, const std::optional<Size>& items, Here here) {
+  const CallSite site{here};
+  Size clusters = max(s.sm_count() * s.blocks_per_sm() / s.cluster_size(), 1);
+  if (items) {
+    // No more than finish in the same number of waves: idle SMs leave power to the others.
+    clusters = ceil_div(*items, max(ceil_div(*items, clusters), 1));
+  }
+  s.grid(clusters * s.cluster_size());
+}
+
+Range<> persistent_range(Scope& s, const Value<i32>& count, Here here) {
+  const CallSite site{here};
+  return s.range(s.cluster_index(), count, max(s.block_count() / s.cluster_size(), 1), here);
+}
+
+GridPosition banded_order(const Value<i32>& index, const Value<i32>& rows,
+                          const Value<i32>& columns, int band, Here here) {
+  const CallSite site{here};
+  if (band < 1) {
+    refuse("a band has at least one row, not ", band);
+  }
+  const Value<u32> position = cast<u32>(index);
+  const Value<u32> band_size = cast<u32>(columns * band);
+  const Value<u32> first = position / band_size * band;
+  const Value<u32> within = position % band_size;
+  const bool all_full = rows.known() && *rows.known() % band == 0;
+  const Value<u32> height = all_full ? Value<u32>{band} : min(cast<u32>(rows) - first, band);
+  return {.row = cast<i32>(first + within % height), .column = cast<i32>(within / height)};
+}
+
+TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(grid) {
+  const CallSite site{here};
+  if (grid.tile_rows < 1 || grid.tile_columns < 1) {
+    refuse("a schedule's tiles cannot be ", grid.tile_rows, " x ", grid.tile_columns);
+  }
+  if (grid.cluster_rows < 1 || grid.cluster_columns < 1 || grid.cluster_layers < 1) {
+    refuse("a schedule's clusters cannot be ", grid.cluster_rows, " x ", grid.cluster_columns,
+           " x ", grid.cluster_layers);
+  }
+  s.set_cluster_size(grid.cluster_rows * grid.cluster_columns * grid.cluster_layers);
+  rows_ = ceil_div(grid.rows, grid.tile_rows * grid.cluster_rows);
+  columns_ = ceil_div(grid.columns, grid.tile_columns * grid.cluster_columns);
+  if (grid.persistent) {
+    persistent_grid(s, item_count());
+  } else {
+    s.grid(item_count() * s.cluster_size());
+  }
+}
+
+Range<> TileSchedule::items_in_turn(Here here) const {
+  const CallSite site{here};
+  Scope& s = Scope::current();
+  const Team team = current_team();
+  const Size clusters = max(s.block_count() / s.cluster_size(), 1);
+  const Value<i32> earlier_turns = team.index * clusters;
+  return s.range(s.cluster_index() + earlier_turns, item_count(), clusters * team.count, here);
+}
+
+Range<> TileSchedule::items(Here here) const {
+  return persistent_range(Scope::current(), {item_count(), here}, here);
+}
+
+TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
+  const CallSite site{here};
+  const Size per_batch = max(rows_ * columns_, 1);
+  const bool is_batched = !grid_.batches.is(1);
+  const GridPosition cluster =
+      banded_order(is_batched ? item % per_batch : item, rows_, columns_, grid_.band);
+  const int per_layer = grid_.cluster_rows * grid_.cluster_columns;
+  const Value<i32> block = Scope::current().cluster_rank();
+  const Value<i32> rank = block % per_layer;
+  const Value<i32> row = cluster.row * grid_.cluster_rows + rank % grid_.cluster_rows;
+  const Value<i32> column = cluster.column * grid_.cluster_columns + rank / grid_.cluster_rows;
+  return {.batch = is_batched ? (item / per_batch).named("batch") : Value<i32>{0},
+          .row = (row * grid_.tile_rows).named("row"),
+          .column = (column * grid_.tile_columns).named("column"),
+          .layer = block / per_layer};
+}
+
+}  // namespace cubist

@@ -1,0 +1,209 @@
+module;
+#include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+export module cubist.tile:shared_tile;
+
+import cubist.thread;
+import :layout;
+
+export namespace cubist {
+
+/// How a tile lies in shared memory: as TMA writes it and wgmma reads it. Its contiguous axis, the
+/// inner one, is cut into slabs as wide as the swizzle, which lie one after another.
+struct TileFormat {
+  DType type = DType::f32;
+  int rows = 0;
+  int columns = 0;
+  bool column_major = false;
+  int swizzle_bytes = 0;  ///< 0 for the widest that divides the inner axis
+
+  [[nodiscard]] constexpr int inner() const { return column_major ? rows : columns; }
+  [[nodiscard]] constexpr int outer() const { return column_major ? columns : rows; }
+  [[nodiscard]] constexpr int bytes() const { return rows * columns * size_of(type); }
+
+  [[nodiscard]] constexpr SwizzleWidth swizzle() const {
+    return static_cast<SwizzleWidth>(swizzle_bytes != 0 ? swizzle_bytes
+                                                        : std::gcd(inner() * size_of(type), 128));
+  }
+
+  /// In elements.
+  [[nodiscard]] constexpr int slab_width() const {
+    return static_cast<int>(swizzle()) / size_of(type);
+  }
+
+  /// From (row, column) to the offset in elements.
+  [[nodiscard]] constexpr SwizzledLayout layout() const {
+    const Layout slabs = tiled(Layout::row_major(outer(), slab_width()),
+                               Layout::row_major(1, inner() / slab_width()));
+    return compose(Swizzle::of(swizzle(), size_of(type)),
+                   column_major ? slabs.transposed() : slabs);
+  }
+
+  /// The rule that it breaks, or null.
+  [[nodiscard]] constexpr const char* fault() const {
+    if (rows < 1 || columns < 1 || rows > 4096 || columns > 4096) {
+      return "a shared tile has 1 to 4096 rows and columns";
+    }
+    if (outer() % 8 != 0) {
+      return "a shared tile has a multiple of 8 rows (columns, if it is column-major)";
+    }
+    if (inner() * size_of(type) % 16 != 0) {
+      return "the contiguous axis of a shared tile takes a multiple of 16 bytes";
+    }
+    return inner() % slab_width() != 0 ? "a shared tile's swizzle must divide its contiguous axis"
+                                       : nullptr;
+  }
+};
+
+/// The blocks of a cluster that want the same tile: `blocks` of them, `rank_step` ranks apart.
+struct Multicast {
+  int blocks = 1;  ///< 0 for the whole cluster
+  int rank_step = 1;
+};
+
+/// A tile of `T` to be allocated.
+template <Scalar T>
+struct TileSpec {
+  TileFormat format;
+  Multicast sharers;
+
+  constexpr TileSpec(int rows, int columns)
+      : format{.type = dtype_of<T>, .rows = rows, .columns = columns} {}
+
+  [[nodiscard]] constexpr TileSpec column_major(bool enabled = true) const {
+    TileSpec spec = *this;
+    spec.format.column_major = enabled;
+    return spec;
+  }
+
+  [[nodiscard]] constexpr TileSpec swizzled(SwizzleWidth width) const {
+    TileSpec spec = *this;
+    spec.format.swizzle_bytes = static_cast<int>(width);
+    return spec;
+  }
+
+  /// In a ring: these blocks always load the same tile, so each fetches a part for all of them.
+  [[nodiscard]] constexpr TileSpec multicast(Multicast group = {.blocks = 0}) const {
+    TileSpec spec = *this;
+    spec.sharers = group;
+    return spec;
+  }
+};
+
+namespace detail {
+bool is_column_major(const AnyTensor& tensor);
+}  // namespace detail
+
+/// A tile whose contiguous axis is the tensor's.
+template <Scalar T, int Rank, Access Rights>
+TileSpec<T> tile_of(const TensorRef<T, Rank, Rights>& tensor, int rows, int columns,
+                    Here here = {}) {
+  const CallSite site{here};
+  return TileSpec<T>{rows, columns}.column_major(detail::is_column_major(tensor.any()));
+}
+
+/// In a constant expression, a tile that breaks a rule or overflows the target does not compile.
+template <Scalar T>
+consteval TileSpec<T> checked(const TileSpec<T>& spec, const Target& target, int copies = 1) {
+  if (spec.format.fault() != nullptr) {
+    refuse("this tile breaks a rule of TileFormat::fault()");
+  }
+  if (spec.format.bytes() * copies > target.shared_bytes) {
+    refuse("these tiles do not fit in the target's shared memory");
+  }
+  return spec;
+}
+
+namespace detail {
+
+struct AnySharedTile {
+  Address start;
+  TileFormat storage;  ///< of the whole allocation
+  int outer;
+  int inner;
+  int inner_offset = 0;  ///< within the first slab
+  Multicast sharers;
+
+  /// The first of `copies` such tiles.
+  static AnySharedTile allocate(const LocatedText& name, const TileFormat& format, int copies = 1);
+  static AnySharedTile allocate_for_each_team(const LocatedText& name, const TileFormat& format);
+  [[nodiscard]] AnySharedTile copy_number(const Value<i32>& copy) const;
+  [[nodiscard]] AnySharedTile reused_as(const TileFormat& format) const;
+
+  [[nodiscard]] int rows() const { return storage.column_major ? inner : outer; }
+  [[nodiscard]] int columns() const { return storage.column_major ? outer : inner; }
+  [[nodiscard]] int element_bytes() const { return size_of(storage.type); }
+  [[nodiscard]] int slab_bytes() const {
+    return storage.outer() * static_cast<int>(storage.swizzle());
+  }
+
+  [[nodiscard]] AnySharedTile transposed() const;
+  [[nodiscard]] AnySharedTile part_of_rows(const Value<i32>& first, int count) const;
+  [[nodiscard]] AnySharedTile part_of_columns(const Value<i32>& first, int count) const;
+
+  /// Where an element would be without the swizzle, which is what TMA and wgmma are told.
+  [[nodiscard]] int plain_offset(int outer_index, int inner_index) const;
+
+  /// Constant parts of the position are given apart, so that they can fold into the instruction.
+  [[nodiscard]] Address address(const Value<i32>& outer_index, const Value<i32>& inner_index,
+                                int more_outer = 0, int more_inner = 0) const;
+  [[nodiscard]] Address element(const Value<i32>& row, const Value<i32>& column, int more_rows = 0,
+                                int more_columns = 0) const;
+};
+
+}  // namespace detail
+
+/// A tile in shared memory, or a view of a part of one.
+template <Scalar T>
+class SharedTile {
+ public:
+  /// Within a role, each team gets one of its own.
+  SharedTile(Scope& /*s*/, const LocatedText& name, const TileSpec<T>& spec)
+      : tile_(detail::AnySharedTile::allocate_for_each_team(name, spec.format)) {}
+
+  explicit SharedTile(const detail::AnySharedTile& tile) : tile_(tile) {}
+
+  [[nodiscard]] int rows() const { return tile_.rows(); }
+  [[nodiscard]] int columns() const { return tile_.columns(); }
+
+  /// `count` rows from `first`. Along the outer axis that is a multiple of 8; along the inner, a
+  /// multiple of 16 bytes if it is a constant, and else of the swizzle's width.
+  [[nodiscard]] SharedTile rows(const Value<i32>& first, int count, Here here = {}) const {
+    const CallSite site{here};
+    return SharedTile{tile_.part_of_rows(first, count)};
+  }
+
+  [[nodiscard]] SharedTile columns(const Value<i32>& first, int count, Here here = {}) const {
+    const CallSite site{here};
+    return SharedTile{tile_.part_of_columns(first, count)};
+  }
+
+  [[nodiscard]] SharedTile transposed() const { return SharedTile{tile_.transposed()}; }
+
+  /// The memory of this whole tile, holding another that is no larger.
+  template <Scalar U>
+  [[nodiscard]] SharedTile<U> reused_as(const TileSpec<U>& spec, Here here = {}) const {
+    const CallSite site{here};
+    return SharedTile<U>{tile_.reused_as(spec.format)};
+  }
+
+  /// For one thread's accesses. Elements are contiguous for 16 aligned bytes.
+  [[nodiscard]] Pointer<T> pointer(const Value<i32>& row, const Value<i32>& column,
+                                   Here here = {}) const {
+    const CallSite site{here};
+    Scope::current().assert_((row >= 0) & (row < rows()) & (column >= 0) & (column < columns()),
+                             "the position lies inside the shared tile");
+    return Pointer<T>{tile_.element(row, column)};
+  }
+
+  [[nodiscard]] const detail::AnySharedTile& any() const { return tile_; }
+
+ private:
+  detail::AnySharedTile tile_;
+};
+
+}  // namespace cubist

@@ -1,0 +1,162 @@
+module;
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+module cubist.tile;
+
+import :state;
+
+namespace cubist {
+namespace {
+
+constexpr int most_registers = 256;
+
+int warpgroups_of(const RoleShape& shape) {
+  return static_cast<int>(ceil_div(shape.teams * shape.warps, 4));
+}
+
+/// Registers for each role's threads; none if they can all keep what they start with.
+std::vector<int> share_registers(std::span<const detail::AnyRole> roles, int warpgroups,
+                                 int at_entry) {
+  int spare = at_entry * warpgroups;
+  int sharing = 0;
+  for (const detail::AnyRole& role : roles) {
+    spare -= role.shape.registers * warpgroups_of(role.shape);
+    sharing += role.shape.registers == 0 ? warpgroups_of(role.shape) : 0;
+  }
+  if (spare < 24 * sharing) {
+    refuse("the roles ask for ", (at_entry * warpgroups - spare + 24 * sharing) * warpgroup_size,
+           " registers in all, but the block has ", at_entry * warpgroups * warpgroup_size,
+           "; give one of them fewer with with_registers()");
+  }
+  std::vector<int> budgets;
+  for (const detail::AnyRole& role : roles) {
+    const int share = std::min(spare / std::max(sharing, 1) / 8 * 8, most_registers);
+    budgets.push_back(role.shape.registers != 0 ? role.shape.registers : share);
+  }
+  return budgets;
+}
+
+void run_role(const detail::AnyRole& role, int first_warp) {
+  Scope& s = Scope::current();
+  const RoleShape& shape = role.shape;
+  const Value<i32> position = s.warp() - first_warp;
+  const bool is_padded = shape.teams * shape.warps % 4 != 0;
+  s.if_(is_padded ? position < shape.teams * shape.warps : Value<bool>{true}, [&] {
+    const Value<i32> index =
+        shape.teams == 1 ? Value<i32>{0} : (position / shape.warps).named("team");
+    const Value<i32> warp =
+        shape.warps == 1 ? Value<i32>{0} : (position % shape.warps).named("team_warp");
+    const Value<i32> first_thread = warp * warp_size;
+    detail::TileState& state = detail::kernel_tile_state();
+    state.current = &state.roles.emplace_back();
+    state.current->team.emplace(
+        Team{shape.warps, shape.teams, index, warp, first_thread + s.lane()});
+    role.body(index);
+    state.current = &state.roles.front();
+  });
+}
+
+/// One chain of if and else, which is the form in which ptxas follows register budgets.
+void dispatch(std::span<const detail::AnyRole> roles, std::span<const int> budgets, int at_entry,
+              int first_warp) {
+  Scope& s = Scope::current();
+  const auto first_role = [&] {
+    if (!budgets.empty() && budgets.front() < at_entry) {
+      s.shrink_registers(budgets.front());
+    } else if (!budgets.empty() && budgets.front() > at_entry) {
+      s.grow_registers(budgets.front());
+    }
+    run_role(roles.front(), first_warp);
+  };
+  if (roles.size() == 1) {
+    first_role();
+    return;
+  }
+  const int next_warp = first_warp + 4 * warpgroups_of(roles.front().shape);
+  s.if_(s.warp() < next_warp, first_role, [&] {
+    dispatch(roles.subspan(1), budgets.empty() ? budgets : budgets.subspan(1), at_entry, next_warp);
+  });
+}
+
+}  // namespace
+
+detail::TileState& detail::kernel_tile_state() {
+  std::shared_ptr<void>& state = tile_state();
+  if (!state) {
+    state = std::make_shared<TileState>();
+  }
+  return *static_cast<TileState*>(state.get());
+}
+
+detail::AnyVariable detail::kernel_counter(const char* name, u32 initial) {
+  const Bundle value = Value<u32>{initial}.bundle();
+  std::optional<AnyVariable> counter;
+  at_entry([&] { counter.emplace(value, name).write(value); });
+  return *counter;
+}
+
+void detail::run_roles(std::span<const AnyRole> roles) {
+  Scope& s = Scope::current();
+  if (current_role().team) {
+    refuse("roles cannot be nested; list them all in one call");
+  }
+  int warpgroups = 0;
+  for (const AnyRole& role : roles) {
+    if (role.shape.teams < 1 || role.shape.warps < 1) {
+      refuse("a role needs a team and a warp, but has ", role.shape.teams, " of ",
+             role.shape.warps);
+    }
+    warpgroups += warpgroups_of(role.shape);
+  }
+  s.set_block_size(warpgroups * warpgroup_size);
+
+  const int at_entry = Target::registers_per_sm / (s.block_size() * s.blocks_per_sm()) / 8 * 8;
+  const bool moves_registers =
+      s.target().has(Feature::register_budgets) && at_entry < most_registers;
+  const std::vector<int> budgets =
+      moves_registers ? share_registers(roles, warpgroups, at_entry) : std::vector<int>{};
+  dispatch(roles, budgets, at_entry, 0);
+}
+
+Team current_team(Here here) {
+  const CallSite site{here};
+  if (const std::optional<Team>& team = detail::current_role().team) {
+    return *team;
+  }
+  const Scope& s = Scope::current();
+  if (s.block_size() % warp_size != 0) {
+    refuse("tiles need whole warps, but the block has ", s.block_size(), " threads");
+  }
+  const int warps = s.block_size() / warp_size;
+  return {warps, 1, 0, warps == 1 ? Value<i32>{0} : s.warp(), s.thread_index()};
+}
+
+void sync_team(Here here) {
+  const CallSite site{here};
+  Scope& s = Scope::current();
+  detail::RoleState& role = detail::current_role();
+  if (!role.team) {
+    s.sync_block();
+  } else if (role.team->warps == 1) {
+    s.sync_warp();
+  } else {
+    if (!role.barriers) {
+      role.barriers = s.named_barriers(role.team->count, role.team->size());
+    }
+    (*role.barriers)[role.team->index].sync();
+  }
+}
+
+void in_leader(FunctionRef<void()> body, Here here) {
+  Scope& s = Scope::current();
+  const CallSite site{here};
+  s.if_(current_team().warp == 0, [&] { s.if_(elect(), [&] { site.call_back(body); }); });
+}
+
+}  // namespace cubist

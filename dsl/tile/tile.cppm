@@ -1,0 +1,12 @@
+// The tile level of the language, written on the thread level: what a team of warps does together.
+export module cubist.tile;
+
+export import cubist.thread;
+export import :copy;
+export import :layout;
+export import :mma;
+export import :register_tile;
+export import :ring;
+export import :schedule;
+export import :shared_tile;
+export import :team;

@@ -1,0 +1,224 @@
+module;
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+module cubist.tile;
+
+import :transfer;
+
+namespace cubist::detail {
+namespace {
+
+constexpr int vector_bytes = 16;
+constexpr int tallest_box = 256;
+
+/// A map whose box is one slab wide, and as many rows of the tile as one box may have.
+std::pair<AnyTensorMap, int> map_for(const AnySharedTile& tile, const Window& window) {
+  int box_rows = std::min(tile.outer, tallest_box);
+  while (tile.outer % box_rows != 0) {
+    box_rows -= 8;
+  }
+  std::vector<int> box(window.tensor().rank(), 1);
+  box[box.size() - 2] = box_rows;
+  box.back() = tile.storage.slab_width();
+  const TensorMapOptions options{.swizzle = tile.storage.swizzle(),
+                                 .rounds_to_tf32 = window.rounds_to_tf32()};
+  return {AnyTensorMap{window.tensor(), box, options}, box_rows};
+}
+
+void for_each_box(const AnySharedTile& tile, int box_rows,
+                  FunctionRef<void(const Address&, int, int)> visit) {
+  for (int inner = 0; inner < tile.inner; inner += tile.storage.slab_width()) {
+    for (int outer = 0; outer < tile.outer; outer += box_rows) {
+      visit(tile.start.plus_bytes(tile.plain_offset(outer, inner)), outer, inner);
+    }
+  }
+}
+
+/// Deals the tile's runs of `run` elements to the team's threads.
+void for_each_run(const AnySharedTile& tile, int run,
+                  FunctionRef<void(const Value<i32>&, const Value<i32>&)> visit) {
+  Scope& s = Scope::current();
+  const Team team = current_team();
+  const int runs_per_row = tile.inner / run;
+  const int runs = tile.outer * runs_per_row;
+  const auto trips = static_cast<int>(ceil_div(runs, team.size()));
+  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
+  // registers.
+  for (const auto trip : s.range(trips).unroll(4).unrolled(trips <= 4)) {
+    const Value<i32> number = trip * team.size() + team.thread;
+    s.if_(number < runs, [&] {
+      const Value<i32> outer = number / runs_per_row;
+      visit(outer, number % runs_per_row * run);
+    });
+  }
+}
+
+/// The tensor's row that stands in for `position`, or -1 for one past a limit.
+Value<i32> tensor_row(const AnyTensorTile& tile, const Value<i32>& position) {
+  Value<bool> wanted = true;
+  for (const Index& limit : tile.row_limits) {
+    wanted = wanted & (position < Value<i32>{limit.saturated()});
+  }
+  if (tile.row_maps.empty()) {
+    return select(wanted, position, -1);
+  }
+  const auto mapped = [&] {
+    Value<i32> row = position;
+    std::for_each(tile.row_maps.rbegin(), tile.row_maps.rend(),
+                  [&](const auto& map) { row = map(row); });
+    return row;
+  };
+  return Scope::current().if_(wanted, mapped, [] { return -1; });
+}
+
+}  // namespace
+
+Window::Window(const AnyTensorTile& tile, bool column_major)
+    : tile_(tile),
+      tensor_(column_major ? tile.tensor.transposed() : tile.tensor),
+      column_major_(column_major) {
+  tensor_.check_index_count(tile.corner.size());
+}
+
+bool Window::has_aligned_runs(int count) const {
+  const Index& inner_corner = tile_.corner[tile_.corner.size() - (column_major_ ? 2 : 1)];
+  return tensor_.row_alignment() >= count * size_of(tensor_.type) &&
+         inner_corner.is_multiple_of(count) && !(column_major_ && tile_.moves_rows());
+}
+
+Path Window::path(bool for_store) const {
+  const bool aligned = has_aligned_runs(vector_bytes / size_of(tensor_.type));
+  // TMA clips at the tensor's edges, and knows nothing of windows, limits or gathers.
+  const bool is_plain_box =
+      !tile_.moves_rows() && !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
+  if (is_plain_box && (aligned || tensor_.demands_tma) && !tma_obstacle(tensor_, for_store)) {
+    return Path::tma;
+  }
+  return aligned && tensor_.is_global() ? Path::vectors : Path::elements;
+}
+
+std::vector<Index> Window::indices(const Index& outer, const Index& inner) const {
+  std::vector<Index> at = tile_.corner;
+  Index& row = at[at.size() - 2];
+  row = add(row, column_major_ ? inner : outer);
+  at.back() = add(at.back(), column_major_ ? outer : inner);
+  if (tile_.moves_rows()) {
+    row = tensor_row(tile_, Value<i32>{row.saturated()});
+  }
+  if (column_major_) {
+    std::swap(row, at.back());
+  }
+  return at;
+}
+
+void Window::check_does_not_round() const {
+  if (tile_.rounds_to_tf32) {
+    refuse("only a load by TMA rounds to tf32, and this copy of ", tensor_.name,
+           " is not one; load f32 and cast<tf32>() it");
+  }
+}
+
+Value<i32> Window::remaining(const std::vector<Index>& at, int most) const {
+  const Axis& axis = tensor_.axis(-1);
+  if (!axis.origin && axis.extent.is_multiple_of(most)) {
+    return most;
+  }
+  const Value<i64> position{at.back().as(DType::i64)};
+  Value<i64> count = min(axis.extent - position, most);
+  if (axis.origin) {
+    count = min(count, axis.root_extent - position - Value<i64>{axis.origin->as(DType::i64)});
+  }
+  return cast<i32>(count);
+}
+
+Path path_between(const AnySharedTile& tile, const Window& window, bool for_store) {
+  const Path path = window.path(for_store);
+  if (path != Path::tma ||
+      (tile.inner_offset == 0 && tile.inner % tile.storage.slab_width() == 0)) {
+    return path;
+  }
+  return window.has_aligned_runs(vector_bytes / tile.element_bytes()) ? Path::vectors
+                                                                      : Path::elements;
+}
+
+void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier& barrier) {
+  Scope& s = Scope::current();
+  const Multicast& sharers = to.sharers;
+  const int blocks = sharers.blocks;
+  const Value<i32> member =
+      blocks == 1 ? Value<i32>{0} : s.cluster_rank() / sharers.rank_step % blocks;
+  std::optional<Value<u16>> mask;
+  if (blocks > 1) {
+    int ranks = 0;
+    for (int i = 0; i < blocks; ++i) {
+      ranks |= 1 << (i * sharers.rank_step);
+    }
+    mask.emplace(cast<u16>(ranks << (s.cluster_rank() - member * sharers.rank_step)));
+  }
+
+  // Each block fetches a share of the slabs if they divide evenly, and else of the rows.
+  const bool by_slabs = to.inner / to.storage.slab_width() % blocks == 0;
+  if (!by_slabs && to.outer % (8 * blocks) != 0) {
+    refuse("a tile of ", to.rows(), " x ", to.columns(), " cannot be shared out among ", blocks,
+           " blocks in groups of 8 rows; change its size or drop multicast()");
+  }
+  const int share = (by_slabs ? to.inner : to.outer) / blocks;
+  const Value<i32> first = member * share;
+  const AnySharedTile part = by_slabs == to.storage.column_major ? to.part_of_rows(first, share)
+                                                                 : to.part_of_columns(first, share);
+  const auto [map, box_rows] = map_for(part, from);
+  for_each_box(part, box_rows, [&](const Address& place, int outer, int inner) {
+    map.load(place,
+             by_slabs ? from.indices(outer, first + inner) : from.indices(first + outer, inner),
+             barrier, mask);
+  });
+}
+
+void start_tma_prefetch(const AnySharedTile& like, const Window& from) {
+  const auto [map, box_rows] = map_for(like, from);
+  for_each_box(like, box_rows, [&](const Address& /*place*/, int outer, int inner) {
+    map.prefetch(from.indices(outer, inner));
+  });
+}
+
+void start_tma_store(const Window& to, const AnySharedTile& from) {
+  const auto [map, box_rows] = map_for(from, to);
+  for_each_box(from, box_rows, [&](const Address& place, int outer, int inner) {
+    map.store(to.indices(outer, inner), place, std::nullopt);
+  });
+}
+
+void load_by_threads(const AnySharedTile& to, const Window& from, Path path) {
+  from.check_does_not_round();
+  const AnyTensor& tensor = from.tensor();
+  const int run = path == Path::elements ? 1 : vector_bytes / to.element_bytes();
+  for_each_run(to, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
+    const std::vector<Index> at = from.indices(outer, inner);
+    if (path == Path::elements) {
+      const Bundle element = tensor.load_or(at, Bundle::of(AnyValue::constant(tensor.type, 0)));
+      to.address(outer, inner).store_bundle(element, 1);
+      return;
+    }
+    const Value<i32> bytes = from.remaining(at, run) * to.element_bytes();
+    const Value<u32> valid = cast<u32>(select(tensor.contains(at), bytes, 0));
+    const Address source = tensor.unchecked().address(at);
+    copy_async(to.address(outer, inner), source, vector_bytes, valid);
+  });
+}
+
+void store_by_threads(const Window& to, const AnySharedTile& from, Path path) {
+  const int run = path == Path::elements ? 1 : vector_bytes / from.element_bytes();
+  for_each_run(from, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
+    const Bundle line =
+        from.address(outer, inner).load_bundle(from.storage.type, run, run * from.element_bytes());
+    to.tensor().store_if(to.indices(outer, inner), line);
+  });
+}
+
+}  // namespace cubist::detail

@@ -1,0 +1,65 @@
+// The paths between a tensor's tile and shared memory, without their synchronisation.
+module;
+#include <optional>
+#include <vector>
+
+module cubist.tile:transfer;
+
+import cubist.thread;
+import :shared_tile;
+
+namespace cubist::detail {
+
+enum class Path : u8 { tma, vectors, elements };
+
+/// A tensor's tile as seen from a tile on chip, whose contiguous axis comes last.
+class Window {
+ public:
+  Window(const AnyTensorTile& tile, bool column_major);
+
+  /// The fastest that what is known of the tensor allows.
+  [[nodiscard]] Path path(bool for_store) const;
+
+  /// Whether `count` elements that start at a multiple of `count` are aligned and contiguous.
+  [[nodiscard]] bool has_aligned_runs(int count) const;
+
+  /// The tensor's indices; out of range for a row past the limit.
+  [[nodiscard]] std::vector<Index> indices(const Index& outer, const Index& inner) const;
+
+  /// Elements from these indices to the end of the last axis.
+  [[nodiscard]] Value<i32> remaining(const std::vector<Index>& at, int most) const;
+
+  [[nodiscard]] const AnyTensor& tensor() const { return tensor_; }
+  [[nodiscard]] bool rounds_to_tf32() const { return tile_.rounds_to_tf32; }
+  void check_does_not_round() const;
+
+ private:
+  AnyTensorTile tile_;
+  AnyTensor tensor_;
+  bool column_major_;
+};
+
+Path path_between(const AnySharedTile& tile, const Window& window, bool for_store);
+
+/// One thread calls these.
+void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier& barrier);
+void start_tma_prefetch(const AnySharedTile& like, const Window& from);
+void start_tma_store(const Window& to, const AnySharedTile& from);
+
+/// The whole team calls these. A load of vectors is a cp.async, which is left in flight.
+void load_by_threads(const AnySharedTile& to, const Window& from, Path path);
+void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
+
+/// Whether `write_fragments` uses stmatrix, at which the lanes meet.
+bool writes_matrices(const AnySharedTile& to, const Bundle& from);
+
+/// Stores a warp's part of a register tile, whose first row goes to `warp_row`.
+void write_fragments(const AnySharedTile& to, const Bundle& from, const Value<i32>& warp_row);
+
+/// ldmatrix of `rows` (16 or 8) rows x 32 bytes. The words come in the order of an MMA's left
+/// operand, or as one pair for each right operand.
+Bundle load_fragment(const AnySharedTile& from, const Value<i32>& staged_row, int row, int column,
+                     int rows);
+Bundle load_right_fragments(const AnySharedTile& from, int row, int column, int rows);
+
+}  // namespace cubist::detail

@@ -1,0 +1,123 @@
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+import cubist.refusals;
+
+using namespace cubist;
+using namespace cubist::refusals;
+
+namespace {
+
+using Matrix = InOut<f32, 2>;
+
+}  // namespace
+
+TEST_CASE("a register tile gives each warp 16 rows") {
+  const auto kernel = [](Scope&, Matrix) {
+    blame_next_line();
+    accumulator(48, 64);
+  };
+  refusal(kernel).says({"4 warps", "48 rows", "multiple of 64"});
+}
+
+TEST_CASE("register tiles of different shapes do not combine") {
+  const auto kernel = [](Scope&, Matrix x) {
+    const auto tile = to_registers(x.at(0, 0), 64, 32);
+    blame_next_line();
+    copy(x.at(0, 0), tile + tile.columns(0, 16));
+  };
+  refusal(kernel).says({"64 x 32 and 64 x 16", "axis of length 1"});
+}
+
+TEST_CASE("a shared tile's rows take whole 16-byte chunks") {
+  const auto kernel = [](Scope& s, Matrix) {
+    blame_next_line();
+    const SharedTile<bf16> tile{s, "keys", {64, 12}};
+  };
+  refusal(kernel).says({"keys is 64 x 12 of bf16", "multiple of 16 bytes"});
+}
+
+TEST_CASE("a part of a shared tile must fit") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    const SharedTile<f32> tile{s, "tile", {64, 32}};
+    blame_next_line();
+    copy(x.at(0, 0), tile.rows(48, 32));
+  };
+  refusal(kernel).says({"32 from 48", "axis of 64"});
+}
+
+TEST_CASE("a product's shapes must agree") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> a{s, "a", {64, 32}};
+    const SharedTile<bf16> b{s, "b", {128, 32}};
+    auto sum = accumulator(64, 128);
+    blame_next_line();
+    mma(sum, a, b);
+  };
+  refusal(kernel).says({"64 x 32 by 128 x 32", "accumulator of 64 x 128", "transposed()"});
+}
+
+TEST_CASE("a product's depth is whole instructions") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> a{s, "a", {64, 8}};
+    auto sum = accumulator(64, 64);
+    blame_next_line();
+    mma(sum, a, a.transposed());
+  };
+  refusal(kernel).says({"steps of 16", "8 will not do"});
+}
+
+TEST_CASE("a ring that is too deep is refused with a table of the buffers") {
+  const auto kernel = [](Scope& s, Matrix) {
+    blame_next_line();
+    const Ring ring{s, {.depth = 8, .name = "stages"}, TileSpec<f32>{128, 64}};
+  };
+  refusal(kernel).says({"sm_90a has 232448", "fewer stages", "262144  stages"});
+}
+
+TEST_CASE("roles must agree with the block's size") {
+  const auto kernel = [](Scope& s, Matrix) {
+    blame_next_line();
+    roles(s, producer([] {}), consumers(2, [] {}));
+  };
+  refusal(kernel).says({"128 threads already", "needs 384", "leave the thread count out"});
+}
+
+TEST_CASE("a step of consume runs to its end") {
+  const bool breaks = GENERATE(true, false);
+  const auto kernel = [&](Scope& s, Matrix) {
+    const Ring ring{s, 2, TileSpec<f32>{8, 8}};
+    ring.consume(4, [&](auto step, auto /*tile*/) {
+      blame_next_line();
+      s.if_(step > 1, [&] { breaks ? s.break_() : s.continue_(); });
+    });
+  };
+  refusal(kernel).says({breaks ? "break_" : "continue_", "never be released", "s.if_()"});
+}
+
+TEST_CASE("no thread returns before the wait at a kernel's end") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    copy(x.at(0, 0), accumulator(64, 64));
+    blame_next_line();
+    s.if_(s.warp() == 0, [&] { s.return_(); });
+  };
+  refusal(kernel).says({"s.return_()", "TMA store", "s.if_()"});
+}
+
+TEST_CASE("a shared tile is reused only as one that fits") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> tile{s, "tile", {64, 64}};
+    blame_next_line();
+    static_cast<void>(tile.reused_as(TileSpec<f32>{64, 64}));
+  };
+  refusal(kernel).says({"8192 bytes", "cannot hold one of 16384"});
+}
+
+TEST_CASE("only TMA rounds to tf32") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    const SharedTile<tf32> tile{s, "tile", {8, 64}};
+    blame_next_line();
+    copy(tile, x.at(0, 0).rounded_to_tf32());
+  };
+  refusal(kernel, sm_80).says({"only a load by TMA", "cast<tf32>()"});
+}
