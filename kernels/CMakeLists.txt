@@ -1,0 +1,21 @@
+# A library of kernels. Its code runs once for each kernel that it expands, so optimising it would
+# slow the build and gain nothing. Set on the target, the option would make CMake build every
+# imported interface a second time.
+function(cubist_add_kernel_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "INTERFACES;SOURCES;IMPORTS;USES")
+  cubist_add_module(${ARGV})
+  set_source_files_properties(${arg_SOURCES} PROPERTIES COMPILE_OPTIONS -O0)
+endfunction()
+
+cubist_add_module(kernels_common
+  INTERFACES common/common.cppm common/internal.cppm SOURCES common/common.cpp
+  IMPORTS cubist::cubist)
+
+add_subdirectory(attention)
+add_subdirectory(components)
+add_subdirectory(matmul)
+add_subdirectory(memory)
+add_subdirectory(conv)
+
+cubist_add_module(kernels INTERFACES kernels.cppm
+  IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)

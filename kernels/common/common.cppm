@@ -1,0 +1,62 @@
+// What the library's calls share: the forms that they specialise for, and their loaded kernels.
+module;
+#include <compare>
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
+
+export module cubist.kernels.common;
+
+export import cubist;
+
+export namespace cubist {
+
+/// All of a tensor that a kernel is specialised for.
+struct TensorForm {
+  DType dtype = DType::bf16;
+  Extents extents;
+  Extents strides;
+  int alignment = 16;  ///< in bytes, up to 16
+
+  static TensorForm of(const TensorView& view);
+
+  /// With no memory behind it.
+  [[nodiscard]] TensorView view() const { return {nullptr, dtype, extents, strides}; }
+  [[nodiscard]] TensorSpec spec(std::string name) const;
+
+  /// Whether the last axis is contiguous, and every row starts at a multiple of `bytes`.
+  [[nodiscard]] bool has_aligned_rows(int bytes = 16) const;
+
+  /// With the last two axes swapped.
+  [[nodiscard]] TensorForm transposed() const;
+
+  friend bool operator==(const TensorForm&, const TensorForm&) = default;
+  std::strong_ordering operator<=>(const TensorForm& other) const;
+};
+
+/// The kernel that each device has loaded for each problem. Kernels are never dropped, since a CUDA
+/// graph may have captured them. `Problem` is ordered.
+template <class Problem>
+class KernelCache {
+ public:
+  /// `expand` runs only for a new problem.
+  Executable get(const Device& device, const Problem& problem, FunctionRef<Program()> expand) {
+    const std::pair key{device.id(), problem};
+    {
+      const std::scoped_lock lock{mutex_};
+      if (const auto found = kernels_.find(key); found != kernels_.end()) {
+        return found->second;
+      }
+    }
+    const Executable loaded = device.load(expand());
+    const std::scoped_lock lock{mutex_};
+    return kernels_.try_emplace(key, loaded).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<u64, Problem>, Executable> kernels_;
+};
+
+}  // namespace cubist

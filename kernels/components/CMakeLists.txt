@@ -1,0 +1,12 @@
+cubist_add_kernel_module(components
+  INTERFACES components.cppm batches.cppm precision.cppm
+    output/epilogue.cppm output/epilogues.cppm output/finish.cppm output/store_executor.cppm
+    output/tile_store.cppm
+    pipelined/config.cppm pipelined/main_loop.cppm pipelined/packing.cppm pipelined/pipelined.cppm
+    pipelined/split_sums.cppm pipelined/tile_source.cppm pipelined/tile_writer.cppm
+    buffered/buffer_loader.cppm buffered/buffered.cppm buffered/copy_mechanisms.cppm
+    buffered/global_matmul.cppm buffered/loading_strategies.cppm buffered/stage.cppm
+    buffered/tile_matmul.cppm
+  SOURCES output/epilogues.cpp
+    buffered/copy_mechanisms.cpp buffered/fma_tile.cpp buffered/loading_strategies.cpp
+  IMPORTS cubist::cubist)

@@ -1,0 +1,189 @@
+// The loop over K: a ring of operand tiles, the producer's loads and the consumers' MMAs.
+module;
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+export module cubist.kernels.components:main_loop;
+
+import cubist;
+import :batches;
+import :pipeline_config;
+import :precision;
+import :tile_source;
+
+export namespace cubist {
+
+/// One block's work on one tile.
+struct TileJob {
+  TilePosition corner;  ///< in the operands
+  Value<i32> first_step;
+  Value<i32> steps;
+};
+
+template <Scalar T>
+class MainLoop {
+ public:
+  using Sum = AccumulatorOf<T>;
+
+  /// The left operand has `rows`. With a `second_half`, the right half of each tile takes the
+  /// columns that much further on.
+  MainLoop(Scope& s, const PipelineConfig& config, TileSource<T> lhs, TileSource<T> rhs,
+           const Size& rows, const std::optional<Size>& second_half)
+      : config_(config),
+        lhs_(std::move(lhs)),
+        rhs_(std::move(rhs)),
+        loaded_rows_(rows_to_load(rows)),
+        second_half_(second_half),
+        ring_(s, {.depth = config.stage_count(s.target()), .teams_take_turns = config.ping_pong},
+              spec(config.tile_rows, 1, lhs_.major,
+                   {.blocks = config.cluster_columns, .rank_step = config.cluster_rows}),
+              spec(config.tile_columns, halves(), rhs_.major, {.blocks = config.cluster_rows})) {}
+
+  [[nodiscard]] int step_depth() const { return config_.step_bytes / static_cast<int>(sizeof(T)); }
+  [[nodiscard]] Size steps() const { return ceil_div(lhs_.depth, step_depth()); }
+
+  void load(const TileJob& job) const {
+    for (const auto step : Scope::current().range(job.steps)) {
+      ring_.fill([&](SlotLoads& loads, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
+        for_each_part(job, step, lhs, rhs,
+                      [&](const TileSource<T>& source, const SharedTile<T>& tile,
+                          const TilePosition& corner) { source.load(loads, tile, corner); });
+      });
+    }
+  }
+
+  /// Brings the job's first ringful into L2.
+  void prefetch(const TileJob& job) const {
+    Scope& s = Scope::current();
+    for (const auto step : s.range(min(job.steps, config_.stage_count(s.target())))) {
+      for_each_part(
+          job, step, ring_.template model<0>(), ring_.template model<1>(),
+          [](const TileSource<T>& source, const SharedTile<T>& tile, const TilePosition& corner) {
+            if (source.prefetch) {
+              source.prefetch(tile, corner);
+            }
+          });
+    }
+  }
+
+  /// Sets `sum` to the product for the team's rows. `meanwhile(step)` runs under each step's MMAs.
+  void multiply(Accumulator<Sum>& sum, const TileJob& job, const Value<i32>& first_row,
+                FunctionRef<void(const Value<i32>&)> meanwhile) const {
+    const int rows = config_.team_rows();
+    // Discarding the old sum saves zeroing it, but keeps its registers taken through the epilogue.
+    const bool discards =
+        job.steps.known() > 0 && config_.sum_registers() <= 160 && !needs_promotion(dtype_of<T>);
+    if (!discards) {
+      sum = RegisterTile<Sum>::filled(rows, config_.tile_columns, 0);
+    }
+    std::optional<Accumulator<Sum>> partial;
+    if (needs_promotion(dtype_of<T>)) {
+      partial.emplace(RegisterTile<Sum>::filled(rows, promoted_columns(), 0), "partial");
+    }
+    ring_.consume(job.steps,
+                  [&](const Value<i32>& step, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
+                    if (partial) {
+                      add_promoted(sum, *partial, lhs.rows(first_row, rows), rhs);
+                    } else {
+                      mma_async(sum, lhs.rows(first_row, rows), rhs.transposed(),
+                                {.accumulate = discards ? step > 0 : Value<bool>{true}});
+                    }
+                    meanwhile(step);
+                  });
+  }
+
+  // A slot can carry something other than operands, in the memory of its left tile, unless that
+  // tile is multicast.
+
+  static constexpr int room_bytes = 128;
+
+  void send_other(FunctionRef<void(SlotLoads&, const SharedTile<u8>&)> describe) const {
+    ring_.fill([&](SlotLoads& loads, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
+      describe(loads, room_of(lhs));
+      if (config_.cluster_rows > 1) {
+        // A few zeros from past the end of K keep the cluster's blocks in the same lap of the ring.
+        const int count = 8 * config_.cluster_rows;
+        rhs_.load(loads, rhs_.major == Major::k ? rhs.rows(0, count) : rhs.columns(0, count),
+                  {.batch = 0, .row = 0, .column = steps() * step_depth()});
+      }
+    });
+  }
+
+  void receive_other(FunctionRef<void(const SharedTile<u8>&)> read) const {
+    const auto slot = ring_.acquire();
+    read(room_of(slot.tile()));
+    slot.release();
+  }
+
+ private:
+  [[nodiscard]] int halves() const { return second_half_ ? 2 : 1; }
+
+  /// TMA is slow to fill rows with zeros, and the sums of rows past the end are never stored.
+  [[nodiscard]] int rows_to_load(const Size& rows) const {
+    if (lhs_.major != Major::k || config_.cluster_columns > 1) {
+      return config_.tile_rows;
+    }
+    const i64 needed = ceil_div(rows.known().value_or(config_.tile_rows), 8) * 8;
+    return static_cast<int>(std::clamp<i64>(needed, 8, config_.tile_rows));
+  }
+
+  [[nodiscard]] TileSpec<T> spec(int rows, int parts, Major major, Multicast sharers) const {
+    const TileSpec<T> tile = TileSpec<T>{rows, step_depth()}.multicast(sharers);
+    if (major == Major::k) {
+      return tile;
+    }
+    // Each part must be whole slabs.
+    const int slab_bytes = std::gcd(rows / parts * static_cast<int>(sizeof(T)), 128);
+    return tile.column_major().swizzled(static_cast<SwizzleWidth>(slab_bytes));
+  }
+
+  static SharedTile<u8> room_of(const SharedTile<T>& lhs) {
+    return lhs.reused_as(TileSpec<u8>{lhs.rows(), room_bytes});
+  }
+
+  void for_each_part(
+      const TileJob& job, const Value<i32>& step, const SharedTile<T>& lhs,
+      const SharedTile<T>& rhs,
+      FunctionRef<void(const TileSource<T>&, const SharedTile<T>&, const TilePosition&)> visit)
+      const {
+    const TilePosition& corner = job.corner;
+    const Value<i32> k = ((job.first_step + step) * step_depth()).named("k");
+    visit(lhs_, lhs.rows(0, loaded_rows_), {.batch = corner.batch, .row = corner.row, .column = k});
+    const int width = config_.tile_columns / halves();
+    for (int half = 0; half < halves(); ++half) {
+      const Value<i32> column = corner.column + half * second_half_.value_or(0);
+      visit(rhs_, rhs.rows(half * width, width),
+            {.batch = corner.batch, .row = column, .column = k});
+    }
+  }
+
+  /// The widest tiles go in two halves, to leave registers for both sums.
+  [[nodiscard]] int promoted_columns() const {
+    return config_.tile_columns > 208 ? config_.tile_columns / 2 : config_.tile_columns;
+  }
+
+  void add_promoted(Accumulator<Sum>& sum, Accumulator<Sum>& partial, const SharedTile<T>& lhs,
+                    const SharedTile<T>& rhs) const {
+    const int width = promoted_columns();
+    for (int first = 0; first < config_.tile_columns; first += width) {
+      mma(partial, lhs, rhs.rows(first, width).transposed(), {.accumulate = false});
+      const RegisterTile<Sum> before = sum.read();
+      sum = before.with_columns(first, before.columns(first, width) + partial);
+    }
+  }
+
+  PipelineConfig config_;
+  TileSource<T> lhs_;
+  TileSource<T> rhs_;
+  int loaded_rows_;
+  std::optional<Size> second_half_;
+  Ring<T, T> ring_;
+};
+
+}  // namespace cubist

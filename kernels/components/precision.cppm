@@ -1,0 +1,50 @@
+module;
+#include <concepts>
+#include <type_traits>
+
+export module cubist.kernels.components:precision;
+
+import cubist;
+
+export namespace cubist {
+
+/// The types of a matmul's elements: in global memory, in shared memory, in the sums and in the
+/// result.
+template <class MP>
+concept MatmulPrecision =
+    Scalar<typename MP::Input> && Scalar<typename MP::Stage> && Scalar<typename MP::Output> &&
+    std::same_as<typename MP::Accumulator, AccumulatorOf<typename MP::Stage>>;
+
+/// A stage of f32 is multiplied exactly, and one of tf32 on tensor cores.
+template <Scalar Operand, Scalar Result = Operand, Scalar InStage = Operand>
+struct Precision {
+  using Input = Operand;
+  using Stage = InStage;
+  using Accumulator = AccumulatorOf<InStage>;
+  using Output = Result;
+};
+
+/// The same, with the sums as its result.
+template <MatmulPrecision MP>
+using Unrounded = Precision<typename MP::Input, typename MP::Accumulator, typename MP::Stage>;
+
+/// What the epilogue computes in: the accumulator's type, unless integers are to become floats.
+template <MatmulPrecision MP>
+using EpilogueType =
+    std::conditional_t<Integer<typename MP::Output>, typename MP::Accumulator, f32>;
+
+/// Tensor cores keep too few bits of a sum of fp8 products, so it is moved to f32 at every step.
+constexpr bool needs_promotion(DType stage) {
+  return stage == DType::e4m3 || stage == DType::e5m2;
+}
+
+/// In a constant expression, a config that breaks a rule does not compile.
+template <MatmulPrecision MP, class Config>
+consteval Config checked(const Config& config, const Target& target) {
+  if (config.validate(target, dtype_of<typename MP::Stage>) != nullptr) {
+    refuse("this config breaks a rule of its validate()");
+  }
+  return config;
+}
+
+}  // namespace cubist
