@@ -1,0 +1,232 @@
+// Attention for many queries. A producer streams keys and values through two rings, and each
+// consumer warpgroup owns 64 queries. They take turns at the tensor cores, so that one's softmax
+// hides under the others' products.
+module;
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+module cubist.kernels.attention;
+
+import :parts;
+
+namespace cubist::attend {
+namespace {
+
+constexpr int team_rows = 64;
+
+/// Passes the right to start products from team to team.
+class Turns {
+ public:
+  Turns(Scope& s, const AttentionTiling& tiling) {
+    if (tiling.takes_turns && tiling.teams > 1) {
+      barriers_ = s.named_barriers(tiling.teams, 2 * warpgroup_size);
+    }
+  }
+
+  void open() const {
+    const Team team = current_team();
+    Scope::current().if_(team.index == team.count - 1, [&] { pass(); });
+  }
+
+  void wait() const {
+    if (barriers_) {
+      (*barriers_)[current_team().index].sync();
+    }
+  }
+
+  void pass() const {
+    const Team team = current_team();
+    if (barriers_) {
+      (*barriers_)[(team.index + 1) % team.count].arrive();
+    }
+  }
+
+  /// Takes the turn that nobody needs, so that no barrier is left half full.
+  void close() const {
+    Scope::current().if_(current_team().index == 0, [&] { wait(); });
+  }
+
+ private:
+  std::optional<NamedBarriers> barriers_;
+};
+
+template <class T>
+struct Pipeline {
+  Ring<T> queries;
+  Ring<T> keys;
+  Ring<T> values;
+  Turns turns;
+};
+
+/// One team's work on one tile. The keys go from last to first, so that masking comes early.
+template <class T>
+class TeamPass {
+ public:
+  TeamPass(const Plan& plan, const Operands<T>& x, const Pipeline<T>& pipeline,
+           const QueryTile& tile)
+      : plan_(plan),
+        x_(x),
+        pipeline_(pipeline),
+        tile_(tile),
+        row_(tile.row + (current_team().index * team_rows)),
+        scoring_(plan, x.scale),
+        softmax_(team_rows, scoring_.unit(), plan.tiling.slack),
+        scores_(accumulator(team_rows, plan.tiling.keys)),
+        weights_(RegisterTile<T>::filled(team_rows, plan.tiling.keys, 0), "weights"),
+        sum_(accumulator(team_rows, plan.sizes.slice_width())) {}
+
+  void run(Scope& s) {
+    const auto query_slot = pipeline_.queries.acquire();
+    const auto queries = query_slot.tile().rows(current_team().index * team_rows, team_rows);
+    if (plan_.tiling.holds_queries) {
+      const RegisterTile<T> held = to_registers(queries);
+      query_slot.release();
+      scan_keys(s, held);
+    } else {
+      scan_keys(s, queries);
+      query_slot.release();
+    }
+    const auto values = pipeline_.values.acquire();
+    mma_async(sum_, weights_, values.tile());
+    const Tile total = softmax_.total();
+    mma_wait();
+    values.release();
+    store(s, total);
+  }
+
+ private:
+  void scan_keys(Scope& s, const auto& queries) {
+    const Sizes& sizes = plan_.sizes;
+    const int step_keys = plan_.tiling.keys;
+    const Value<i32> last = tile_.steps - 1;
+
+    const auto keys = pipeline_.keys.acquire();
+    pipeline_.turns.wait();
+    mma_async(scores_, queries, keys.tile().transposed(), {.accumulate = false});
+    pipeline_.turns.pass();
+    mma_wait();
+    keys.release();
+    weigh(last, plan_.problem.causal || sizes.keys % step_keys != 0 || sizes.keys == 0);
+    weights_ = cast<T>(scores_);
+
+    // The diagonal crosses later steps too, unless tiles of queries and of keys line up.
+    const bool lines_up = step_keys == team_rows * plan_.tiling.teams &&
+                          (sizes.keys - sizes.queries) % step_keys == 0 &&
+                          sizes.group() % plan_.tiling.cluster == 0;
+    Value<i32> clear = last;
+    if (plan_.problem.causal && !lines_up) {
+      clear = min(max(row_ + (sizes.keys - sizes.queries + 1), 0) / step_keys, last);
+      for (const auto done : s.range(last - clear)) {
+        advance(queries, last - 1 - done, true);
+      }
+    }
+    for (const auto done : s.range(clear)) {
+      advance(queries, clear - 1 - done, false);
+    }
+  }
+
+  /// Scores this step's keys, while it adds the values of the step before.
+  void advance(const auto& queries, const Value<i32>& step, bool masks) {
+    const auto keys = pipeline_.keys.acquire();
+    pipeline_.turns.wait();
+    mma_async(scores_, queries, keys.tile().transposed(), {.accumulate = false});
+    const auto values = pipeline_.values.acquire();
+    mma_async(sum_, weights_, values.tile());
+    pipeline_.turns.pass();
+    mma_wait(1);
+    keys.release();
+    const Tile factor = weigh(step, masks);
+    mma_wait();
+    values.release();
+    weights_ = cast<T>(scores_);
+    softmax_.rescale(sum_, factor);
+  }
+
+  Tile weigh(const Value<i32>& step, bool masks) {
+    const Sizes& sizes = plan_.sizes;
+    const Value<i32> first_key = step * plan_.tiling.keys;
+    Tile scores = scoring_.apply(scores_, [&](const Value<i32>& row, const Value<i32>& column) {
+      return ScorePosition{tile_.batch, tile_.head, row_ + row, first_key + column,
+                           [this](const Coordinates<any_rank>& at) { return x_.data(at); }};
+    });
+    if (masks) {
+      const auto seen = plan_.problem.causal
+                            ? scores.row_index() + (row_ + (sizes.keys - sizes.queries + 1))
+                            : RegisterTile<i32>::filled(team_rows, 1, sizes.keys);
+      scores = hide_from(scores, seen - first_key);
+    }
+    return softmax_.absorb(scores, scores_);
+  }
+
+  void store(Scope& s, const Tile& total) const {
+    const Tile result = sum_ * normaliser(total);
+    if (x_.out) {
+      copy(x_.out->at(tile_.batch, tile_.head, row_, tile_.column), cast<T>(result));
+    } else {
+      copy(x_.wide_out->at(tile_.batch, tile_.head, row_, tile_.column), result);
+    }
+    if (x_.log_sum_exp) {
+      s.if_(tile_.column == 0, [&] {
+        copy(x_.log_sum_exp->broadcast(3, 1).at(tile_.batch, tile_.head, row_, 0),
+             scoring_.log_sum_exp(softmax_.level(), total));
+      });
+    }
+  }
+
+  const Plan& plan_;
+  const Operands<T>& x_;
+  const Pipeline<T>& pipeline_;
+  QueryTile tile_;
+  Value<i32> row_;
+  Scoring scoring_;
+  OnlineSoftmax softmax_;
+  Accumulator<f32> scores_;
+  Var<RegisterTile<T>> weights_;  ///< narrowed at once, or the compiler keeps them in f32 too
+  Accumulator<f32> sum_;
+};
+
+}  // namespace
+
+template <class T>
+void prefill(Scope& s, const Plan& plan, const Operands<T>& x) {
+  const Sizes& sizes = plan.sizes;
+  const AttentionTiling& tiling = plan.tiling;
+  const QuerySchedule schedule{s, plan};
+  const Pipeline<T> pipeline{
+      .queries = {s, RingOptions{.depth = tiling.query_stages, .name = "queries"},
+                  TileSpec<T>{team_rows * tiling.teams, sizes.width()}},
+      .keys = {s, RingOptions{.depth = tiling.stages, .name = "keys"},
+               TileSpec<T>{tiling.keys, sizes.width()}.multicast()},
+      .values = {s, RingOptions{.depth = tiling.stages, .name = "values"},
+                 TileSpec<T>{tiling.keys, sizes.slice_width()}.multicast()},
+      .turns = {s, tiling}};
+  s.wait_for_previous_kernel();
+  s.release_next_kernel();
+
+  const auto load = [&] {
+    schedule.for_each([&](const QueryTile& tile) {
+      const Value<i32> key_head = tile.head / sizes.group();
+      pipeline.queries.load(x.q.at(tile.batch, tile.head, tile.row, 0));
+      for (const auto done : s.range(tile.steps)) {
+        const Value<i32> key = (tile.steps - 1 - done) * tiling.keys;
+        pipeline.keys.load(x.k.at(tile.batch, key_head, key, 0));
+        pipeline.values.load(x.v.at(tile.batch, key_head, key, tile.column));
+      }
+    });
+  };
+  const auto compute = [&] {
+    pipeline.turns.open();
+    schedule.for_each([&](const QueryTile& tile) { TeamPass<T>{plan, x, pipeline, tile}.run(s); });
+    pipeline.turns.close();
+  };
+  const bool by_tma = loads_by_tma(s.target(), plan.problem);
+  roles(s, producer(load).with_warps(by_tma ? 1 : 4).with_registers(by_tma ? 24 : 56),
+        consumers(tiling.teams, compute));
+}
+
+template void prefill(Scope&, const Plan&, const Operands<bf16>&);
+template void prefill(Scope&, const Plan&, const Operands<f16>&);
+
+}  // namespace cubist::attend

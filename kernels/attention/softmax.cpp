@@ -1,0 +1,94 @@
+// From products to weights.
+module;
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <numbers>
+#include <vector>
+
+module cubist.kernels.attention;
+
+import :parts;
+
+namespace cubist::attend {
+namespace {
+
+/// Combines each group of eight columns with the next, within each thread.
+template <class Combine>
+Tile fold_columns(const Tile& tile, const Combine& combine) {
+  Tile folded = tile.columns(0, 8);
+  for (int column = 8; column < tile.columns(); column += 8) {
+    folded = combine(folded, tile.columns(column, 8));
+  }
+  return folded;
+}
+
+}  // namespace
+
+Scoring::Scoring(const Plan& plan, const Value<f32>& scale)
+    : score_(plan.score), scale_(scale), defers_scale_(plan.problem.defers_scale) {}
+
+Tile Scoring::apply(const Tile& products,
+                    FunctionRef<ScorePosition(const Value<i32>&, const Value<i32>&)> locate) const {
+  if (defers_scale_) {
+    return products;
+  }
+  std::vector<Value<f32>> scores = (products * scale_).elements();
+  if (score_) {
+    const auto zeros = RegisterTile<i32>::filled(products.rows(), products.columns(), 0);
+    const std::vector<Value<i32>> rows = (zeros + products.row_index()).elements();
+    const std::vector<Value<i32>> columns = (zeros + products.column_index()).elements();
+    for (std::size_t i = 0; i < scores.size(); ++i) {
+      scores[i] = score_(scores[i], locate(rows[i], columns[i]));
+    }
+  }
+  return Tile::from_elements(products.rows(), products.columns(), scores) *
+         std::numbers::log2e_v<f32>;
+}
+
+Value<f32> Scoring::unit() const {
+  return defers_scale_ ? scale_ * std::numbers::log2e_v<f32> : Value<f32>{1};
+}
+
+Tile hide_from(const Tile& scores, const RegisterTile<i32>& limits) {
+  // Against these, each comparison is with a constant.
+  const RegisterTile<i32> margins = limits - scores.columns(0, 8).column_index();
+  Tile shown = scores;
+  for (int column = 0; column < scores.columns(); column += 8) {
+    shown =
+        shown.with_columns(column, select(margins > column, scores.columns(column, 8), -infinity));
+  }
+  return shown;
+}
+
+// A finite first level gives hidden keys a weight of 0 with no special case.
+OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& unit, int slack)
+    : unit_(unit),
+      slack_(slack),
+      level_(Tile::filled(rows, 1, std::numeric_limits<f32>::lowest()), "level"),
+      totals_(Tile::filled(rows, 8, 0), "totals") {}
+
+Tile OnlineSoftmax::absorb(const Tile& scores, Accumulator<f32>& weights) {
+  const Tile top =
+      row_max(fold_columns(scores, [](const Tile& a, const Tile& b) { return max(a, b); }));
+  const Tile scaled = top * unit_;
+  const Tile wanted = select(abs(scaled) < huge_level, scaled, top);
+  const Tile old = level_.read();
+  const Tile level = select(wanted - old > slack_, wanted, old);
+  const Tile factor = fast::exp2(old - level);
+  const Tile fresh = fast::exp2(fma(scores, select(abs(level) < huge_level, unit_, 1), -level));
+  level_ = level;
+  totals_ = fma(totals_, factor, fold_columns(fresh, std::plus{}));
+  weights = fresh;
+  return factor;
+}
+
+void OnlineSoftmax::rescale(Accumulator<f32>& sum, const Tile& factor) const {
+  Value<bool> changed = slack_ == 0;
+  for (const Value<f32>& element : factor.elements()) {
+    changed = changed | (element != 1);
+  }
+  Scope::current().if_(slack_ == 0 ? Value<bool>{true} : warp_any(changed), [&] { sum *= factor; });
+}
+
+}  // namespace cubist::attend

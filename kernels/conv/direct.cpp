@@ -1,0 +1,171 @@
+// For groups of a few channels, as in a depthwise filter, where tensor cores would mostly multiply
+// zeros. A thread makes a vector of channels of a few neighbouring pixels, from weights in shared
+// memory.
+module;
+#include <algorithm>
+#include <bit>
+#include <concepts>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+module cubist.kernels.conv;
+
+import :signature;
+
+namespace cubist::conv {
+namespace {
+
+constexpr int threads = 128;
+constexpr int width = 8;
+using Vector = Line<f32, width>;
+
+/// What each of a vector's filters reads of one pixel: a vector for each of a group's channels.
+template <Scalar T>
+std::vector<Vector> read_pixel(const Conv2dProblem& problem, const In<T>& pixel,
+                               const Value<i32>& first) {
+  const int channels = problem.channels();
+  const int filters = std::max(problem.filters(), 1);
+  std::optional<Vector> whole;
+  if (filters == channels && width % channels == 0) {
+    whole.emplace(cast<f32>(pixel.template load_or<width>(first, 0)));
+  }
+  std::vector<Vector> inputs;
+  inputs.reserve(channels);
+  for (int channel = 0; channel < channels; ++channel) {
+    inputs.push_back(Vector::generate([&](int i) {
+      return whole ? (*whole)[i / channels * channels + channel]
+                   : cast<f32>(pixel.load_or((first + i) / filters * channels + channel, 0));
+    }));
+  }
+  return inputs;
+}
+
+/// The weights of `count` filters from `first`, as [R, S * channels, count].
+template <Scalar T>
+In<f32, 3> load_weights(Scope& s, const Conv2dProblem& problem, const In<T, 4>& weight,
+                        const Value<i32>& first, int count) {
+  const int channels = std::max(problem.channels(), 1);
+  const int rows = problem.channels() == 0 ? 1 : problem.window.down.taps;
+  const int run = problem.channels() == 0 ? 1 : problem.window.across.taps * channels;
+  const auto weights = s.shared<f32>("weights", rows, run, count);
+  for (const auto number : s.range(s.thread_index(), rows * run * count, threads).unroll(8)) {
+    const Value<i32> tap = number / count;
+    const Value<T> element = weight.load_or(
+        {first + number % count, tap / run, tap % run / channels, tap % channels}, 0);
+    weights(tap / run, tap % run, number % count) = cast<f32>(element);
+  }
+  s.sync_block();
+  return weights;
+}
+
+/// Adds one row of the filters. Each input pixel is read once, for all the windows that hold it.
+template <Scalar T>
+void add_row(const Conv2dProblem& problem, const In<T, 2>& line, const In<f32, 2>& weights,
+             const Value<i32>& column, const Value<i32>& filter, const Value<i32>& own,
+             std::deque<Var<Vector>>& sums) {
+  const Sweep& across = problem.window.across;
+  std::map<i64, std::vector<Vector>> pixels;
+  for (int tap = 0; tap < across.taps; ++tap) {
+    for (int output = 0; output < std::ssize(sums); ++output) {
+      const int offset = output * across.stride + tap * across.dilation;
+      if (!pixels.contains(offset)) {
+        pixels.emplace(
+            offset, read_pixel<T>(problem, line.select(0, across.origin(column) + offset), filter));
+      }
+    }
+  }
+  for (int tap = 0; tap < across.taps; ++tap) {
+    for (int channel = 0; channel < problem.channels(); ++channel) {
+      const Vector factors = weights.load<width>({tap * problem.channels() + channel, own});
+      for (int output = 0; output < std::ssize(sums); ++output) {
+        sums[output] = fma(pixels.at(output * across.stride + tap * across.dilation)[channel],
+                           factors, sums[output]);
+      }
+    }
+  }
+}
+
+/// An epilogue works element by element, so any elements of a thread can pose as a tile.
+RegisterTile<f32> as_tile(const Vector& line) {
+  std::vector<Value<f32>> elements;
+  elements.reserve(width);
+  for (int i = 0; i < width; ++i) {
+    elements.push_back(line[i]);
+  }
+  return RegisterTile<f32>::from_elements(16 * threads / warp_size, 2 * width, elements);
+}
+
+template <Scalar T>
+void finish(const Vector& sum, const Finishing<T>& finishing, const OutMatrices<T>& out,
+            const Coordinates<any_rank>& at) {
+  std::vector<RegisterTile<f32>> inputs;
+  for (const InMatrices<T>& tensor : finishing.tensors()) {
+    const bool is_shared =
+        tensor.extent(0).is(1) && tensor.extent(1).is(1) && tensor.extent(2).is(1);
+    const Coordinates<any_rank> source =
+        is_shared ? Coordinates<any_rank>{0, 0, 0, at.indices.back()} : at;
+    inputs.push_back(as_tile(cast<f32>(tensor.template load_or<width>(source, 0))));
+  }
+  const std::vector<Value<f32>> results =
+      finishing.epilogue().apply(as_tile(sum), inputs).elements();
+  out.store_if(at, cast<T>(Vector::generate([&](int i) { return results[i]; })));
+}
+
+template <Scalar T, Scalar Result>
+void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config, const In<T, 4>& x,
+              const In<T, 4>& weight, const OutMatrices<Result>& out,
+              const Finishing<Result>& finishing) {
+  const auto& [down, across] = problem.window;
+  const i64 vectors = ceil_div(problem.weight.extents[0], width);
+  const auto lanes =
+      static_cast<int>(std::bit_ceil(static_cast<u64>(std::clamp<i64>(vectors, 1, 8))));
+  const i64 spans = ceil_div(across.outputs(), config.pixels);
+  s.grid(
+      {ceil_div(vectors, lanes), ceil_div(x.extent(0) * down.outputs() * spans, threads / lanes)},
+      threads);
+  s.wait_for_previous_kernel();
+  s.release_next_kernel();
+
+  const Value<i32> first_filter = s.block_index(0) * (lanes * width);
+  const In<f32, 3> weights =
+      load_weights(s, problem, weight, first_filter, lanes * width).unchecked();
+  const Value<i32> own = s.thread_index() % lanes * width;
+  const Value<i32> span = s.block_index(1) * (threads / lanes) + s.thread_index() / lanes;
+  const Value<i32> image = span / spans / down.outputs();
+  const Value<i32> row = span / spans % down.outputs();
+  const Value<i32> column = span % spans * config.pixels;
+
+  std::deque<Var<Vector>> sums(config.pixels, Var<Vector>{0});
+  if (problem.channels() > 0) {
+    for (const auto tap : s.range(down.taps)) {
+      const In<T, 2> line = x.select(0, image).select(0, down.origin(row) + tap * down.dilation);
+      add_row(problem, line, weights.select(0, tap), column, first_filter + own, own, sums);
+    }
+  }
+  for (int output = 0; output < config.pixels; ++output) {
+    finish(sums[output].read(), finishing, out, {image, row, column + output, first_filter + own});
+  }
+}
+
+}  // namespace
+
+Program program_for(const Target& target, const Conv2dProblem& problem,
+                    const DirectConfig& config) {
+  const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
+    using Input = In<typename MP::Input, 4>;
+    const auto kernel = [&](Scope& s, Input x, Input weight, OutMatrices<typename MP::Output> out,
+                            const Finishing<typename MP::Output>& finishing) {
+      convolve(s, problem, config, x, weight, out, finishing);
+    };
+    return expand_conv2d(target, problem, kernel);
+  };
+  return problem.x.dtype == DType::f32 ? make(Precision<f32>{})
+                                       : with_narrow_precision(problem, make);
+}
+
+}  // namespace cubist::conv

@@ -1,0 +1,240 @@
+// Checks a call, picks its method, and lays its tensors out as that method's kernel takes them.
+module;
+#include <algorithm>
+#include <array>
+#include <compare>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+module cubist.kernels.conv;
+
+import cubist.kernels.internal;
+
+namespace cubist {
+namespace {
+
+using detail::concat;
+using detail::join;
+
+/// Leaves room in an i32 for the tiles that overhang.
+constexpr i64 longest_axis = (i64{1} << 31) - (1 << 16);
+
+std::string both(const TensorView& x, const TensorView& weight) {
+  return concat("x is ", x.describe(), " and weight is ", weight.describe());
+}
+
+Sweep sweep_of(const TensorView& x, const TensorView& weight, const Conv2dOptions& options,
+               int axis) {
+  const int stride = options.stride[axis];
+  const int padding = options.padding[axis];
+  const int dilation = options.dilation[axis];
+  if (stride < 1 || dilation < 1 || padding < 0) {
+    throw InputError(
+        concat("conv2d needs a positive stride and dilation, and no negative padding, "
+               "but they are ",
+               stride, ", ", dilation, " and ", padding));
+  }
+  const i64 input = x.extent(axis + 1);
+  const i64 taps = weight.extent(axis + 1);
+  const i64 padded = input + i64{2} * padding;
+  if (std::max(padded + i64{256} * stride, taps) > longest_axis) {
+    throw InputError(concat("conv2d needs the padded image, and 256 strides more, to stay below ",
+                            longest_axis, ", but ", both(x, weight)));
+  }
+  if (input == 0 || taps == 0 || (taps - 1) * dilation >= padded) {
+    throw InputError(concat("with padding ", join(options.padding, " x "), " and dilation ",
+                            join(options.dilation, " x "),
+                            ", the filter does not fit the image: ", both(x, weight)));
+  }
+  return {static_cast<int>(input), static_cast<int>(taps), stride, padding, dilation};
+}
+
+ConvWindow window_of(const TensorView& x, const TensorView& weight, const Conv2dOptions& options) {
+  if (x.rank() != 4 || weight.rank() != 4) {
+    throw InputError("conv2d takes [N, H, W, C] and [K, R, S, C / groups], but " + both(x, weight));
+  }
+  const int groups = options.groups;
+  if (groups < 1 || x.extent(3) % groups != 0 || x.extent(3) / groups != weight.extent(3) ||
+      weight.extent(0) % groups != 0) {
+    throw InputError(concat("with ", groups, groups == 1 ? " group" : " groups",
+                            ", conv2d needs weight [K, R, S, C / groups] and K a multiple of the "
+                            "groups, but ",
+                            both(x, weight)));
+  }
+  return {sweep_of(x, weight, options, 0), sweep_of(x, weight, options, 1)};
+}
+
+void check_types(const TensorView& x, const TensorView& weight, const TensorView& out) {
+  const DType type = x.dtype();
+  if (weight.dtype() != type || (type != DType::f16 && type != DType::bf16 && type != DType::f32)) {
+    throw InputError("conv2d takes f16, bf16 or f32, the same in both, but " + both(x, weight));
+  }
+  if (out.dtype() != type && out.dtype() != DType::f32) {
+    throw InputError(concat("the result of conv2d is f32 or of the inputs' type, but x is ",
+                            x.describe(), " and out is ", out.describe()));
+  }
+}
+
+void check_sizes(const TensorView& x, const TensorView& weight, const TensorView& out) {
+  const auto real = [](i64 count) { return static_cast<f64>(count); };
+  const f64 pixels = real(out.extent(0)) * real(out.extent(1)) * real(out.extent(2));
+  const f64 depth = real(weight.extent(1)) * real(weight.extent(2)) * real(weight.extent(3) + 64);
+  if (std::max({pixels, depth, real(weight.extent(0)), 8 * real(x.extent(3))}) > longest_axis) {
+    throw InputError(
+        concat("conv2d takes fewer than 2^31 output pixels, filters and elements of a "
+               "filter, but ",
+               both(x, weight)));
+  }
+}
+
+void check_addend(const char* name, const std::optional<TensorView>& addend, const TensorView& out,
+                  const Extents& extents) {
+  if (addend && (addend->dtype() != out.dtype() || addend->extents() != extents)) {
+    throw InputError(concat(name, " must be ", TensorView{nullptr, out.dtype(), extents}.describe(),
+                            " for an out of ", out.describe(), ", but is ", addend->describe()));
+  }
+}
+
+void check_epilogue(const TensorView& out, const Conv2dOptions& options) {
+  if (options.activation == Activation::swiglu) {
+    throw InputError("conv2d has no gated activation");
+  }
+  if (options.beta != 0 && !options.c) {
+    throw InputError("beta scales c, and there is none");
+  }
+  check_addend("c", options.c, out, out.extents());
+  check_addend("bias", options.bias, out, {out.extent(3)});
+  check_addend("scales", options.scales, out, {out.extent(3)});
+  check_addend("residual", options.residual, out, out.extents());
+}
+
+ConvMethod method_for(const TensorView& weight, const ConvWindow& window, int groups) {
+  const auto channels = static_cast<int>(weight.extent(3));
+  const i64 filters = weight.extent(0) / groups;
+  const bool has_thin_groups =
+      (groups > 1 || filters == 1) && (channels <= 4 || (channels == 8 && filters == 8));
+  if (channels == 0 ||
+      (has_thin_groups && i64{window.taps()} * channels <= conv::most_direct_taps)) {
+    return ConvMethod::direct;
+  }
+  if (groups == 1 && channels < 8 && size_of(weight.dtype()) == 2 && window.across.dilation == 1) {
+    const auto shape = conv::HaloShape::of(window, channels, 1);
+    if (shape.depth <= 256 && shape.height <= conv::most_halo_elements / shape.pitch) {
+      return ConvMethod::halo;
+    }
+  }
+  return ConvMethod::product;
+}
+
+/// [N, P, Q, K] as [groups, pixels, filters], for a product.
+TensorView as_taken(const char* name, const TensorView& view, ConvMethod method, int groups) {
+  if (method != ConvMethod::product) {
+    return view;
+  }
+  const i64 pixels = view.extent(0) * view.extent(1) * view.extent(2);
+  const Extents grouped{pixels, groups, view.extent(3) / groups};
+  try {
+    return view.reshaped(grouped).permuted({1, 0, 2});
+  } catch (const InputError&) {
+    throw InputError(concat("conv2d needs the pixels of ", name,
+                            " evenly spaced, as in NHWC or a "
+                            "slice of its channels, but ",
+                            view.describe(), " has strides [", join(view.strides()), "]"));
+  }
+}
+
+struct Outputs {
+  TensorView out;
+  std::optional<TensorView> c;
+  std::optional<TensorView> bias;
+  std::optional<TensorView> scales;
+  std::optional<TensorView> residual;
+
+  Outputs(const TensorView& result, const Conv2dOptions& options, ConvMethod method)
+      : out(as_taken("out", result, method, options.groups)) {
+    if (options.beta != 0) {
+      c = as_taken("c", *options.c, method, options.groups);
+    }
+    const auto for_each_filter = [&](const char* name, const TensorView& numbers) {
+      return as_taken(name, numbers.broadcast_to({1, 1, 1, result.extent(3)}), method,
+                      options.groups);
+    };
+    if (options.bias) {
+      bias = for_each_filter("bias", *options.bias);
+    }
+    if (options.scales) {
+      scales = for_each_filter("scales", *options.scales);
+    }
+    if (options.residual) {
+      residual = as_taken("residual", *options.residual, method, options.groups);
+    }
+  }
+};
+
+}  // namespace
+
+conv::HaloShape conv::HaloShape::of(const ConvWindow& window, int channels, int rows) {
+  const i64 run = ceil_div(i64{window.across.taps} * channels, 8) * 8;
+  const i64 width = i64{tile_columns - 1} * window.across.stride * channels + run;
+  return {.run = run,
+          .depth = ceil_div(run * window.down.taps, 16) * 16,
+          .height = i64{rows - 1} * window.down.stride + window.down.reach() + 1,
+          .pitch = ceil_div(width, 2) * 2};
+}
+
+Extents conv2d_extents(const TensorView& x, const TensorView& weight,
+                       const Conv2dOptions& options) {
+  const ConvWindow window = window_of(x, weight, options);
+  return {x.extent(0), window.down.outputs(), window.across.outputs(), weight.extent(0)};
+}
+
+Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
+                                const TensorView& out, const Conv2dOptions& options) {
+  const Extents extents = conv2d_extents(x, weight, options);
+  check_types(x, weight, out);
+  if (out.extents() != extents) {
+    throw InputError(concat("convolving ", x.describe(), " with ", weight.describe(), " gives [",
+                            join(extents), "], but out is ", out.describe()));
+  }
+  check_sizes(x, weight, out);
+  check_epilogue(out, options);
+  const ConvWindow window = window_of(x, weight, options);
+  const ConvMethod method = method_for(weight, window, options.groups);
+  const Outputs outputs{out, options, method};
+  return {.method = method,
+          .window = window,
+          .groups = options.groups,
+          .x = TensorForm::of(x),
+          .weight = TensorForm::of(weight),
+          .out = TensorForm::of(outputs.out),
+          .c = form_of(outputs.c),
+          .bias = form_of(outputs.bias),
+          .scales = form_of(outputs.scales),
+          .residual = form_of(outputs.residual),
+          .has_alpha = options.alpha != 1,
+          .tf32 = options.tf32 && x.dtype() == DType::f32,
+          .activation = options.activation};
+}
+
+std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorView& weight,
+                                             const TensorView& out, const Conv2dOptions& options) {
+  const Outputs outputs{out, options, Conv2dProblem::of(x, weight, out, options).method};
+  std::vector<KernelArgument> arguments{x, weight, outputs.out};
+  if (options.alpha != 1) {
+    arguments.emplace_back(options.alpha);
+  }
+  if (outputs.c) {
+    arguments.emplace_back(options.beta);
+  }
+  for (const std::optional<TensorView>& tensor :
+       {outputs.scales, outputs.c, outputs.bias, outputs.residual}) {
+    if (tensor) {
+      arguments.emplace_back(*tensor);
+    }
+  }
+  return arguments;
+}
+
+}  // namespace cubist

@@ -1,0 +1,128 @@
+// The calls that work element by element.
+module;
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numbers>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+module cubist.kernels.memory;
+
+import :mapping;
+import :views;
+
+namespace cubist::memory {
+namespace {
+
+/// The axis, other than the last, along which a view's elements are closest.
+std::optional<int> closer_axis(const TensorView& view) {
+  std::optional<int> closest;
+  for (int axis = 0; axis < view.rank() - 1; ++axis) {
+    if (view.stride(axis) != 0 && view.stride(axis) < view.stride(closest.value_or(-1))) {
+      closest = axis;
+    }
+  }
+  return closest;
+}
+
+MapLayout lay_out(const Views& broadcast) {
+  MapLayout layout{.views = sorted_and_merged(broadcast)};
+  std::optional<int> other;
+  for (std::size_t i = 1; i < broadcast.size(); ++i) {
+    const std::optional<int> own = closer_axis(layout.views[i]);
+    other = other ? other : own;
+    layout.turned.push_back(own && own == other);
+  }
+  if (other) {
+    for (TensorView& view : layout.views) {
+      view = with_axis_of(without_axis(view, *other), view, *other).transposed();
+    }
+  }
+  return layout;
+}
+
+std::string input_name(std::size_t number) {
+  return detail::concat("x", number);
+}
+
+MemoryJob named_map_job(const char* name, const Elementwise& function, const Views& inputs,
+                        const TensorView& out) {
+  if (std::ssize(inputs) != function.inputs()) {
+    reject("the function takes ", function.inputs(), " inputs, but ", inputs.size(), " are given");
+  }
+  check_numbers(name, "out", out);
+  Views broadcast{out};
+  for (const TensorView& input : inputs) {
+    check_numbers(name, "an input", input);
+    broadcast.push_back(input.broadcast_to(out.extents()));
+  }
+  if (out.size() == 0) {
+    return {};
+  }
+  const MapLayout layout = lay_out(broadcast);
+  const auto same =
+      std::ranges::find_if(inputs, [&](const auto& x) { return is_in_place(x, out); });
+  const std::string partner = same == inputs.end() ? "" : input_name(same - inputs.begin());
+
+  const auto program = [=](const ExpandOptions& request, const MemoryTiling& tiling) {
+    const auto kernel = [&](Scope& s, std::vector<UntypedIn> from, UntypedOut to) {
+      map_elements(s, layout, {function, from, to}, tiling);
+    };
+    std::vector<TypedSpec> specs;
+    for (std::size_t i = 1; i < layout.views.size(); ++i) {
+      specs.push_back(spec_of(layout.views[i], input_name(i - 1)));
+    }
+    return expand(request, kernel, specs, spec_of(layout.views.front(), "out", partner));
+  };
+  std::vector<KernelArgument> arguments(layout.views.begin() + 1, layout.views.end());
+  arguments.emplace_back(layout.views.front());
+  return {name, {function.serial(), same - inputs.begin()}, arguments, program};
+}
+
+Value<f32> exact_gelu(const Value<f32>& x) {
+  return x * 0.5F * (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
+}
+
+/// Half the instructions of erf, and closer than a 16-bit result can show. The polynomial is a fit
+/// to log2 of the normal distribution's tail, which underflows past its end.
+Value<f32> short_gelu(const Value<f32>& x) {
+  constexpr std::array fit{-2.16616898e-06F, 5.67412845e-05F,  -8.43156200e-04F, 8.00376978e-03F,
+                           -5.26340802e-02F, -4.60010888e-01F, -1.15064860e+00F, -1.0F};
+  const Value<f32> distance = min(abs(x), 13.5F);
+  Value<f32> log_tail = 3.54298484e-08F;
+  for (const f32 coefficient : fit) {
+    log_tail = fma(log_tail, distance, coefficient);
+  }
+  return fma(-distance, fast::exp2(log_tail), max(x, 0));
+}
+
+}  // namespace
+}  // namespace cubist::memory
+
+namespace cubist {
+
+MemoryJob map_job(const Elementwise& function, const std::vector<TensorView>& inputs,
+                  const TensorView& out) {
+  return memory::named_map_job("map", function, inputs, out);
+}
+
+MemoryJob convert_job(const TensorView& x, const TensorView& out) {
+  static const Elementwise itself{
+      1, [](std::span<const UntypedLine> elements) { return elements[0]; }};
+  return memory::named_map_job("convert", itself, {x}, out);
+}
+
+MemoryJob gelu_job(const TensorView& x, const TensorView& out) {
+  static const Elementwise to_32_bits{[](const Value<f32>& v) { return memory::exact_gelu(v); }};
+  static const Elementwise to_16_bits{[](const Value<f32>& v) { return memory::short_gelu(v); }};
+  memory::check_float("gelu", "x", x);
+  memory::check_float("gelu", "out", out);
+  return memory::named_map_job("gelu", out.dtype() == DType::f32 ? to_32_bits : to_16_bits, {x},
+                               out);
+}
+
+}  // namespace cubist

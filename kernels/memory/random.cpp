@@ -1,0 +1,105 @@
+// Element `i` comes from word `i % 4` of Philox's counter `i / 4`.
+module;
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <span>
+#include <string>
+#include <vector>
+
+module cubist.kernels.memory;
+
+import :strip;
+import :views;
+
+namespace cubist::memory {
+namespace {
+
+using Floats = std::vector<Value<f32>>;
+constexpr int words_per_counter = 4;
+
+/// As many bits as the type holds, so that nothing rounds up to 1.
+void draw_uniform(const Line<u32, 4>& words, DType dtype, Floats& numbers) {
+  const int digits = dtype == DType::f32 ? 24 : (dtype == DType::f16 ? 11 : 8);
+  for (int word = 0; word < words_per_counter; ++word) {
+    numbers.push_back(cast<f32>(words[word] >> (32 - digits)) * std::ldexp(1.0F, -digits));
+  }
+}
+
+/// Box and Muller's transform, on each pair of words.
+void draw_normal(const Line<u32, 4>& words, DType dtype, Floats& numbers) {
+  for (int word = 0; word < words_per_counter; word += 2) {
+    const Value<f32> uniform = fma(cast<f32>(words[word]), 0x1p-32F, 0x1p-33F);
+    const Value<f32> log_uniform = dtype == DType::f32 ? log2(uniform) : fast::log2(uniform);
+    const Value<f32> square = max(log_uniform * (-2 * std::numbers::ln2_v<f32>), 0x1p-64F);
+    const Value<f32> radius = square * fast::rsqrt(square);
+    const Value<f32> angle =
+        cast<f32>(bit_cast<i32>(words[word + 1])) * (std::numbers::pi * 0x1p-31);
+    numbers.push_back(radius * fast::cos(angle));
+    numbers.push_back(radius * fast::sin(angle));
+  }
+}
+
+void fill(Scope& s, Distribution distribution, const Value<u64>& seed, const Value<u64>& sequence,
+          const UntypedTensor& out, const TensorView& layout, const MemoryTiling& tiling) {
+  const int width = full_width({layout});
+  const int threads = given_or(tiling.threads, 256);
+  const int depth = given_or(tiling.vectors, 4);
+  begin_kernel(s, ceil_div(layout.size(), i64{width} * threads * depth), threads);
+
+  const int stored = layout.rank() == 1 || layout.extent(-1) % width == 0 ? width : 1;
+  for (int step = 0; step < depth; ++step) {
+    const Value<i64> line =
+        (cast<i64>(s.block_index()) * depth + step) * threads + cast<i64>(s.thread_index());
+    const int counters = width / words_per_counter;
+    Floats numbers;
+    for (int counter = 0; counter < counters; ++counter) {
+      const Line<u32, 4> words = philox(seed, sequence, cast<u64>(line * counters + counter));
+      (distribution == Distribution::uniform ? draw_uniform : draw_normal)(words, out.dtype(),
+                                                                           numbers);
+    }
+    for (int first = 0; first < width; first += stored) {
+      out.store_if(unravel(line * (width / stored) + first, extents_of(out), {stored}),
+                   Floats(numbers.begin() + first, numbers.begin() + first + stored));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cubist::memory
+
+namespace cubist {
+
+Line<u32, 4> philox(const Value<u64>& seed, const Value<u64>& sequence, const Value<u64>& counter) {
+  const auto low = [](const Value<u64>& x) { return cast<u32>(x); };
+  const auto high = [](const Value<u64>& x) { return cast<u32>(x >> 32); };
+  Line<u32, 4> words{low(counter), high(counter), low(sequence), high(sequence)};
+  for (u32 round = 0; round < 10; ++round) {
+    const Value<u64> first = cast<u64>(words[0]) * 0xD2511F53U;
+    const Value<u64> second = cast<u64>(words[2]) * 0xCD9E8D57U;
+    words = Line<u32, 4>{high(second) ^ words[1] ^ (low(seed) + round * 0x9E3779B9U), low(second),
+                         high(first) ^ words[3] ^ (high(seed) + round * 0xBB67AE85U), low(first)};
+  }
+  return words;
+}
+
+MemoryJob random_job(Distribution distribution, const RandomKey& key, const TensorView& out) {
+  using namespace memory;
+  check_float("fill_random", "out", out);
+  if (out.size() == 0) {
+    return {};
+  }
+  const TensorView layout = merged({out}).front();
+  const auto program = [distribution, layout](const ExpandOptions& request,
+                                              const MemoryTiling& tiling) {
+    const auto kernel = [&](Scope& s, Value<u64> seed, Value<u64> sequence, UntypedOut to) {
+      fill(s, distribution, seed, sequence, to, layout, tiling);
+    };
+    return expand(request, kernel, scalar("seed"), scalar("sequence"), spec_of(layout, "out"));
+  };
+  return {
+      "fill_random", {static_cast<i64>(distribution)}, {key.seed, key.sequence, layout}, program};
+}
+
+}  // namespace cubist

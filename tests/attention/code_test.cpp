@@ -1,0 +1,65 @@
+// What the kernels compile to, by both compilers.
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+import cubist.clang_cuda;
+import cubist.cuda;
+import cubist.kernels.attention;
+import cubist.testing;
+
+using namespace cubist;
+
+namespace {
+
+void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
+  for (const std::string& instruction : instructions) {
+    INFO(instruction);
+    CHECK(sass.find(instruction) != std::string::npos);
+  }
+  CHECK(sass.find(" STL") == std::string::npos);
+}
+
+/// No spill, no serialised wgmma, and each of `instructions`.
+void check_code(const Target& target, i64 queries, i64 depth, const AttentionOptions& options,
+                const std::vector<std::string>& instructions) {
+  if (!testing::test_device().is_simulator()) {
+    SKIP("it needs the toolchain, not a GPU");
+  }
+  CAPTURE(name_of(target), queries, depth, options.causal);
+  const TensorView q{nullptr, DType::bf16, {2, 32, queries, depth}};
+  const TensorView k{nullptr, DType::bf16, {2, 8, 4096, depth}};
+  const Program program = attention_program(target, AttentionProblem::of(q, k, k, q, options));
+
+  INFO("Clang CUDA");
+  const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
+  INFO(built.log);
+  CHECK(cuda::explain_warnings(built.log).empty());
+  check_sass(cuda::disassemble(built.cubin), instructions);
+
+  INFO("NVRTC");
+  const CompiledProgram compiled = compile_to_cubin(program);
+  INFO(compiled.log);
+  CHECK(compiled.warnings.empty());
+  check_sass(testing::disassemble(compiled.cubin), instructions);
+}
+
+}  // namespace
+
+TEST_CASE("prefill uses TMA and wgmma, with two products in flight") {
+  const auto [depth, causal] =
+      GENERATE(table<i64, bool>({{64, false}, {64, true}, {128, false}, {128, true}, {256, true}}));
+  check_code(sm_90a, 4096, depth, {.causal = causal},
+             {"HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG", "MUFU.EX2", "gsb0, 0x1"});
+}
+
+TEST_CASE("decode uses TMA and mma.sync") {
+  check_code(sm_90a, 1, 128, {.lengths = TensorView{nullptr, DType::i32, {2}}},
+             {"UTMALDG", "LDSM", "HMMA"});
+}
+
+TEST_CASE("without TMA, both use cp.async, ldmatrix and mma.sync") {
+  check_code(sm_80, GENERATE(4096, 1), 128, {.causal = true}, {"LDGSTS", "LDSM", "HMMA"});
+}

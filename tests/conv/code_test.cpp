@@ -1,0 +1,80 @@
+// What the convolutions compile to, by both compilers.
+#include <array>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_container_properties.hpp>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+import cubist.clang_cuda;
+import cubist.cuda;
+import cubist.kernels.conv;
+import cubist.testing;
+
+using namespace cubist;
+
+namespace {
+
+void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
+  for (const std::string& instruction : instructions) {
+    INFO(instruction);
+    CHECK(sass.find(instruction) != std::string::npos);
+  }
+  CHECK(sass.find(" STL") == std::string::npos);
+}
+
+/// No spill, no serialised wgmma, each of `instructions`, and no workspace.
+void check_code(const Target& target, const Extents& image, const Extents& filter,
+                const Conv2dOptions& options, const std::vector<std::string>& instructions) {
+  if (!testing::test_device().is_simulator()) {
+    SKIP("it needs the toolchain, not a GPU");
+  }
+  const TensorView x{nullptr, DType::f16, image};
+  const TensorView weight{nullptr, DType::f16, filter};
+  const TensorView out{nullptr, DType::f16, conv2d_extents(x, weight, options)};
+  const Program program = conv2d_program(target, Conv2dProblem::of(x, weight, out, options));
+  CHECK(program.plan.scratch.empty());
+
+  const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
+  CHECK_THAT(cuda::explain_warnings(built.log), Catch::Matchers::IsEmpty());
+  check_sass(cuda::disassemble(built.cubin), instructions);
+
+  INFO("NVRTC");
+  const CompiledProgram compiled = compile_to_cubin(program);
+  CHECK_THAT(compiled.warnings, Catch::Matchers::IsEmpty());
+  check_sass(testing::disassemble(compiled.cubin), instructions);
+}
+
+}  // namespace
+
+TEST_CASE("on Hopper, patches come by im2col TMA") {
+  check_code(sm_90a, {64, 14, 14, 256}, {256, 3, 3, 256}, {.padding = {1, 1}},
+             {"IM2COL", "HGMMA", "UTMASTG"});
+}
+
+TEST_CASE("without TMA, patches come by cp.async") {
+  check_code(sm_80, {64, 14, 14, 256}, {256, 3, 3, 256}, {.padding = {1, 1}},
+             {"LDGSTS", "LDSM", "HMMA"});
+}
+
+TEST_CASE("an RGB stem runs on tensor cores") {
+  check_code(sm_90a, {64, 224, 224, 3}, {64, 7, 7, 3}, {.stride = {2, 2}, .padding = {3, 3}},
+             {"HGMMA", "UTMASTG"});
+}
+
+TEST_CASE("fused epilogues do not spill") {
+  const auto tensor = [](const Extents& extents) {
+    return TensorView{nullptr, DType::f16, extents};
+  };
+  Conv2dOptions options{.padding = {1, 1}, .bias = tensor({64}), .activation = Activation::gelu};
+  check_code(sm_90a, {64, 56, 56, 64}, {64, 3, 3, 64}, options, {"IM2COL"});
+  check_code(sm_90a, {64, 112, 112, 3}, {64, 7, 7, 3}, options, {"HGMMA"});
+  options.residual = tensor({64, 56, 56, 64});
+  check_code(sm_90a, {64, 56, 56, 64}, {64, 3, 3, 64}, options, {"IM2COL"});
+}
+
+TEST_CASE("a depthwise filter moves 16 bytes at a time") {
+  check_code(sm_90a, {64, 56, 56, 128}, {128, 3, 3, 1}, {.padding = {1, 1}, .groups = 128},
+             {"LDG.E.128", "STG.E.128"});
+}

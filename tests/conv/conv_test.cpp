@@ -1,0 +1,326 @@
+// Small whole numbers make a convolution exact.
+#include <array>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_container_properties.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <cmath>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+import cubist.kernels.conv;
+import cubist.reference.conv;
+import memory.harness;
+
+using namespace cubist;
+using namespace cubist::testing;
+using Catch::Matchers::ContainsSubstring;
+
+namespace {
+
+struct Setting {
+  std::optional<Conv2dConfig> config;
+  Target target = sm_90a;  ///< to simulate
+  f64 tolerance = 0;
+};
+
+f64 (*exact_form(Activation activation))(f64) {
+  constexpr std::array forms{reference::linear, reference::relu, reference::gelu, reference::silu};
+  return forms.at(static_cast<int>(activation));
+}
+
+/// Runs to a clean verdict, and checks every element.
+void check(const Placed& x, const Placed& weight, const Placed& out, const Conv2dOptions& options,
+           const Setting& setting = {}) {
+  std::vector<Tensor> held;
+  const auto on_host = [&](const std::optional<TensorView>& view) -> std::optional<TensorView> {
+    if (!view) {
+      return std::nullopt;
+    }
+    held.push_back(Device::simulator().allocate(view->dtype(), view->extents()));
+    device().download(*view, held.back());
+    return held.back().view();
+  };
+  const reference::Convolution expected{
+      .stride = options.stride,
+      .padding = options.padding,
+      .dilation = options.dilation,
+      .epilogue = {options.alpha, options.beta, on_host(options.c), on_host(options.bias),
+                   exact_form(options.activation)},
+      .residual = on_host(options.residual),
+      .tolerance = setting.tolerance};
+
+  const Device chosen =
+      device().is_simulator() ? Device::simulator({.counts = false}, setting.target) : device();
+  Target target = setting.target;
+  target.sm_count = chosen.target().sm_count;
+  const auto problem = Conv2dProblem::of(x, weight, out, options);
+  const Conv2dConfig config = setting.config.value_or(conv2d_candidates(target, problem).front());
+  CAPTURE(x.describe(), weight.describe(), name_of(target), describe_conv2d(config));
+  const Executable kernel = chosen.load(conv2d_program(chosen.target(), problem, config));
+  const std::vector<KernelArgument> arguments = conv2d_arguments(x, weight, out, options);
+  kernel.launch({}, std::span{arguments});
+  CHECK_THAT(kernel.warnings(), Catch::Matchers::IsEmpty());
+
+  const auto comparison = reference::check_conv2d(x.host(), weight.host(), out.host(), expected);
+  INFO(comparison.describe());
+  CHECK(comparison.passed());
+  CHECK(comparison.checked() == out.size());
+}
+
+void check_exact(DType dtype, const Placement& image, const Placement& filter,
+                 const Conv2dOptions& options, const Setting& setting = {}) {
+  const Placed x = Placed::integers(dtype, image);
+  const Placed weight = Placed::integers(dtype, filter, 2);
+  check(x, weight, Placed{dtype, {conv2d_extents(x, weight, options)}}, options, setting);
+}
+
+const Conv2dOptions same{.padding = {1, 1}};
+const Conv2dOptions uneven{.stride = {2, 3}, .padding = {3, 1}, .dilation = {2, 1}};
+
+struct Layer {
+  Extents image;
+  Extents filter;
+  int groups = 1;
+};
+
+/// One for each kernel: im2col, gathered, halo and direct.
+const std::array<Layer, 4> layers{{{{2, 7, 9, 64}, {72, 3, 3, 64}},
+                                   {{2, 7, 9, 16}, {24, 3, 3, 8}, 2},
+                                   {{2, 7, 9, 3}, {24, 3, 3, 3}},
+                                   {{2, 7, 9, 24}, {24, 3, 3, 1}, 24}}};
+
+}  // namespace
+
+TEST_CASE("each kind of layer gets the kernel that is meant for it") {
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const TensorView x{nullptr, DType::f16, layers[i].image};
+    const TensorView weight{nullptr, DType::f16, layers[i].filter};
+    const Conv2dOptions options{.groups = layers[i].groups};
+    const TensorView out{nullptr, DType::f16, conv2d_extents(x, weight, options)};
+    CHECK(conv2d_candidates(sm_90a, Conv2dProblem::of(x, weight, out, options)).front().index() ==
+          i);
+  }
+}
+
+TEST_CASE("conv2d is exact with strides, padding and dilation") {
+  const Target target = GENERATE(sm_90a, sm_80);
+  const DType dtype = GENERATE(DType::f16, DType::f32);
+  for (const Layer& layer : layers) {
+    Conv2dOptions options = uneven;
+    options.groups = layer.groups;
+    check_exact(dtype, {layer.image}, {layer.filter}, options, {.target = target});
+  }
+}
+
+TEST_CASE("every kind of pipeline takes patches") {
+  const PipelineConfig config = GENERATE(
+      PipelineConfig{.tile_columns = 64, .cluster_rows = 2},
+      PipelineConfig{.tile_rows = 256, .tile_columns = 64, .defers_stores = true},
+      PipelineConfig{.tile_columns = 128, .ping_pong = true},
+      PipelineConfig{.tile_columns = 96, .cluster_columns = 2, .swapped = true},
+      PipelineConfig{.tile_rows = 64, .tile_columns = 64, .consumers = 1, .cluster_layers = 4},
+      PipelineConfig{
+          .tile_rows = 64, .tile_columns = 64, .consumers = 1, .splits = 5, .blocks_per_sm = 2});
+  check_exact(DType::bf16, {{3, 13, 11, 96}}, {{136, 3, 3, 96}}, same, {config});
+}
+
+TEST_CASE("a spread of the candidates is exact with groups and a bias") {
+  const i64 filters = GENERATE(40, 37);
+  const Placed x = Placed::integers(DType::f16, {{2, 15, 13, 128}});
+  const Placed weight = Placed::integers(DType::f16, {{2 * filters, 2, 2, 64}}, 2);
+  const Placed bias = Placed::integers(DType::f16, {{2 * filters}}, 3);
+  const Conv2dOptions options{.groups = 2, .bias = bias};
+  const Placement results{conv2d_extents(x, weight, options)};
+  const std::vector<Conv2dConfig> configs =
+      conv2d_candidates(sm_90a, Conv2dProblem::of(x, weight, Placed{DType::f16, results}, options));
+  constexpr std::size_t tried = 8;
+  for (std::size_t i = 0; i < tried; ++i) {
+    check(x, weight, Placed{DType::f16, results}, options, {configs[i * configs.size() / tried]});
+  }
+}
+
+TEST_CASE("scaling each filter's result is the same as scaling the filter") {
+  for (const Layer& layer : layers) {
+    const Placed x = Placed::integers(DType::f16, {layer.image});
+    const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
+    const Placed scales = Placed::integers(DType::f16, {{layer.filter[0]}}, 3);
+    const Placed bias = Placed::integers(DType::f16, {{layer.filter[0]}}, 4);
+    const std::vector<f64> factors = reference::values_of(scales.host());
+    std::vector<f64> scaled = reference::values_of(weight.host());
+    for (std::size_t i = 0; i < scaled.size(); ++i) {
+      scaled[i] *= factors[i * factors.size() / scaled.size()];
+    }
+
+    Conv2dOptions options{.padding = {1, 1}, .groups = layer.groups, .bias = bias};
+    const Placed expected{DType::f16, {conv2d_extents(x, weight, options)}};
+    conv2d(device(), x, Placed{DType::f16, {layer.filter}, scaled}, expected, options);
+    const Placed out{DType::f16, {expected.extents()}};
+    options.scales = scales;
+    conv2d(device(), x, weight, out, options);
+    const bool same_results =
+        reference::values_of(out.host()) == reference::values_of(expected.host());
+    CHECK(same_results);
+  }
+}
+
+TEST_CASE("conv2d takes any number of channels and filters") {
+  const auto [channels, filters] =
+      GENERATE(table<i64, i64>({{1, 1}, {1, 5}, {4, 70}, {7, 16}, {9, 3}, {35, 17}, {100, 40}}));
+  check_exact(DType::f16, {{2, 6, 5, channels}}, {{filters, 3, 3, channels}}, same);
+}
+
+TEST_CASE("conv2d takes any groups") {
+  const auto [groups, channels, filters] = GENERATE(table<int, i64, i64>({{3, 64, 40},
+                                                                          {2, 40, 5},
+                                                                          {5, 6, 6},
+                                                                          {3, 8, 8},
+                                                                          {18, 4, 4},
+                                                                          {5, 3, 2},
+                                                                          {77, 1, 1},
+                                                                          {6, 1, 2}}));
+  check_exact(DType::bf16, {{2, 6, 7, groups * channels}}, {{groups * filters, 3, 3, channels}},
+              {.padding = {1, 1}, .groups = groups});
+}
+
+TEST_CASE("conv2d takes filters of any shape") {
+  check_exact(DType::f16, {{1, 21, 150, 3}}, {{64, 7, 7, 3}},
+              {.stride = {2, 2}, .padding = {3, 3}});
+  check_exact(DType::f16, {{9, 9, 70, 3}}, {{8, 3, 3, 3}}, same, {HaloConfig{.blocks_per_sm = 1}});
+  check_exact(DType::f16, {{1, 32, 48, 3}}, {{24, 16, 16, 3}}, {.stride = {16, 16}});
+  check_exact(DType::f16, {{1, 20, 30, 64}}, {{16, 2, 2, 64}}, {.stride = {9, 9}});
+  check_exact(DType::f16, {{2, 9, 9, 64}}, {{16, 1, 1, 64}}, {.stride = {2, 2}});
+  check_exact(DType::f16, {{1, 1, 1, 64}}, {{16, 3, 3, 64}}, {.padding = {4, 2}});
+  check_exact(DType::f16, {{1, 1, 40, 32}}, {{16, 1, 5, 32}}, {.dilation = {1, 3}});
+  check_exact(DType::f16, {{1, 9, 9, 3}}, {{8, 3, 3, 3}}, {.dilation = {2, 2}});
+  check_exact(DType::f16, {{1, 9, 9, 16}}, {{16, 7, 7, 1}}, {.padding = {3, 3}, .groups = 16});
+}
+
+TEST_CASE("conv2d applies the whole epilogue, in place too") {
+  const auto [result, activation] = GENERATE(
+      table<DType, Activation>({{DType::bf16, Activation::relu}, {DType::f32, Activation::gelu}}));
+  for (const Layer& layer : layers) {
+    const Placed x = Placed::normal(DType::bf16, {layer.image});
+    const Placed weight = Placed::normal(DType::bf16, {layer.filter}, 2);
+    const Extents extents{2, 7, 9, layer.filter[0]};
+    const Placed out = Placed::normal(result, {extents}, 3);
+    const Placed bias = Placed::normal(result, {{extents[3]}}, 4);
+    const Placed residual = Placed::normal(result, {extents}, 5);
+    check(x, weight, out,
+          {.padding = {1, 1},
+           .groups = layer.groups,
+           .alpha = 0.25F,
+           .beta = -2,
+           .c = out,
+           .bias = bias,
+           .activation = activation,
+           .residual = residual},
+          {.tolerance = 0x1p-18});
+  }
+}
+
+TEST_CASE("f32 is rounded to tf32 only when that is allowed") {
+  const Target target = GENERATE(sm_90a, sm_80);
+  const Placed x{DType::f32, {{1, 3, 3, 32}}, Numbers(9 * 32, 1 + 0x3p-12)};
+  const Placed weight{DType::f32, {{8, 2, 2, 32}}, Numbers(8 * 4 * 32, 1)};
+  const Placed out{DType::f32, {{1, 2, 2, 8}}};
+  const Device chosen = device().is_simulator() ? Device::simulator({}, target) : device();
+  conv2d(chosen, x, weight, out);
+  expect(out, Numbers(32, 128 * (1 + 0x3p-12)));
+  conv2d(chosen, x, weight, out, {.tf32 = true});
+  expect(out, Numbers(32, 128 * (1 + 0x1p-10)));
+  check_exact(DType::f32, {{2, 7, 9, 41}}, {{20, 3, 3, 41}}, {.tf32 = true}, {.target = target});
+}
+
+TEST_CASE("a NaN reaches only the windows and the group that hold it") {
+  for (const Layer& layer : layers) {
+    Numbers values = Placed::integers(DType::f16, {layer.image}).values();
+    values[layer.image[3] * (9 * 3 + 4)] = NAN;
+    values.back() = INFINITY;
+    const Placed x{DType::f16, {layer.image}, values};
+    const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
+    const Placed out{DType::f16, {{2, 7, 9, layer.filter[0]}}};
+    const Placed unread{DType::f16, {out.extents()}};
+    check(x, weight, out, {.padding = {1, 1}, .groups = layer.groups, .beta = 0, .c = unread});
+  }
+}
+
+TEST_CASE("conv2d reads NCHW and OIHW, and writes a slice of channels") {
+  const auto channels_first = [](const Extents& e) {
+    return Placement{e, Extents{e[1] * e[2] * e[3], e[2], 1, e[1] * e[2]}, 1};
+  };
+  for (const Layer& layer : layers) {
+    const i64 pitch = layer.filter[0] + 3;
+    check(
+        Placed::integers(DType::f16, channels_first(layer.image)),
+        Placed::integers(DType::f16, channels_first(layer.filter), 2),
+        Placed{DType::f16, {{2, 7, 9, layer.filter[0]}, Extents{63 * pitch, 9 * pitch, pitch, 1}}},
+        {.padding = {1, 1}, .groups = layer.groups});
+  }
+}
+
+TEST_CASE("the halo and direct kernels write into a larger image") {
+  for (const Layer& layer : {layers[2], layers[3]}) {
+    const i64 filters = layer.filter[0];
+    const Placement inner{{2, 7, 9, filters}, Extents{99 * filters, 11 * filters, filters, 1}};
+    check(Placed::integers(DType::f16, {layer.image}),
+          Placed::integers(DType::f16, {layer.filter}, 2), Placed{DType::f16, inner},
+          {.padding = {1, 1}, .groups = layer.groups});
+  }
+}
+
+TEST_CASE("conv2d reaches past 2^32 bytes") {
+  constexpr i64 far = (i64{1} << 31) + 64;
+  for (const Layer& layer : layers) {
+    const i64 channels = layer.image[3];
+    const Placed x = Placed::integers(
+        DType::f16, {{2, 3, 3, channels}, Extents{far, 3 * channels, channels, 1}});
+    const Placed out{DType::f16, {{2, 1, 1, layer.filter[0]}, Extents{far, far, far, 1}}};
+    check(x, Placed::integers(DType::f16, {layer.filter}, 2), out, {.groups = layer.groups});
+  }
+}
+
+TEST_CASE("no images or no filters give nothing, and no channels give the bias") {
+  for (const Layer& layer : layers) {
+    check_exact(DType::f16, {{0, 7, 9, layer.image[3]}}, {layer.filter}, {.groups = layer.groups});
+    check_exact(DType::f16, {layer.image}, {{0, 3, 3, layer.filter[3]}}, {.groups = layer.groups});
+  }
+  const Placed bias = Placed::integers(DType::f16, {{5}});
+  check(Placed{DType::f16, {{1, 4, 4, 0}}}, Placed{DType::f16, {{5, 3, 3, 0}}},
+        Placed{DType::f16, {{1, 2, 2, 5}}}, {.bias = bias});
+}
+
+TEST_CASE("conv2d says why it refuses") {
+  const TensorView x{nullptr, DType::f16, {1, 8, 8, 16}};
+  const TensorView weight{nullptr, DType::f16, {4, 3, 3, 16}};
+  const TensorView out{nullptr, DType::f16, {1, 6, 6, 4}};
+  const auto shapes = ContainsSubstring("x is f16[1, 8, 8, 16] and weight is f16[4, 3, 3, 16]");
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.groups = 2}),
+                    shapes && ContainsSubstring("2 groups"));
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.groups = 0}), shapes);
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.dilation = {4, 1}}),
+                    shapes && ContainsSubstring("does not fit"));
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.stride = {1, 0}}),
+                    ContainsSubstring("positive stride"));
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.padding = {1 << 30, 0}}), shapes);
+  CHECK_THROWS_WITH(conv2d_extents(x.select(0, 0), weight), ContainsSubstring("[N, H, W, C]"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, x),
+                    ContainsSubstring("gives [1, 6, 6, 4], but out is"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, {nullptr, DType::bf16, weight.extents()}, out),
+                    ContainsSubstring("the same in both"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out.permuted({0, 2, 1, 3})),
+                    ContainsSubstring("evenly spaced"));
+  CHECK_THROWS_WITH(
+      Conv2dProblem::of(x, weight, out, {.bias = TensorView{nullptr, DType::f16, {5}}}),
+      ContainsSubstring("bias must be f16[4]"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.beta = 1}),
+                    ContainsSubstring("there is none"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.activation = Activation::swiglu}),
+                    ContainsSubstring("gated"));
+  CHECK_THROWS_WITH(conv2d_program(sm_90a, Conv2dProblem::of(x, weight, out),
+                                   PipelineConfig{.cluster_columns = 2}),
+                    ContainsSubstring("not multicast"));
+}
