@@ -1,0 +1,39 @@
+cubist_add_module(bench_harness
+  INTERFACES harness.cppm cublas.cppm
+  SOURCES cublas.cpp files.cpp measure.cpp pytorch.cpp table.cpp
+  IMPORTS cubist::runtime
+  USES nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+cubist_add_module(bench_toolbox
+  INTERFACES toolbox.cppm SOURCES toolbox.cpp
+  IMPORTS cubist::bench_harness cubist::cubist)
+
+cubist_add_kernels(built_gemms SOURCES built_gemms.cpp ARCHITECTURES 90a IMPORTS cubist::matmul
+                   WARNINGS_AS_ERRORS)
+
+cubist_add_kernel_module(bench_operations
+  INTERFACES gemm.cppm gemm_peers.cppm SOURCES gemm.cpp gemm_peers.cpp
+  IMPORTS cubist::bench_toolbox cubist::matmul cubist::sample_gemm
+  USES built_gemms)
+
+cubist_add_kernel_module(bench_attention
+  INTERFACES attention.cppm SOURCES attention.cpp
+  IMPORTS cubist::attention cubist::bench_toolbox)
+
+cubist_add_kernel_module(bench_memory
+  INTERFACES memory.cppm SOURCES memory.cpp
+  IMPORTS cubist::bench_toolbox cubist::memory_kernels)
+
+cubist_add_kernel_module(bench_conv
+  INTERFACES conv.cppm SOURCES conv.cpp
+  IMPORTS cubist::bench_toolbox cubist::conv cubist::untyped)
+
+cubist_add_program(cubist-bench SOURCES main.cpp
+                   IMPORTS cubist::bench_attention
+                           cubist::bench_conv cubist::bench_memory cubist::bench_operations CLI11::CLI11)
+cubist_add_program(cubist-launch-cost SOURCES launch_cost.cpp
+                   IMPORTS cubist::cuda cubist::matmul cubist_cuda_headers ${CMAKE_DL_LIBS})
+cubist_add_program(cubist-simulator-cost SOURCES simulator_cost.cpp
+                   IMPORTS cubist::matmul cubist::reference)
+cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubist::cubist)
+add_subdirectory(build_cost)

@@ -1,0 +1,16 @@
+set(sources attention.cpp catalogue.cpp conv.cpp matmuls.cpp memory.cpp mutants.cpp reasons.cpp
+            subject.cpp survey.cpp)
+cubist_add_module(mutation
+  INTERFACES mutation.cppm SOURCES ${sources}
+  IMPORTS cubist::cubist
+  USES cubist::attention cubist::conv cubist::matmul cubist::memory_kernels
+       cubist::reference_attention cubist::reference_conv cubist::reference_memory cubist::sample_gemm)
+set_source_files_properties(${sources} main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+cubist_add_program(cubist-mutate SOURCES main.cpp IMPORTS cubist::mutation)
+
+add_test(NAME "mutation: a sample of mutants is reported, and no unmutated kernel is"
+         COMMAND cubist-mutate check --sample 60 --seeds 1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+set_tests_properties("mutation: a sample of mutants is reported, and no unmutated kernel is"
+                     PROPERTIES LABELS mutation TIMEOUT 600)
+cubist_add_test(mutation SOURCES mutation.cpp IMPORTS cubist::mutation cubist::cubist cubist::testing)

@@ -1,0 +1,21 @@
+# Each test_* function of these scripts is a test.
+foreach(script IN ITEMS do scripts)
+  set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
+  file(STRINGS "${path}" functions REGEX "^test_[a-z_]+\\(\\)")
+  list(TRANSFORM functions REPLACE "^test_([a-z_]+).*" "\\1")
+  foreach(function IN LISTS functions)
+    string(REPLACE "_" " " name "${script}: ${function}")
+    add_test(NAME "${name}" COMMAND "${path}" test_${function})
+    set_tests_properties("${name}" PROPERTIES LABELS toolchain SKIP_RETURN_CODE 77 TIMEOUT 300)
+  endforeach()
+endforeach()
+
+cubist_add_test(toolchain SOURCES command.cpp reference.cpp safetensors.cpp
+                IMPORTS cubist::reference cubist::safetensors cubist::testing)
+add_dependencies(test-toolchain cubist)
+
+add_library(cubist_old_driver MODULE old_driver.c)
+add_dependencies(test-toolchain cubist_old_driver)
+set_source_files_properties(command.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "CUBIST_OLD_DRIVER=\"$<TARGET_FILE:cubist_old_driver>\"")

@@ -1,0 +1,349 @@
+// The `cubist` program, from outside.
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <filesystem>
+#include <map>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "files.hpp"
+
+import cubist.reference;
+import cubist.safetensors;
+import cubist.testing;
+
+using namespace cubist;
+using Catch::Matchers::ContainsSubstring;
+using reference::random_integers;
+using reference::values_of;
+using testing::ScratchFolder;
+
+namespace {
+
+const std::string fixture = "tests/toolchain/fixtures/matmul.safetensors";
+
+struct Result {
+  int status = 0;
+  std::string out;
+  std::string error;
+};
+
+/// Runs the `cubist` beside this program. GPUs are hidden from it unless a test asks for them.
+class Shell : public ScratchFolder {
+ public:
+  /// `line` is split at spaces. A word that starts with @ names a file in this folder.
+  [[nodiscard]] Result cubist(const std::string& line, bool with_gpus = false) const {
+    std::vector<std::string> words{"env"};
+    if (!with_gpus) {
+      words.emplace_back("CUDA_VISIBLE_DEVICES=");
+    }
+    words.push_back(std::filesystem::canonical("/proc/self/exe").replace_filename("cubist"));
+    std::istringstream text(line);
+    for (std::string word; text >> word;) {
+      words.push_back(word.starts_with('@') ? file(word.substr(1)) : word);
+    }
+    const int status = spawn(words);
+    return {status, contents_of(logs_.file("1")), contents_of(logs_.file("2"))};
+  }
+
+  /// Returns what the command printed.
+  std::string succeed(const std::string& line, bool with_gpus = false) const {
+    const Result result = cubist(line, with_gpus);
+    CAPTURE(line, result.out, result.error);
+    REQUIRE(result.status == 0);
+    CHECK(result.error.empty());
+    return result.out;
+  }
+
+  [[nodiscard]] Tensor result(const std::string& name) const {
+    return SafetensorsFile(file(name)).read("out");
+  }
+
+ private:
+  [[nodiscard]] int spawn(std::vector<std::string> words) const {
+    std::vector<char*> arguments(words.size() + 1);
+    std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    for (const int stream : {1, 2}) {
+      posix_spawn_file_actions_addopen(&actions, stream, logs_.file(std::to_string(stream)).c_str(),
+                                       O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    }
+    pid_t child = 0;
+    const int error = posix_spawnp(&child, "env", &actions, nullptr, arguments.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    REQUIRE(error == 0);
+    int status = 0;
+    REQUIRE(waitpid(child, &status, 0) == child);
+    REQUIRE(WIFEXITED(status));
+    return WEXITSTATUS(status);
+  }
+
+  ScratchFolder logs_;
+};
+
+const std::string fused = " --alpha 2 --beta -1 --epilogue relu";
+
+}  // namespace
+
+TEST_CASE("run matmul gives NumPy's result on a file from the Python package") {
+  const Shell shell;
+  CHECK_THAT(shell.succeed("run matmul --device sim --output @out --inputs " + fixture + fused),
+             ContainsSubstring("out = relu(2 * a @ b + -1 * c + bias)") &&
+                 ContainsSubstring("verdict: clean"));
+  CHECK(SafetensorsFile(shell.file("out")).names() == std::vector<std::string>{"out"});
+  CHECK(shell.result("out").describe() == "bf16[2, 5, 8]");
+  const std::vector<f64> expected = values_of(SafetensorsFile(fixture).read("expected"));
+  CHECK(values_of(shell.result("out")) == expected);
+  shell.succeed("run matmul --out-dtype f32 --output @out --inputs " + fixture + fused);
+  CHECK(shell.result("out").describe() == "f32[2, 5, 8]");
+  CHECK(values_of(shell.result("out")) == expected);
+}
+
+TEST_CASE("run matmul adds c unless --beta is 0, and may overwrite its input") {
+  const Shell shell;
+  const Tensor a = random_integers(DType::f16, {3, 8}, 1);
+  const Tensor b = random_integers(DType::f16, {8, 16}, 2);
+  const Tensor c = random_integers(DType::f16, {3, 16}, 3);
+  write_safetensors(shell.file("in"), {{"a", a}, {"b", b}, {"c", c}});
+  shell.succeed("run matmul --inputs @in --output @in");
+  CHECK(values_of(shell.result("in")) == values_of(reference::matmul(a, b, {.beta = 1, .c = c})));
+
+  Device::simulator().fill_bytes(c, 0xFF);
+  write_safetensors(shell.file("in"), {{"a", a}, {"b", b}, {"c", c}});
+  shell.succeed("run matmul --inputs @in --output @out --beta 0 --check");
+  CHECK(values_of(shell.result("out")) == values_of(reference::matmul(a, b)));
+}
+
+TEST_CASE("run matmul checks random inputs against f64") {
+  const std::string options =
+      GENERATE("--m 130 --n 72 --k 200 --dtype bf16",
+               "--m 1 --n 8 --k 8 --dtype f16 --b-major n --beta 0.5 --epilogue silu",
+               "--m 9 --n 16 --k 24 --bias --epilogue gelu --out-dtype f32 --exact-mma",
+               "--m 0 --n 8 --k 8", "--m 8 --n 8 --k 0 --bias");
+  CHECK_THAT(Shell().succeed("run matmul " + options), ContainsSubstring("check:   passed"));
+}
+
+TEST_CASE("a wrong result gets status 1 and no file") {
+  // The two products overflow f32, where their exact sum is 0.
+  std::vector<bf16> a(8, bf16(1e30));
+  std::vector<bf16> b(64, bf16(1e30));
+  std::ranges::fill_n(b.begin(), 32, bf16(-1e30));
+  const Shell shell;
+  write_safetensors(shell.file("in"), {{"a", {a.data(), DType::bf16, {1, 8}}},
+                                       {"b", {b.data(), DType::bf16, {8, 8}}}});
+  const Result result = shell.cubist("run matmul --inputs @in --output @out --check");
+  CHECK(result.status == 1);
+  CHECK_THAT(result.out, ContainsSubstring("FAILED") && ContainsSubstring("should be 0"));
+  CHECK(count_files(shell.path()) == 1);
+}
+
+TEST_CASE("a hazard gets status 1, its report and no file") {
+  const Shell shell;
+  const Result result =
+      shell.cubist("run matmul --m 128 --n 128 --k 512 --step-limit 100 --output @out");
+  CHECK(result.status == 1);
+  CHECK_THAT(result.out, ContainsSubstring("verdict: step limit") && ContainsSubstring("remedy:"));
+  CHECK(count_files(shell.path()) == 0);
+}
+
+TEST_CASE("a driver that is too old is refused with both versions, or passed over") {
+  if (!std::filesystem::exists(CUBIST_OLD_DRIVER)) {
+    SKIP("needs the build folder");
+  }
+  const testing::ScopedVariable driver{"CUBIST_CUDA_DRIVER", CUBIST_OLD_DRIVER};
+  const Shell shell;
+  const std::string run = "run matmul --m 8 --n 8 --k 8 --output @out";
+  const Result result = shell.cubist(run + " --device cuda");
+  CHECK(result.status == 2);
+  CHECK_THAT(result.error, ContainsSubstring("CUDA 12.4") && ContainsSubstring("needs CUDA 13.0"));
+  CHECK(count_files(shell.path()) == 0);
+  CHECK_THAT(shell.succeed(run), ContainsSubstring("simulator (the driver supports CUDA 12.4"));
+}
+
+TEST_CASE("the seed decides the random inputs") {
+  const Shell shell;
+  const auto output = [&](const std::string& seed) {
+    shell.succeed("run matmul --m 8 --n 8 --k 8 --output @out --seed " + seed);
+    return contents_of(shell.file("out"));
+  };
+  CHECK(output("1") == output("1"));
+  CHECK(output("1") != output("2"));
+}
+
+TEST_CASE("the simulator's options reach it") {
+  const Shell shell;
+  const std::string out =
+      shell.succeed("run matmul --m 1024 --n 512 --k 64 --sync-only --clusters 1 --counts");
+  CHECK_THAT(out, ContainsSubstring("1 of") && ContainsSubstring("conflicts"));
+  CHECK_THAT(out, !ContainsSubstring("check:"));
+}
+
+TEST_CASE("emit matmul prints the kernel in each form") {
+  const Shell shell;
+  const std::string emit = "emit matmul --m 4096 --n 4096 --k 4096";
+  const std::string cuda = shell.succeed(emit);
+  CHECK_THAT(cuda, ContainsSubstring("__global__") && ContainsSubstring("wgmma.mma_async"));
+  CHECK(cuda == shell.succeed(emit + " --as cuda --arch sm_90a"));
+  CHECK((cuda != shell.succeed(emit + " --wait-timeout 100")));
+  CHECK_THAT(shell.succeed(emit + " --as ir"),
+             ContainsSubstring("tma_load") && !ContainsSubstring("__global__"));
+  CHECK_THAT(shell.succeed("emit matmul --as ptx --inputs " + fixture),
+             ContainsSubstring(".target sm_90a") && ContainsSubstring("wgmma.mma_async"));
+}
+
+TEST_CASE("bad input gets one message and status 2, and no file is touched") {
+  const Shell shell;
+  const Tensor square = random_integers(DType::bf16, {8, 8}, 1);
+  const Tensor tall = random_integers(DType::bf16, {16, 8}, 1);
+  const Tensor doubles = random_integers(DType::f64, {8, 8}, 1);
+  const std::map<std::string, std::map<std::string, TensorView>> files{
+      {"good", {{"a", square}, {"b", square}}},
+      {"no-b", {{"a", square}}},
+      {"extents", {{"a", square}, {"b", tall}}},
+      {"vector", {{"a", square}, {"b", square.select(0, 0)}}},
+      {"f64", {{"a", doubles}, {"b", doubles}}},
+      {"mixed", {{"a", square}, {"b", doubles}}},
+      {"bad-c", {{"a", square}, {"b", square}, {"c", tall}}},
+      {"bad-bias", {{"a", square}, {"b", square}, {"bias", tall.select(1, 0)}}}};
+  for (const auto& [name, tensors] : files) {
+    write_safetensors(shell.file(name), tensors);
+  }
+  write_file(shell.file("cut"), contents_of(shell.file("good")).substr(0, 200));
+  const std::string old = write_file(shell.file("out"), "old");
+  const auto count = count_files(shell.path());
+
+  const std::string run = "run matmul --output @out ";
+  const std::string good = run + "--inputs @good ";
+  const std::map<std::string, std::string> causes{
+      {"", "expected a command (run, emit"},
+      {"walk matmul", "not 'walk'"},
+      {"run", "expected an operation (matmul"},
+      {"emit matmull --m 8", "not 'matmull'"},
+      {run + "--inputs @absent", "No such file"},
+      {run + "--inputs @cut", "truncated"},
+      {run + "--inputs @no-b", "no tensor \"b\""},
+      {run + "--inputs @extents", "bf16[16, 8]"},
+      {run + "--inputs @vector", "bf16[8]"},
+      {run + "--inputs @f64", "f64"},
+      {run + "--inputs @mixed", "f64"},
+      {run + "--inputs @bad-c", "[16, 8]"},
+      {run + "--inputs @bad-bias", "[16]"},
+      {good + "--out-dtype bool", "bool"},
+      {good + "--device cuda", "CUDA"},
+      {good + "--device tpu", "--device: expected one of sim, cuda, not 'tpu'"},
+      {good + "--device cuda --counts", "--counts is for the simulator"},
+      {good + "--sync-only", "leave no result"},
+      {good + "--beta 1", "the file has none"},
+      {good + "--alpha nan", "--alpha: expected a finite number"},
+      {good + "--alpha 1e99", "--alpha: expected a finite number"},
+      {good + "--m 8", "excludes"},
+      {good + "--fast", "--fast"},
+      {good + "--seed", "--seed"},
+      {"run matmul --inputs @good", "needs --output"},
+      {"run matmul --inputs @good --output @absent/out", "there is no folder"},
+      {"run matmul --inputs @good --output @", "it is a folder"},
+      {"run matmul --inputs @good --clusters 0,", "--clusters: expected a whole number"},
+      {run + "--m 8 --n 8", "all of --m, --n and --k"},
+      {run + "--m -8 --n 8 --k 8", "--m: expected a whole number from 0 to 2147483647"},
+      {run + "--m 8 --n 8 --k 8.5", "--k: expected a whole number"},
+      {run + "--m 8 --n 8 --k 8 --dtype bfloat", "--dtype: expected a dtype"},
+      {run + "--m 8192 --n 8192 --k 8192", "limit is 2^37 multiply-adds"},
+      {"run matmul --m 65536 --n 65536 --k 65536 --clusters 0", "8 GiB"},
+      {"emit matmul --inputs @good --arch sm_75", "sm_75"},
+      {"emit matmul --inputs @good --as sass", "ir, cuda, ptx"},
+  };
+  for (const auto& [line, cause] : causes) {
+    const Result result = shell.cubist(line);
+    CAPTURE(line, result.error);
+    CHECK(result.status == 2);
+    CHECK(result.error.starts_with("cubist: "));
+    CHECK(std::ranges::count(result.error, '\n') == 1);
+    CHECK_THAT(result.error, ContainsSubstring(cause));
+    CHECK(contents_of(old) == "old");
+    CHECK(count_files(shell.path()) == count);
+  }
+}
+
+TEST_CASE("help lists the options of a command and its operation") {
+  const Shell shell;
+  CHECK_THAT(shell.succeed("--help"), ContainsSubstring("emit"));
+  CHECK_THAT(shell.succeed("run matmul --help"),
+             ContainsSubstring("--epilogue") && ContainsSubstring("--device"));
+}
+
+TEST_CASE("run matmul works on a GPU", "[gpu]") {
+  if (!testing::gpu_or_skip().target().has(Feature::wgmma)) {
+    SKIP("needs a Hopper GPU");
+  }
+  const Shell shell;
+  const std::string run = "run matmul --device cuda ";
+  shell.succeed(run + "--output @out --inputs " + fixture + fused, true);
+  CHECK(values_of(shell.result("out")) == values_of(SafetensorsFile(fixture).read("expected")));
+  for (const std::string options :
+       {"--m 4096 --n 4096 --k 4096", "--m 8 --n 64 --k 65536 --out-dtype f32",
+        "--m 1000 --n 520 --k 328 --dtype f16 --b-major n --beta 2 --wait-timeout 2000",
+        "--m 512 --n 512 --k 8 --bias --epilogue gelu",
+        "--m 512 --n 512 --k 8 --epilogue silu --out-dtype f32", "--m 0 --n 8 --k 8"}) {
+    CHECK_THAT(shell.succeed(run + options, true), ContainsSubstring("check:   passed"));
+  }
+}
+
+TEST_CASE("run works over the last axis of a file's x, with its weight and bias") {
+  const Shell shell;
+  const Device host = Device::simulator();
+  const Tensor x = host.upload(std::vector<f32>{3, 3, -1, 7}, {1, 2, 2});
+  const Tensor weight = host.upload(std::vector<f32>{5, 10});
+  const Tensor bias = host.upload(std::vector<f32>{1, 2});
+  write_safetensors(shell.file("in"), {{"x", x}, {"weight", weight}, {"bias", bias}});
+  const auto result = [&](const std::string& operation) {
+    shell.succeed("run " + operation + " --inputs @in --output @out --check --out-dtype f16");
+    return values_of(shell.result("out"));
+  };
+  CHECK(result("sum") == std::vector<f64>{6, 6});
+  CHECK(shell.result("out").describe() == "f16[1, 2]");
+  CHECK(result("softmax").front() == 0.5);
+  CHECK(result("layer_norm --eps 9") == std::vector<f64>{1, 2, -3, 10});
+  CHECK(result("rms_norm --eps 0") == std::vector<f64>{6, 12, 0, 16});
+
+  write_safetensors(shell.file("in"), {{"x", x}, {"weight", x}});
+  const Result refused = shell.cubist("run rms_norm --inputs @in --output @out");
+  CHECK(refused.status == 2);
+  CHECK_THAT(refused.error, ContainsSubstring("x is f32[1, 2, 2] and weight is f32[1, 2, 2]"));
+}
+
+TEST_CASE("run conv2d convolves a file's x with its weight") {
+  const Shell shell;
+  const Device host = Device::simulator();
+  const Tensor x = host.upload(std::vector<f32>{1, 2, 3, 4, 5, 6}, {1, 2, 3, 1});
+  const Tensor weight = host.upload(std::vector<f32>{1, 10}, {1, 1, 2, 1});
+  const Tensor bias = host.upload(std::vector<f32>{100});
+  write_safetensors(shell.file("in"), {{"x", x}, {"weight", weight}, {"bias", bias}});
+  shell.succeed("run conv2d --inputs @in --output @out --padding 0,1 --stride 1,2 --dilation 2");
+  CHECK(shell.result("out").describe() == "f32[1, 2, 2, 1]");
+  CHECK(values_of(shell.result("out")) == std::vector<f64>{120, 102, 150, 105});
+
+  const Result refused = shell.cubist("run conv2d --inputs @in --output @out --groups 2");
+  CHECK(refused.status == 2);
+  CHECK_THAT(refused.error,
+             ContainsSubstring("x is f32[1, 2, 3, 1] and weight is f32[1, 1, 2, 1]"));
+}
+
+TEST_CASE("run checks convolutions and row operations on random inputs, and emit prints them") {
+  const std::string operation =
+      GENERATE("conv2d --hw 9,12 --c 64 --k 32 --padding 1 --stride 2,1 --bias",
+               "conv2d --hw 9 --c 32 --k 10 --groups 2 --dtype f32 --tf32",
+               "layer_norm --rows 3 --cols 1001 --weight --bias", "softmax --rows 0 --cols 5",
+               "sum --rows 4 --cols 0");
+  const Shell shell;
+  CHECK_THAT(shell.succeed("run " + operation), ContainsSubstring("check:   passed"));
+  CHECK_THAT(shell.succeed("emit " + operation + " --arch sm_80"), ContainsSubstring("_kernel("));
+}

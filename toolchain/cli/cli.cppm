@@ -1,0 +1,33 @@
+// The `cubist` command. main.cpp offers every command for every operation.
+module;
+#include <memory>
+#include <string>
+
+export module cubist.cli;
+
+export import cubist.base;
+export import :inputs;
+export import :operation;
+export import :option;
+export import :simulation;
+
+export namespace cubist::cli {
+
+enum class ExitStatus : u8 { done = 0, wrong = 1, bad_input = 2 };
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::string summary() const = 0;
+  virtual Options options() = 0;
+
+  [[nodiscard]] virtual ExitStatus execute(const Operation& operation,
+                                           const Source& source) const = 0;
+};
+
+std::unique_ptr<Command> run_command();
+std::unique_ptr<Command> emit_command();
+
+}  // namespace cubist::cli

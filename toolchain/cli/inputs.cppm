@@ -1,0 +1,44 @@
+module;
+#include <map>
+#include <optional>
+#include <string>
+
+export module cubist.cli:inputs;
+
+import cubist.safetensors;
+import :operation;
+import :option;
+
+export namespace cubist::cli {
+
+/// Where an operation's tensors come from.
+struct Source {
+  std::optional<std::string> path;
+  std::optional<DType> dtype;  ///< of generated inputs
+  std::optional<DType> out_dtype;
+};
+
+/// Tensors that own their memory.
+using Storage = std::map<std::string, Tensor>;
+
+Tensors views_of(const Storage& storage);
+
+/// A tensor with the layout of `view`, over `elements`, which has one axis.
+Tensor arranged_as(const TensorView& view, Tensor elements);
+
+/// An operation's tensors, from a file or generated.
+class Inputs {
+ public:
+  Inputs(const Operation& operation, const Source& source);
+
+  [[nodiscard]] const Tensors& layouts() const { return layouts_; }
+
+  /// In host memory. "out" is filled with NaN, so that an element left unwritten shows.
+  [[nodiscard]] Storage load(u64 seed) const;
+
+ private:
+  std::optional<SafetensorsFile> file_;
+  Tensors layouts_;
+};
+
+}  // namespace cubist::cli

@@ -1,0 +1,45 @@
+module;
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+export module cubist.cli:option;
+
+import cubist.base;
+
+export namespace cubist::cli {
+
+/// A command-line option, bound to the variable that it sets.
+struct Option {
+  std::string name;
+  std::string value;  ///< what help shows after the name; empty for a flag
+  std::string help;
+  std::function<void(const std::string&)> set;  ///< throws an `InputError`
+};
+
+using Options = std::vector<Option>;
+
+i64 parse_integer(const std::string& text, i64 least, i64 most);
+
+Option flag(std::string name, std::string help, bool& variable);
+Option path(std::string name, std::string help, std::optional<std::string>& variable);
+Option element_type(std::string name, std::string help, std::optional<DType>& variable);
+Option architecture(std::string help, std::optional<Target>& variable);
+Option wait_timeout(int& milliseconds);
+
+/// A number that f32 holds as a finite value.
+Option real(std::string name, std::string help, std::optional<f32>& variable);
+
+Option choice(std::string name, std::string help, std::vector<std::string> choices,
+              std::string& variable);
+
+template <class Variable>
+Option integer(std::string name, std::string help, i64 least, i64 most, Variable& variable) {
+  return {std::move(name), "N", std::move(help), [=, &variable](const std::string& text) {
+            variable = static_cast<Variable>(parse_integer(text, least, most));
+          }};
+}
+
+}  // namespace cubist::cli
