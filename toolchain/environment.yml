@@ -6,6 +6,7 @@ dependencies:
   # Host compiler, its standard library, and the device compiler of the build-time path.
   - clangxx=22.1.0
   - clang-tools=22.1.0
+  - clangdev=22.1.0  # headers, for toolchain/tidy_plugin
   - compiler-rt=22.1.0
   - lld=22.1.0
   - llvm-tools=22.1.0

@@ -15,6 +15,9 @@ struct EmitOptions {
   /// If positive, a wait that lasts this long traps and names its source line, as does a failed
   /// check. For debugging: the kernel is slower.
   int wait_timeout_ms = 0;
+
+  /// `#line` directives tie each statement to the line of C++ that recorded it.
+  bool line_directives = false;
 };
 
 struct DeviceSource {

@@ -19,9 +19,6 @@ import :tensor;
 
 namespace cubist::detail {
 
-/// Prints to stderr, unless this process has already printed the same words.
-void warn_once(const std::string& warning);
-
 /// Throws an `InputError` unless the caller's workspace can serve for `needed` bytes.
 void check_workspace(const TensorView& workspace, i64 needed);
 
@@ -83,6 +80,7 @@ class Backend {
   [[nodiscard]] virtual OwnedStream create_stream() const = 0;
   [[nodiscard]] virtual std::function<void(Stream)> capture(
       Stream stream, const std::function<void()>& work) const = 0;
+  [[nodiscard]] virtual bool is_capturing(Stream stream) const = 0;
   [[nodiscard]] virtual std::vector<f64> time_each(
       Stream stream, std::span<const std::function<void()>> works) const = 0;
 

@@ -18,6 +18,10 @@ struct CompileOptions {
   /// If positive, a wait on the GPU that lasts this long traps and names its source line.
   int wait_timeout_ms = 0;
 
+  /// Lets Nsight Compute and compute-sanitizer name lines of the kernel's C++. Setting
+  /// `CUBIST_LINE_INFO=1` does so for every kernel.
+  bool line_info = false;
+
   /// Whether `compile_to_cubin` also returns the PTX.
   bool ptx = false;
 
@@ -40,5 +44,12 @@ CompiledProgram compile_to_cubin(const Program& program, const CompileOptions& o
 /// Where Cubist keeps files between runs: `$CUBIST_CACHE_DIR`, else `$XDG_CACHE_HOME/cubist`, else
 /// `$HOME/.cache/cubist`. Empty if none is set.
 std::string cache_folder();
+
+namespace detail {
+
+/// Prints to stderr, unless this process has already printed the same words.
+void warn_once(const std::string& warning);
+
+}  // namespace detail
 
 }  // namespace cubist

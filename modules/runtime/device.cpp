@@ -299,6 +299,10 @@ std::function<void(Stream)> Device::capture(Stream stream,
   return backend_->capture(stream, work);
 }
 
+bool Device::is_capturing(Stream stream) const {
+  return backend_->is_capturing(stream);
+}
+
 f64 Device::time(Stream stream, const std::function<void()>& work) const {
   return time_each(stream, {&work, 1}).front();
 }

@@ -138,6 +138,9 @@ class Device {
   [[nodiscard]] std::function<void(Stream)> capture(Stream stream,
                                                     const std::function<void()>& work) const;
 
+  /// Whether work queued on `stream` is being recorded into a CUDA graph, by Cubist or by anyone.
+  [[nodiscard]] bool is_capturing(Stream stream) const;
+
   /// The microseconds that the device takes for what `work` queues on `stream`. It waits for that.
   [[nodiscard]] f64 time(Stream stream, const std::function<void()>& work) const;
 

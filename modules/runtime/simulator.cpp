@@ -132,6 +132,8 @@ class Simulator final : public Backend {
     throw DeviceError("the simulator cannot capture a CUDA graph; call the work directly");
   }
 
+  [[nodiscard]] bool is_capturing(Stream /*stream*/) const override { return false; }
+
   [[nodiscard]] std::vector<f64> time_each(
       Stream /*stream*/, std::span<const std::function<void()>> works) const override {
     std::vector<f64> times;

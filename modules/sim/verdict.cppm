@@ -16,6 +16,7 @@ struct SimulatorOptions {
   u64 seed = 0;        ///< picks the schedule; the same seed replays it
   bool checks = true;  ///< without them, only faults and deadlocks are reported
   bool counts = true;  ///< fills `Verdict::lines`
+  bool trace = false;  ///< fills `Verdict::events`
 
   /// Round tensor-core sums as Hopper does, bit for bit. Slower.
   bool exact_mma = false;
@@ -108,6 +109,17 @@ struct LineCounts {
   i64 multiply_adds = 0;  ///< on tensor cores
 };
 
+/// A wait, an arrival, a copy or a tensor-core operation, and when it happened. Steps order the
+/// events of one run, and are not times.
+struct Event {
+  std::string kernel;
+  Site site;
+  std::string object;         ///< the barrier or buffer concerned, if any
+  bool asynchronous = false;  ///< it went on beside the warp that issued it
+  u64 first_step = 0;
+  u64 last_step = 0;
+};
+
 /// What a verdict speaks for.
 struct Coverage {
   i64 clusters = 0;  ///< in all kernels that started
@@ -127,6 +139,7 @@ struct Verdict {
   std::string printed;           ///< what the kernels printed
   Coverage coverage;
   std::vector<LineCounts> lines;  ///< lines that moved bytes or used tensor cores
+  std::vector<Event> events;      ///< if a trace was asked for
 };
 
 /// The verdict as a person reads it.

@@ -324,6 +324,11 @@ CUresult cuStreamEndCapture(CUstream /*stream*/, CUgraph* graph) {
   capturing = false;
   return serve(Needs::context, creating(graph));
 }
+CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
+  return serve(Needs::context, [&] {
+    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  });
+}
 CUresult cuGraphDestroy(CUgraph /*graph*/) {
   return serve(Needs::context, destroying);
 }

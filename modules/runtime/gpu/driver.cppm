@@ -107,6 +107,7 @@ class Driver {
       library, "cuThreadExchangeStreamCaptureMode"};
   Entry<decltype(cuStreamBeginCapture_v2)> capture_begin{library, "cuStreamBeginCapture_v2"};
   Entry<decltype(cuStreamEndCapture)> capture_end{library, "cuStreamEndCapture"};
+  Entry<decltype(cuStreamIsCapturing)> capture_status{library, "cuStreamIsCapturing"};
   Entry<decltype(cuGraphDestroy)> graph_destroy{library, "cuGraphDestroy"};
   Entry<decltype(cuGraphInstantiateWithFlags)> graph_instantiate{library,
                                                                  "cuGraphInstantiateWithFlags"};

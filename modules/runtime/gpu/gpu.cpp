@@ -167,6 +167,20 @@ class GpuBackend final : public Backend {
     };
   }
 
+  [[nodiscard]] bool is_capturing(Stream stream) const override {
+    const CurrentContext context(gpu_);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = driver_.capture_status.function(stream, &status);
+    // The default stream answers so while a stream that it would wait for is being captured.
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+      return true;
+    }
+    if (result != CUDA_SUCCESS) {
+      driver_.fail(result, driver_.capture_status.name);
+    }
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
   [[nodiscard]] std::vector<f64> time_each(
       Stream stream, std::span<const std::function<void()>> works) const override {
     const CurrentContext context(gpu_);
