@@ -29,14 +29,14 @@ const char* objection_to(const Target& target, const Conv2dProblem& problem,
       config.step_bytes != 128) {
     return "patches come in steps of 128 bytes, and are not multicast";
   }
-  return config.validate(target, conv::stage_type(problem));
+  return config.validate(target, conv::stage_type(problem), conv::halves_of(problem.activation));
 }
 
 const char* objection_to(const Target& target, const Conv2dProblem& problem, const Stage& config) {
   if (config.lhs_major != Major::k || config.rhs_major != Major::k) {
     return "both operands are gathered along K";
   }
-  return config.validate(target, conv::stage_type(problem));
+  return config.validate(target, conv::stage_type(problem), conv::halves_of(problem.activation));
 }
 
 const char* objection_to(const Target& /*target*/, const Conv2dProblem& problem,

@@ -11,11 +11,12 @@ export module cubist.kernels.conv;
 export import cubist.kernels.common;
 export import cubist.kernels.components;
 export import :sources;
+import cubist.dispatch.key;
 
 export namespace cubist {
 
-/// `out = activation(alpha * scales * convolution + beta * c + bias) + residual`, computed in f32
-/// and rounded once. Each pair is the height, then the width.
+/// `out = activation(alpha * scales * pixel_scales * convolution + beta * c + bias) + residual`,
+/// computed in f32 and rounded once. Each pair is the height, then the width.
 struct Conv2dOptions {
   std::array<int, 2> stride{1, 1};
   std::array<int, 2> padding{0, 0};
@@ -25,7 +26,7 @@ struct Conv2dOptions {
   f32 alpha = 1;
   f32 beta = 0;
 
-  /// Of `out`'s type and extents. It may be `out`, and is not read if `beta` is 0.
+  /// [N, P, Q, K], of `out`'s type. It may be `out`, and is not read if `beta` is 0.
   std::optional<TensorView> c;
 
   /// [K], of `out`'s type.
@@ -34,7 +35,11 @@ struct Conv2dOptions {
   /// The same: a factor for each filter, such as a folded batch norm's.
   std::optional<TensorView> scales;
 
-  /// Any but SwiGLU.
+  /// [N, P, Q], of `out`'s type: a factor for each output pixel, such as a mask.
+  std::optional<TensorView> pixel_scales;
+
+  /// With SwiGLU, the first half of the filters gates the second, and `out` has K / 2 channels. It
+  /// takes one group, and no residual.
   Activation activation = Activation::linear;
 
   /// Like `c`. It may be `out` if there is no `c`.
@@ -82,6 +87,7 @@ struct Conv2dProblem {
   std::optional<TensorForm> c;
   std::optional<TensorForm> bias;
   std::optional<TensorForm> scales;
+  std::optional<TensorForm> pixel_scales;
   std::optional<TensorForm> residual;
 
   bool has_alpha = false;  ///< other than 1
@@ -112,17 +118,28 @@ using Conv2dConfig = std::variant<PipelineConfig, Stage, HaloConfig, DirectConfi
 
 std::string describe_conv2d(const Conv2dConfig& config);
 
-/// The configs that `conv2d` chooses among, its choice first. There is always one.
+/// The configs that `conv2d` chooses among, the most promising first. There is always one.
 std::vector<Conv2dConfig> conv2d_candidates(const Target& target, const Conv2dProblem& problem);
 
-/// The kernels that `conv2d` runs, or those of a config of your own.
+/// The config that `conv2d` runs: a winner from the device's dispatch table if one applies, else
+/// the first candidate. It compiles and times nothing.
+Conv2dConfig conv2d_pick(const Device& device, const Conv2dProblem& problem);
+
+/// The kernels of the first candidate, or of a config of your own.
 Program conv2d_program(const Target& target, const Conv2dProblem& problem,
                        const std::optional<Conv2dConfig>& config = {});
 
-/// x, weight and out, then those of alpha, beta, scales, c, bias and residual that the problem has.
+/// x, weight and out, then those that the problem has of alpha, beta, scales, pixel_scales, c, bias
+/// and residual.
 std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorView& weight,
                                              const TensorView& out,
                                              const Conv2dOptions& options = {});
+
+namespace detail {
+
+TableKey conv2d_key(const Device& device, const Conv2dProblem& problem);
+
+}  // namespace detail
 
 }  // namespace cubist
 
@@ -143,6 +160,11 @@ struct HaloShape {
 
   static HaloShape of(const ConvWindow& window, int channels, int rows);
 };
+
+/// How many filters make one channel of the output.
+constexpr int halves_of(Activation activation) {
+  return activation == Activation::swiglu ? 2 : 1;
+}
 
 /// The type in shared memory.
 DType stage_type(const Conv2dProblem& problem);

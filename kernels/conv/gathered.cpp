@@ -59,10 +59,15 @@ ProductTile<f32> multiply(Scope& s, const Conv2dProblem& problem, const Stage& s
   const int channels = padded_channels(problem);
   const int rows = stage_extent(stage, InputIdent::lhs);
   const int columns = stage_extent(stage, InputIdent::rhs);
-  const int step_bytes = (rows + columns) * stage.tile.k * static_cast<int>(sizeof(T));
+  const int halves = halves_of(problem.activation);
+  const int output_columns = problem.filters() / halves;
+  const int step_bytes = (rows + halves * columns) * stage.tile.k * static_cast<int>(sizeof(T));
   const int depth = 6 * step_bytes < s.target().shared_bytes ? 3 : 2;  // for two blocks on an SM
   const Buffers<T> patches{s, "patches", depth, rows, stage.tile.k};
-  const Buffers<T> filters{s, "filters", depth, columns, stage.tile.k};
+  std::deque<Buffers<T>> filters;
+  for (int half = 0; half < halves; ++half) {
+    filters.emplace_back(s, "filters", depth, columns, stage.tile.k);
+  }
   const i64 steps = ceil_div(i64{window.taps()} * channels, stage.tile.k);
 
   const auto fill = [&](const Value<i32>& step) {
@@ -77,16 +82,23 @@ ProductTile<f32> multiply(Scope& s, const Conv2dProblem& problem, const Stage& s
             origin.column + tap % window.across.taps * window.across.dilation,
             tile.batch * channels + k % channels};
       });
-      filters.fill(step, weight, [&](const Value<i32>& row, const Value<i32>& k) {
-        const Value<i32> tap = k / channels;
-        return Coordinates<4>{tile.batch * problem.filters() + tile.column + row,
-                              tap / window.across.taps, tap % window.across.taps, k % channels};
-      });
+      for (int half = 0; half < halves; ++half) {
+        const Value<i32> first =
+            tile.batch * problem.filters() + tile.column + half * output_columns;
+        filters[half].fill(step, weight, [&](const Value<i32>& row, const Value<i32>& k) {
+          const Value<i32> tap = k / channels;
+          return Coordinates<4>{first + row, tap / window.across.taps, tap % window.across.taps,
+                                k % channels};
+        });
+      }
     });
     copy_async_commit();
   };
 
-  auto sum = accumulator<f32>(stage.tile.m, stage.tile.n);
+  std::deque<Accumulator<f32>> sums;
+  for (int half = 0; half < halves; ++half) {
+    sums.push_back(accumulator<f32>(stage.tile.m, stage.tile.n));
+  }
   for (int step = 0; step < depth - 1; ++step) {
     fill(step);
   }
@@ -94,10 +106,17 @@ ProductTile<f32> multiply(Scope& s, const Conv2dProblem& problem, const Stage& s
     copy_async_wait(depth - 2);
     s.sync_block();
     fill(step + (depth - 1));
-    Level::multiply(stage, sum, patches.reader(step), filters.reader(step));
+    for (int half = 0; half < halves; ++half) {
+      Level::multiply(stage, sums[half], patches.reader(step), filters[half].reader(step));
+    }
   }
   const GridPosition own = Level::corner(stage);
-  return {.corner = moved(tile, own.row, own.column), .halves = {sum.read()}};
+  ProductTile<f32> product{.corner = moved(tile, own.row, own.column),
+                           .output_columns = output_columns};
+  for (const Accumulator<f32>& sum : sums) {
+    product.halves.push_back(sum.read());
+  }
+  return product;
 }
 
 template <MatmulPrecision MP>

@@ -97,16 +97,33 @@ void check_addend(const char* name, const std::optional<TensorView>& addend, con
   }
 }
 
-void check_epilogue(const TensorView& out, const Conv2dOptions& options) {
-  if (options.activation == Activation::swiglu) {
-    throw InputError("conv2d has no gated activation");
+void check_gate(const TensorView& x, const TensorView& weight, const Conv2dOptions& options) {
+  if (options.groups != 1 || weight.extent(3) == 0 || weight.extent(0) % 2 != 0) {
+    throw InputError(concat(
+        "SwiGLU needs one group, some channels and an even number of filters, but groups is ",
+        options.groups, ", ", both(x, weight)));
   }
+  if (options.residual) {
+    throw InputError("conv2d adds no residual after SwiGLU");
+  }
+}
+
+/// The extents of `out` before a gate halves its channels.
+Extents ungated(const TensorView& out, Activation activation) {
+  Extents extents = out.extents();
+  extents[3] *= conv::halves_of(activation);
+  return extents;
+}
+
+void check_epilogue(const TensorView& out, const Conv2dOptions& options) {
+  const Extents sums = ungated(out, options.activation);
   if (options.beta != 0 && !options.c) {
     throw InputError("beta scales c, and there is none");
   }
-  check_addend("c", options.c, out, out.extents());
-  check_addend("bias", options.bias, out, {out.extent(3)});
-  check_addend("scales", options.scales, out, {out.extent(3)});
+  check_addend("c", options.c, out, sums);
+  check_addend("bias", options.bias, out, {sums[3]});
+  check_addend("scales", options.scales, out, {sums[3]});
+  check_addend("pixel_scales", options.pixel_scales, out, {sums[0], sums[1], sums[2]});
   check_addend("residual", options.residual, out, out.extents());
 }
 
@@ -150,6 +167,7 @@ struct Outputs {
   std::optional<TensorView> c;
   std::optional<TensorView> bias;
   std::optional<TensorView> scales;
+  std::optional<TensorView> pixel_scales;
   std::optional<TensorView> residual;
 
   Outputs(const TensorView& result, const Conv2dOptions& options, ConvMethod method)
@@ -157,15 +175,19 @@ struct Outputs {
     if (options.beta != 0) {
       c = as_taken("c", *options.c, method, options.groups);
     }
+    const Extents sums = ungated(result, options.activation);
     const auto for_each_filter = [&](const char* name, const TensorView& numbers) {
-      return as_taken(name, numbers.broadcast_to({1, 1, 1, result.extent(3)}), method,
-                      options.groups);
+      return as_taken(name, numbers.broadcast_to({1, 1, 1, sums[3]}), method, options.groups);
     };
     if (options.bias) {
       bias = for_each_filter("bias", *options.bias);
     }
     if (options.scales) {
       scales = for_each_filter("scales", *options.scales);
+    }
+    if (options.pixel_scales) {
+      const TensorView column = options.pixel_scales->reshaped({sums[0], sums[1], sums[2], 1});
+      pixel_scales = as_taken("pixel_scales", column.broadcast_to(sums), method, options.groups);
     }
     if (options.residual) {
       residual = as_taken("residual", *options.residual, method, options.groups);
@@ -187,7 +209,11 @@ conv::HaloShape conv::HaloShape::of(const ConvWindow& window, int channels, int 
 Extents conv2d_extents(const TensorView& x, const TensorView& weight,
                        const Conv2dOptions& options) {
   const ConvWindow window = window_of(x, weight, options);
-  return {x.extent(0), window.down.outputs(), window.across.outputs(), weight.extent(0)};
+  if (options.activation == Activation::swiglu) {
+    check_gate(x, weight, options);
+  }
+  return {x.extent(0), window.down.outputs(), window.across.outputs(),
+          weight.extent(0) / conv::halves_of(options.activation)};
 }
 
 Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
@@ -201,7 +227,9 @@ Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
   check_sizes(x, weight, out);
   check_epilogue(out, options);
   const ConvWindow window = window_of(x, weight, options);
-  const ConvMethod method = method_for(weight, window, options.groups);
+  const ConvMethod method = options.activation == Activation::swiglu
+                                ? ConvMethod::product
+                                : method_for(weight, window, options.groups);
   const Outputs outputs{out, options, method};
   return {.method = method,
           .window = window,
@@ -212,6 +240,7 @@ Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
           .c = form_of(outputs.c),
           .bias = form_of(outputs.bias),
           .scales = form_of(outputs.scales),
+          .pixel_scales = form_of(outputs.pixel_scales),
           .residual = form_of(outputs.residual),
           .has_alpha = options.alpha != 1,
           .tf32 = options.tf32 && x.dtype() == DType::f32,
@@ -229,7 +258,7 @@ std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorVi
     arguments.emplace_back(options.beta);
   }
   for (const std::optional<TensorView>& tensor :
-       {outputs.scales, outputs.c, outputs.bias, outputs.residual}) {
+       {outputs.scales, outputs.pixel_scales, outputs.c, outputs.bias, outputs.residual}) {
     if (tensor) {
       arguments.emplace_back(*tensor);
     }

@@ -17,19 +17,21 @@ struct Finishing {
   std::optional<Value<f32>> alpha;
   std::optional<Value<f32>> beta;
   std::optional<InMatrices<T>> scales;
+  std::optional<InMatrices<T>> pixel_scales;
   std::optional<InMatrices<T>> c;
   std::optional<InMatrices<T>> bias;
   std::optional<InMatrices<T>> residual;
   Activation activation;
 
   static constexpr auto fields =
-      field_list(&Finishing::alpha, &Finishing::beta, &Finishing::scales, &Finishing::c,
-                 &Finishing::bias, &Finishing::residual, &Finishing::activation);
+      field_list(&Finishing::alpha, &Finishing::beta, &Finishing::scales, &Finishing::pixel_scales,
+                 &Finishing::c, &Finishing::bias, &Finishing::residual, &Finishing::activation);
 
   /// Its inputs are those of `tensors()`.
   [[nodiscard]] Epilogue<> epilogue() const {
     Epilogue<> all = alpha ? epilogues::scale(*alpha) : Epilogue<>{};
     all = scales ? all.then(Epilogue<>{std::multiplies{}, *scales}) : all;
+    all = pixel_scales ? all.then(Epilogue<>{std::multiplies{}, *pixel_scales}) : all;
     all = c ? all.then(epilogues::add_scaled(*beta, *c)) : all;
     all = bias ? all.then(epilogues::residual(*bias)) : all;
     all = all.then(epilogues::activation(activation));
@@ -38,7 +40,7 @@ struct Finishing {
 
   [[nodiscard]] std::vector<InMatrices<T>> tensors() const {
     std::vector<InMatrices<T>> present;
-    for (const auto& tensor : {scales, c, bias, residual}) {
+    for (const auto& tensor : {scales, pixel_scales, c, bias, residual}) {
       if (tensor) {
         present.push_back(*tensor);
       }
@@ -63,8 +65,8 @@ Program expand_conv2d(const Target& target, const Conv2dProblem& problem, const 
   return expand(ExpandOptions{.target = target, .name = "conv2d"}, kernel, problem.x.spec("x"),
                 problem.weight.spec("weight"), out, factor(problem.has_alpha, "alpha"),
                 factor(problem.c.has_value(), "beta"), spec(problem.scales, "scales"),
-                spec(problem.c, "c"), spec(problem.bias, "bias"),
-                spec(problem.residual, "residual"), problem.activation);
+                spec(problem.pixel_scales, "pixel_scales"), spec(problem.c, "c"),
+                spec(problem.bias, "bias"), spec(problem.residual, "residual"), problem.activation);
 }
 
 /// `make(MP{})`, for a problem of f16 or bf16.

@@ -16,14 +16,6 @@ using namespace cubist;
 
 namespace {
 
-void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
-  for (const std::string& instruction : instructions) {
-    INFO(instruction);
-    CHECK(sass.find(instruction) != std::string::npos);
-  }
-  CHECK(sass.find(" STL") == std::string::npos);
-}
-
 /// No spill, no serialised wgmma, each of `instructions`, and no workspace.
 void check_code(const Target& target, const Extents& image, const Extents& filter,
                 const Conv2dOptions& options, const std::vector<std::string>& instructions) {
@@ -38,12 +30,12 @@ void check_code(const Target& target, const Extents& image, const Extents& filte
 
   const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
   CHECK_THAT(cuda::explain_warnings(built.log), Catch::Matchers::IsEmpty());
-  check_sass(cuda::disassemble(built.cubin), instructions);
+  testing::check_sass(cuda::disassemble(built.cubin), instructions);
 
   INFO("NVRTC");
   const CompiledProgram compiled = compile_to_cubin(program);
   CHECK_THAT(compiled.warnings, Catch::Matchers::IsEmpty());
-  check_sass(testing::disassemble(compiled.cubin), instructions);
+  testing::check_sass(testing::disassemble(compiled.cubin), instructions);
 }
 
 }  // namespace
@@ -72,6 +64,9 @@ TEST_CASE("fused epilogues do not spill") {
   check_code(sm_90a, {64, 112, 112, 3}, {64, 7, 7, 3}, options, {"HGMMA"});
   options.residual = tensor({64, 56, 56, 64});
   check_code(sm_90a, {64, 56, 56, 64}, {64, 3, 3, 64}, options, {"IM2COL"});
+  options = {.padding = {1, 1}, .bias = tensor({256}), .activation = Activation::swiglu};
+  check_code(sm_90a, {64, 56, 56, 64}, {256, 3, 3, 64}, options, {"IM2COL"});
+  check_code(sm_80, {64, 56, 56, 64}, {256, 3, 3, 64}, options, {"HMMA"});
 }
 
 TEST_CASE("a depthwise filter moves 16 bytes at a time") {

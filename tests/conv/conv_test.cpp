@@ -167,6 +167,63 @@ TEST_CASE("scaling each filter's result is the same as scaling the filter") {
   }
 }
 
+TEST_CASE("pixel scales multiply each pixel's result") {
+  for (const Layer& layer : layers) {
+    const Placed x = Placed::integers(DType::f16, {layer.image});
+    const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
+    const Placed scales = Placed::integers(DType::f32, {{2, 7, 9}}, 3);
+    Conv2dOptions options{.padding = {1, 1}, .groups = layer.groups};
+    const Placed plain{DType::f32, {conv2d_extents(x, weight, options)}};
+    check(x, weight, plain, options);
+    const std::vector<f64> factors = reference::values_of(scales.host());
+    std::vector<f64> expected = reference::values_of(plain.host());
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      expected[i] *= factors[i / layer.filter[0]];
+    }
+
+    const Placed out{DType::f32, {plain.extents()}};
+    options.pixel_scales = scales;
+    conv2d(device(), x, weight, out, options);
+    const bool same_results = reference::values_of(out.host()) == expected;
+    CHECK(same_results);
+  }
+}
+
+TEST_CASE("with SwiGLU, the first half of the filters gates the second") {
+  const auto [channels, gates] = GENERATE(table<i64, i64>({{64, 72}, {64, 13}, {3, 20}}));
+  const Placed x = Placed::integers(DType::f16, {{2, 7, 9, channels}});
+  const Placed weight = Placed::integers(DType::f16, {{2 * gates, 3, 3, channels}}, 2);
+  const Placed bias = Placed::integers(DType::f32, {{2 * gates}}, 3);
+  Conv2dOptions options{.padding = {1, 1}, .alpha = 0x1p-6F, .bias = bias};
+  const Placed plain{DType::f32, {{2, 7, 9, 2 * gates}}};
+  check(x, weight, plain, options);
+  const std::vector<f64> sums = reference::values_of(plain.host());
+
+  options.activation = Activation::swiglu;
+  const Placement results{conv2d_extents(x, weight, options)};
+  const std::vector<Conv2dConfig> configs = conv2d_candidates(
+      device().target(), Conv2dProblem::of(x, weight, Placed{DType::f32, results}, options));
+  for (const Conv2dConfig& config :
+       {configs.front(), configs[configs.size() / 2], configs.back()}) {
+    const Placed out{DType::f32, results};
+    const auto problem = Conv2dProblem::of(x, weight, out, options);
+    const std::vector<KernelArgument> arguments = conv2d_arguments(x, weight, out, options);
+    device()
+        .load(conv2d_program(device().target(), problem, config))
+        .launch({}, std::span{arguments});
+
+    const std::vector<f64> found = reference::values_of(out.host());
+    reference::Comparison comparison{DType::f32, out.size()};
+    for (i64 i = 0; i < out.size(); ++i) {
+      const i64 gate = (i / gates * 2 * gates) + (i % gates);
+      const f64 exact = reference::silu(sums[gate]) * sums[gate + gates];
+      comparison.add(i / gates, i % gates, found[i], exact, 0x1p-18 * std::abs(exact));
+    }
+    INFO(describe_conv2d(config) << ": " << comparison.describe());
+    CHECK(comparison.passed());
+  }
+}
+
 TEST_CASE("conv2d takes any number of channels and filters") {
   const auto [channels, filters] =
       GENERATE(table<i64, i64>({{1, 1}, {1, 5}, {4, 70}, {7, 16}, {9, 3}, {35, 17}, {100, 40}}));
@@ -318,8 +375,10 @@ TEST_CASE("conv2d says why it refuses") {
       ContainsSubstring("bias must be f16[4]"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.beta = 1}),
                     ContainsSubstring("there is none"));
-  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.activation = Activation::swiglu}),
-                    ContainsSubstring("gated"));
+  CHECK_THROWS_WITH(conv2d_extents(x, weight.slice(0, 0, 3), {.activation = Activation::swiglu}),
+                    ContainsSubstring("an even number of filters"));
+  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.activation = Activation::swiglu, .residual = out}),
+                    ContainsSubstring("no residual"));
   CHECK_THROWS_WITH(conv2d_program(sm_90a, Conv2dProblem::of(x, weight, out),
                                    PipelineConfig{.cluster_columns = 2}),
                     ContainsSubstring("not multicast"));
