@@ -19,8 +19,6 @@ using namespace cubist;
 namespace {
 
 constexpr int block = 128;
-constexpr int teams = 3;  ///< while one scales its product, the others multiply
-constexpr int tile_rows = 64 * teams;
 
 struct GroupTile {
   Value<i32> group;
@@ -32,7 +30,7 @@ struct GroupTile {
 /// Deals the tiles of all groups, in one sequence, to the clusters. A cluster's blocks lie side by
 /// side.
 void for_each_tile(Scope& s, const In<i32>& sizes, const Size& rows, const Size& columns,
-                   FunctionRef<void(const GroupTile&)> body) {
+                   int tile_rows, FunctionRef<void(const GroupTile&)> body) {
   const Size clusters = s.block_count() / s.cluster_size();
   const Size across = ceil_div(columns, block * s.cluster_size());
   Var<i32> start = 0;
@@ -54,26 +52,49 @@ void for_each_tile(Scope& s, const In<i32>& sizes, const Size& rows, const Size&
   }
 }
 
+/// `lhs` times the transpose of `rhs`. Without fp8 tensor cores, both are widened first.
+Accumulator<f32> block_product(Scope& s, const SharedTile<e4m3>& lhs, const SharedTile<e4m3>& rhs) {
+  auto product = accumulator(64, block);
+  if (s.target().has(Feature::fp8_mma)) {
+    mma(product, lhs, rhs.transposed(), {.accumulate = false});
+  } else {
+    const SharedTile wide{s, "widened", TileSpec<f16>{block, block}};
+    copy(wide, cast<f16>(to_registers(rhs)));
+    mma(product, cast<f16>(to_registers(lhs)), wide.transposed(), {.accumulate = false});
+  }
+  return product;
+}
+
 /// `a` is [M, K] and `weights` [groups, N, K]. Rows after the last group are left alone.
 void grouped_gemm(Scope& s, TmaIn<e4m3> a, In<f32, 2> a_scales, TmaIn<e4m3, 3> weights,
                   In<f32, 3> weight_scales, In<i32> sizes, TmaOut<bf16> out) {
   const Size steps = ceil_div(a.extent(1), block);
   s.require((weights.extent(0) == sizes.extent(0)) & (weights.extent(1) == out.extent(1)) &
                 (weights.extent(2) == a.extent(1)) & (a.extent(0) == out.extent(0)),
-            "a, weights, sizes and out must be [M, K], [G, N, K], [G] and [M, N]");
+            "a [{}, {}], weights [{}, {}, {}], sizes [{}] and out [{}, {}] must be [M, K], [G, N, "
+            "K], [G] and [M, N]",
+            a.extent(0), a.extent(1), weights.extent(0), weights.extent(1), weights.extent(2),
+            sizes.extent(0), out.extent(0), out.extent(1));
   s.require((a_scales.extent(0) == a.extent(0)) & (a_scales.extent(1) == steps) &
                 (weight_scales.extent(0) == sizes.extent(0)) &
                 (weight_scales.extent(1) == ceil_div(out.extent(1), block)) &
                 (weight_scales.extent(2) == steps),
-            "the scales must be [M, K / 128] and [G, N / 128, K / 128]");
-  s.set_cluster_size(2);
+            "the scales must be [{}, {}] and [{}, {}, {}], but are [{}, {}] and [{}, {}, {}]",
+            a.extent(0), steps, sizes.extent(0), ceil_div(out.extent(1), block), steps,
+            a_scales.extent(0), a_scales.extent(1), weight_scales.extent(0),
+            weight_scales.extent(1), weight_scales.extent(2));
+  const bool is_hopper = s.target().has(Feature::wgmma);
+  const int teams = is_hopper ? 3 : 1;  // while one scales its product, the others multiply
+  const int tile_rows = 64 * teams;
+  s.set_cluster_size(is_hopper ? 2 : 1);
   persistent_grid(s);
-  const Ring ring{s, 4, tile_of(a, tile_rows, block).multicast(), tile_of(weights, block, block)};
+  const Ring ring{s, is_hopper ? 4 : 2, tile_of(a, tile_rows, block).multicast(),
+                  tile_of(weights, block, block)};
   s.wait_for_previous_kernel();
   s.release_next_kernel();
 
   const auto load = [&] {
-    for_each_tile(s, sizes, out.extent(0), out.extent(1), [&](const GroupTile& tile) {
+    for_each_tile(s, sizes, out.extent(0), out.extent(1), tile_rows, [&](const GroupTile& tile) {
       for (const auto step : s.range(steps)) {
         ring.load(a.at(tile.row, step * block), weights.at(tile.group, tile.column, step * block));
       }
@@ -81,16 +102,14 @@ void grouped_gemm(Scope& s, TmaIn<e4m3> a, In<f32, 2> a_scales, TmaIn<e4m3, 3> w
   };
 
   const auto multiply = [&](const Value<i32>& team) {
-    for_each_tile(s, sizes, out.extent(0), out.extent(1), [&](const GroupTile& tile) {
+    for_each_tile(s, sizes, out.extent(0), out.extent(1), tile_rows, [&](const GroupTile& tile) {
       const auto row = tile.row + (team * 64);
       auto sum = accumulator(64, block);
       ring.consume(steps, [&](const Value<i32>& step, auto lhs, auto rhs) {
         const auto scales = to_registers(a_scales.at(row, step), 64, 1) *
                             weight_scales.load_or({tile.group, tile.column / block, step}, 0);
         // Tensor cores keep few bits of an fp8 sum, so each block's product is added in f32.
-        auto product = accumulator(64, block);
-        mma(product, lhs.rows(team * 64, 64), rhs.transposed(), {.accumulate = false});
-        sum = fma(product, scales, sum);
+        sum = fma(block_product(s, lhs.rows(team * 64, 64), rhs), scales, sum);
       });
       // TMA knows nothing of a group's end, so the tile that holds it is stored by threads.
       const auto to = out.at(row, tile.column);
@@ -100,7 +119,9 @@ void grouped_gemm(Scope& s, TmaIn<e4m3> a, In<f32, 2> a_scales, TmaIn<e4m3, 3> w
     });
   };
 
-  roles(s, producer(load).with_warps(1).with_registers(32), consumers(teams, multiply));
+  // Without TMA, the producer's threads do the copying.
+  roles(s, producer(load).with_warps(is_hopper ? 1 : 4).with_registers(32),
+        consumers(teams, multiply));
 }
 
 struct Inputs {
@@ -142,10 +163,7 @@ reference::Comparison check(const Inputs& x, const TensorView& out, int stride) 
   return comparison;
 }
 
-}  // namespace
-
-int main() {
-  const Device device = Device::best(sm_90a);
+bool run(const Device& device) {
   const bool is_small = device.is_simulator();
   const std::vector<i32> sizes = is_small ? std::vector{0, 200, 0, 1, 77, 0}
                                           : std::vector{3000, 0, 4096, 1, 2500, 777, 0, 6010};
@@ -174,12 +192,21 @@ int main() {
   const Tensor result = Device::simulator().allocate(out.dtype(), out.extents());
   device.download(out, result);
   const reference::Comparison comparison = check(host, result, is_small ? 1 : 1999);
-  std::printf("%s: %s\n", device.name().c_str(), comparison.describe().c_str());
+  std::printf("%s, %s: %s\n", device.name().c_str(), name_of(device.target()).c_str(),
+              comparison.describe().c_str());
   if (!is_small) {
     const f64 us = samples::microseconds_per_call(device, 4, [&](Stream stream, int /*call*/) {
       kernel.launch({.stream = stream}, a, a_scales, weights, weight_scales, group_sizes, out);
     });
     std::printf("%.1f us, %.0f TFLOP/s\n", us, 2e-6 * static_cast<f64>(m * n * k) / us);
   }
-  return comparison.passed() ? 0 : 1;
+  return comparison.passed();
+}
+
+}  // namespace
+
+int main() {
+  const Device device = Device::best();
+  const bool is_right = run(device);
+  return is_right && (!device.is_simulator() || run(Device::simulator({}, sm_80))) ? 0 : 1;
 }

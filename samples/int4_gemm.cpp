@@ -61,9 +61,13 @@ void int4_gemm(Scope& s, TmaIn<bf16> x, TmaIn<u32> packed, In<bf16, 2> scales, O
   s.require((packed.extent(0) == out.extent(1)) & (packed.extent(1) * 8 == x.extent(1)) &
                 (scales.extent(0) == out.extent(1)) & (scales.extent(1) * group == x.extent(1)) &
                 (x.extent(0) == out.extent(0)),
-            "x, packed, scales and out must be [M, K], [N, K / 8], [N, K / 128] and [M, N]");
+            "x [{}, {}], packed [{}, {}], scales [{}, {}] and out [{}, {}] must be [M, K], [N, K / "
+            "8], [N, K / 128] and [M, N]",
+            x.extent(0), x.extent(1), packed.extent(0), packed.extent(1), scales.extent(0),
+            scales.extent(1), out.extent(0), out.extent(1));
+  const bool is_hopper = s.target().has(Feature::wgmma);
   s.grid({ceil_div(x.extent(0), tile_tokens), ceil_div(out.extent(1), tile_rows)});
-  s.set_blocks_per_sm(4);  // some unpack while others multiply
+  s.set_blocks_per_sm(is_hopper ? 4 : 2);  // some unpack while others multiply
   const Ring ring{s, 3, tile_of(packed, tile_rows, step_words),
                   tile_of(x, tile_tokens, step_depth)};
   const Size steps = x.extent(1) / step_depth;
@@ -97,7 +101,8 @@ void int4_gemm(Scope& s, TmaIn<bf16> x, TmaIn<u32> packed, In<bf16, 2> scales, O
     copy(out.transposed().at(row, token), cast<bf16>(sum * 64));
   };
 
-  roles(s, producer(load).with_warps(1).with_registers(24), consumers(1, multiply));
+  // Without TMA, the producer's threads do the copying.
+  roles(s, producer(load).with_warps(is_hopper ? 1 : 4).with_registers(24), consumers(1, multiply));
 }
 
 /// Checks every `stride`th column of `out`.
@@ -124,10 +129,7 @@ reference::Comparison check(const TensorView& x, const TensorView& weights,
   return comparison;
 }
 
-}  // namespace
-
-int main() {
-  const Device device = Device::best(sm_90a);
+bool run(const Device& device) {
   const bool is_small = device.is_simulator();
   const i64 m = is_small ? 21 : 16;
   const i64 n = is_small ? 200 : 28672;
@@ -153,7 +155,8 @@ int main() {
   const Tensor result = Device::simulator().allocate(out.dtype(), out.extents());
   device.download(out, result);
   const auto comparison = check(host_x, weights, host_scales, result, is_small ? 1 : 37);
-  std::printf("%s: %s\n", device.name().c_str(), comparison.describe().c_str());
+  std::printf("%s, %s: %s\n", device.name().c_str(), name_of(device.target()).c_str(),
+              comparison.describe().c_str());
   if (!is_small) {
     // Two layers take turns, so that neither finds its weights in L2.
     const Tensor other = device.upload(words, {n, k / 8});
@@ -163,5 +166,13 @@ int main() {
     const auto bytes = static_cast<f64>(packed.size_bytes() + scales.size_bytes());
     std::printf("%.1f us, %.2f TB/s of weights and scales\n", us, 1e-6 * bytes / us);
   }
-  return comparison.passed() ? 0 : 1;
+  return comparison.passed();
+}
+
+}  // namespace
+
+int main() {
+  const Device device = Device::best();
+  const bool is_right = run(device);
+  return is_right && (!device.is_simulator() || run(Device::simulator({}, sm_80))) ? 0 : 1;
 }
