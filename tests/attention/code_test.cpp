@@ -14,14 +14,6 @@ using namespace cubist;
 
 namespace {
 
-void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
-  for (const std::string& instruction : instructions) {
-    INFO(instruction);
-    CHECK(sass.find(instruction) != std::string::npos);
-  }
-  CHECK(sass.find(" STL") == std::string::npos);
-}
-
 /// No spill, no serialised wgmma, and each of `instructions`.
 void check_code(const Target& target, i64 queries, i64 depth, const AttentionOptions& options,
                 const std::vector<std::string>& instructions) {
@@ -37,13 +29,13 @@ void check_code(const Target& target, i64 queries, i64 depth, const AttentionOpt
   const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
   INFO(built.log);
   CHECK(cuda::explain_warnings(built.log).empty());
-  check_sass(cuda::disassemble(built.cubin), instructions);
+  testing::check_sass(cuda::disassemble(built.cubin), instructions);
 
   INFO("NVRTC");
   const CompiledProgram compiled = compile_to_cubin(program);
   INFO(compiled.log);
   CHECK(compiled.warnings.empty());
-  check_sass(testing::disassemble(compiled.cubin), instructions);
+  testing::check_sass(testing::disassemble(compiled.cubin), instructions);
 }
 
 }  // namespace

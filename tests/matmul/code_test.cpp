@@ -19,14 +19,6 @@ using Catch::Matchers::ContainsSubstring;
 
 namespace {
 
-void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
-  for (const std::string& instruction : instructions) {
-    INFO(instruction);
-    CHECK(sass.find(instruction) != std::string::npos);
-  }
-  CHECK(sass.find(" STL") == std::string::npos);
-}
-
 /// No spill, no serialised wgmma, and each of `instructions`.
 void check_code(const Program& program, const std::vector<std::string>& instructions) {
   if (testing::test_device().is_simulator()) {
@@ -34,12 +26,12 @@ void check_code(const Program& program, const std::vector<std::string>& instruct
     const cuda::ClangOutput built =
         cuda::compile_with_clang(cuda::emit_cuda(program).text, program.target);
     CHECK_THAT(cuda::explain_warnings(built.log), Catch::Matchers::IsEmpty());
-    check_sass(cuda::disassemble(built.cubin), instructions);
+    testing::check_sass(cuda::disassemble(built.cubin), instructions);
 
     INFO("NVRTC");
     const CompiledProgram compiled = compile_to_cubin(program);
     CHECK_THAT(compiled.warnings, Catch::Matchers::IsEmpty());
-    check_sass(testing::disassemble(compiled.cubin), instructions);
+    testing::check_sass(testing::disassemble(compiled.cubin), instructions);
   } else {
     SKIP("it needs the toolchain, not a GPU");
   }

@@ -10,6 +10,7 @@ module;
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 module cubist.testing;
 
@@ -86,6 +87,14 @@ Tensor integer_tensor(DType dtype, i64 count, u64 seed, int limit) {
 
 std::string disassemble(std::span<const std::byte> cubin) {
   return cuda::disassemble(std::string(reinterpret_cast<const char*>(cubin.data()), cubin.size()));
+}
+
+void check_sass(const std::string& sass, const std::vector<std::string>& instructions) {
+  for (const std::string& instruction : instructions) {
+    INFO(instruction);
+    CHECK(sass.find(instruction) != std::string::npos);
+  }
+  CHECK(sass.find(" STL") == std::string::npos);
 }
 
 }  // namespace cubist::testing
