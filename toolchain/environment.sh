@@ -83,7 +83,7 @@ create_environment() {
   (
     lock 9 "$home"
     [[ -e $prefix/.complete ]] && exit
-    say "creating the toolchain in $prefix (700 MB to download, 3 GB on disk)"
+    say "creating the toolchain in $prefix (830 MB to download, 4 GB on disk)"
     rm -rf "$prefix"
     # The solver would refuse CUDA 13 beside an older driver, though the simulator needs none.
     export CONDA_OVERRIDE_CUDA=13.0

@@ -3,6 +3,8 @@
 # shellcheck source=tests/toolchain/harness.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/harness.sh"
 
+built=$2
+
 # Builds build/bin/answer, which imports a module and includes a header.
 build_project() {
   need cmake ninja clang++
@@ -53,6 +55,27 @@ END
   expect 0 "clean" toolchain/lint offset.hpp
   expect 2 "there is no file absent.cpp" toolchain/lint absent.cpp
   CUBIST_BUILD_DIR=$scratch expect 2 "holds no build" toolchain/lint
+}
+
+test_the_tidy_plugin_hides_no_finding() {
+  need clang-tidy clang-format "$built/lint/libcubist_tidy_plugin.so"
+  build_project
+  mkdir build/lint
+  cp "$built/lint/libcubist_tidy_plugin.so" build/lint
+  echo 'inline int InHeader = 0;' >>offset.hpp
+  cat >>numbers.cppm <<'END'
+export namespace numbers {
+template <class T>
+double half(T whole) {
+  return whole / 2;
+}
+double InModule = half(3);
+}  // namespace numbers
+END
+  cmake --build build
+  expect 1 "'InHeader'" toolchain/lint answer.cpp
+  expect 1 "'InModule'" toolchain/lint numbers.cppm
+  [[ $output == *bugprone-integer-division* ]] || fail "an instantiation went unchecked: $output"
 }
 
 test_a_moved_bundle_runs_on_its_own_libraries() {
