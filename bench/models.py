@@ -1,0 +1,298 @@
+"""Holds the ResNet-18 and GPT-2 samples to PyTorch.
+
+    models.py check   the published checkpoints on a small input, against timm and transformers
+    models.py time    full sizes on a GPU, with random weights, against PyTorch in a CUDA graph
+
+Both demand that, once each row's mean is subtracted, our f16 logits are at most twice as far from
+PyTorch's f32 logits as its own f16 logits are. `time` needs only torch and safetensors.
+"""
+
+import argparse
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional
+
+Weights = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+ROUNDS = 31
+
+
+def resnet_blocks() -> Iterator[tuple[str, int, int]]:
+    """Each block's name, filters and stride."""
+    for stage in range(4):
+        yield f"layer{stage + 1}.0", 64 << stage, 2 if stage else 1
+        yield f"layer{stage + 1}.1", 64 << stage, 1
+
+
+def resnet_shapes() -> Shapes:
+    shapes: Shapes = {"fc.weight": (1000, 512), "fc.bias": (1000,)}
+
+    def add(conv: str, norm: str, filters: int, channels: int, size: int) -> None:
+        shapes[f"{conv}.weight"] = (filters, channels, size, size)
+        for part in ("weight", "bias", "running_mean", "running_var"):
+            shapes[f"{norm}.{part}"] = (filters,)
+
+    add("conv1", "bn1", 64, 3, 7)
+    for name, filters, stride in resnet_blocks():
+        add(f"{name}.conv1", f"{name}.bn1", filters, filters // stride, 3)
+        add(f"{name}.conv2", f"{name}.bn2", filters, filters, 3)
+        if stride != 1:
+            add(f"{name}.downsample.0", f"{name}.downsample.1", filters, filters // stride, 1)
+    return shapes
+
+
+def resnet(weights: Weights, images: Tensor) -> Tensor:
+    def layer(conv: str, norm: str, x: Tensor, stride: int) -> Tensor:
+        weight = weights[f"{conv}.weight"]
+        x = functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2)
+        parts = ("running_mean", "running_var", "weight", "bias")
+        return functional.batch_norm(x, *(weights[f"{norm}.{part}"] for part in parts))
+
+    x = layer("conv1", "bn1", images.permute(0, 3, 1, 2), 2).relu_()
+    x = functional.max_pool2d(x, 3, 2, 1)
+    for name, _, stride in resnet_blocks():
+        y = layer(f"{name}.conv1", f"{name}.bn1", x, stride).relu_()
+        y = layer(f"{name}.conv2", f"{name}.bn2", y, 1)
+        if stride != 1:
+            x = layer(f"{name}.downsample.0", f"{name}.downsample.1", x, stride)
+        x = y.add_(x).relu_()
+    return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+
+def gpt2_shapes() -> Shapes:
+    layers: Shapes = {"ln_f": (768,)}
+    for block in range(12):
+        layers |= {
+            f"h.{block}.ln_1": (768,),
+            f"h.{block}.ln_2": (768,),
+            f"h.{block}.attn.c_attn": (768, 2304),
+            f"h.{block}.attn.c_proj": (768, 768),
+            f"h.{block}.mlp.c_fc": (768, 3072),
+            f"h.{block}.mlp.c_proj": (3072, 768),
+        }
+    shapes: Shapes = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return shapes
+
+
+def gpt2(weights: Weights, tokens: Tensor) -> Tensor:
+    """Faster than transformers' own, whose GELU takes several kernels."""
+    batch, length = tokens.shape
+
+    def norm(name: str, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, (768,), weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def conv1d(name: str, x: Tensor) -> Tensor:
+        return functional.linear(x, weights[f"{name}.weight"].T, weights[f"{name}.bias"])
+
+    x = functional.embedding(tokens, weights["wte.weight"]) + weights["wpe.weight"][:length]
+    for name in (f"h.{block}" for block in range(12)):
+        qkv = conv1d(f"{name}.attn.c_attn", norm(f"{name}.ln_1", x))
+        q, k, v = qkv.view(batch, length, 3, 12, 64).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + conv1d(f"{name}.attn.c_proj", y.transpose(1, 2).reshape(x.shape))
+        y = conv1d(f"{name}.mlp.c_fc", norm(f"{name}.ln_2", x))
+        x = x + conv1d(f"{name}.mlp.c_proj", functional.gelu(y, approximate="tanh"))
+    return functional.linear(norm("ln_f", x), weights["wte.weight"])
+
+
+def published_resnet(repository: str, dtype: torch.dtype, images: Tensor) -> Tensor:
+    import timm
+
+    model = timm.create_model(f"hf_hub:{repository}", pretrained=True).eval().to(dtype)
+    return model(images.permute(0, 3, 1, 2).to(dtype))
+
+
+def published_gpt2(repository: str, dtype: torch.dtype, tokens: Tensor) -> Tensor:
+    from transformers import GPT2LMHeadModel
+
+    return GPT2LMHeadModel.from_pretrained(repository).eval().to(dtype)(tokens).logits
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    repository: str
+    input_name: str
+    shapes: Shapes
+    forward: Callable[[Weights, Tensor], Tensor]
+    published: Callable[[str, torch.dtype, Tensor], Tensor]
+
+    def random_input(self, batch: int, size: int) -> Tensor:
+        """`size` is an image's side, or a sequence's length."""
+        if self.input_name == "tokens":
+            return torch.randint(self.shapes["wte.weight"][0], (batch, size))
+        return torch.randn(batch, size, size, 3).half()
+
+    def random_weights(self) -> Weights:
+        """Of sizes that keep every layer's values near 1."""
+
+        def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+            if len(shape) > 1:
+                return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
+            is_factor = name.endswith(("weight", "running_var"))
+            return torch.rand(shape) + 0.5 if is_factor else torch.randn(shape) / 10
+
+        return {name: draw(name, shape) for name, shape in self.shapes.items()}
+
+
+RESNET = Model(
+    "resnet18", "timm/resnet18.a1_in1k", "images", resnet_shapes(), resnet, published_resnet
+)
+GPT2 = Model("gpt2", "openai-community/gpt2", "tokens", gpt2_shapes(), gpt2, published_gpt2)
+
+
+def error(logits: Tensor, exact: Tensor) -> float:
+    """The Frobenius norm of the difference over that of `exact`, each less its rows' means."""
+
+    def centred(x: Tensor) -> Tensor:
+        x = x.to(exact.device).float()
+        return x - x.mean(-1, keepdim=True)
+
+    return float((centred(logits) - centred(exact)).norm() / centred(exact).norm())
+
+
+def agrees(label: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> bool:
+    our_error, their_error = error(ours, exact), error(theirs, exact)
+    is_close = our_error <= 2 * their_error
+    verdict = "agrees" if is_close else "DISAGREES"
+    print(f"{label}: {verdict}; error {our_error:.2e}, and PyTorch's in f16 {their_error:.2e}")
+    return is_close
+
+
+@contextmanager
+def sample_files(model: Model, given: Tensor) -> Iterator[tuple[Path, Path]]:
+    """The sample's INPUTS and OUTPUT, in a folder of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = Path(folder) / "inputs.safetensors"
+        save_file({model.input_name: given}, inputs)
+        yield inputs, Path(folder) / "logits.safetensors"
+
+
+def check(program: Path, model: Model, batch: int, size: int) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    checkpoint = hf_hub_download(model.repository, "model.safetensors")
+    given = model.random_input(batch, size)
+    with sample_files(model, given) as (inputs, output):
+        subprocess.run([program, model.name, checkpoint, inputs, output], check=True)
+        ours = load_file(output)["logits"]
+    exact = model.published(model.repository, torch.float32, given)
+    theirs = model.published(model.repository, torch.float16, given)
+
+    weights = load_file(checkpoint)
+    same_shapes = all(weights[name].shape == shape for name, shape in model.shapes.items())
+    timed = model.forward(weights, given.float() if given.is_floating_point() else given)
+    if not same_shapes or not error(timed, exact) < 1e-4:
+        sys.exit(f"the {model.name} that this script times is not the published model")
+    return agrees(f"{model.name} {list(given.shape)}", ours, theirs, exact)
+
+
+def on_gpu(weights: Weights, dtype: torch.dtype) -> Weights:
+    def moved(weight: Tensor) -> Tensor:
+        layout = torch.channels_last if weight.dim() == 4 else torch.contiguous_format
+        return weight.to("cuda", dtype, memory_format=layout)
+
+    return {name: moved(weight) for name, weight in weights.items()}
+
+
+def microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """Times the second of two replays, as the sample does."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    graph.replay()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) * 1e3
+
+
+def race(command: list[str | Path], theirs: Callable[[], float]) -> tuple[str, float, float]:
+    """The sample's device, and the median times of the sample and of `theirs`, taken in turn."""
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as sample:
+        assert sample.stdin and sample.stdout
+        device = sample.stdout.readline().strip()
+        if device in ("", "simulator"):
+            sys.exit("the sample did not run on a GPU")
+        our_times, their_times = [], []
+        for _ in range(ROUNDS):
+            print(file=sample.stdin, flush=True)
+            our_times.append(float(sample.stdout.readline()))
+            their_times.append(theirs())
+    return device, statistics.median(our_times), statistics.median(their_times)
+
+
+def time(program: Path, model: Model, batch: int, size: int) -> bool:
+    weights = model.random_weights()
+    host_input = model.random_input(batch, size)
+    given = host_input.cuda()
+    wide = given.float() if given.is_floating_point() else given
+    exact = model.forward(on_gpu(weights, torch.float32), wide)
+
+    halves = on_gpu(weights, torch.float16)
+    model.forward(halves, given)  # Picks and loads its kernels outside the graph.
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        theirs = model.forward(halves, given)
+
+    with sample_files(model, host_input) as (inputs, output):
+        checkpoint = inputs.with_name("weights.safetensors")
+        save_file(weights, checkpoint)
+        device, our_time, their_time = race(
+            [program, model.name, checkpoint, inputs, output, "--time"], lambda: microseconds(graph)
+        )
+        ours = load_file(output)["logits"]
+    label = f"{model.name} {list(given.shape)}"
+    print(
+        f"{label} on {device}: {our_time:.1f} us, PyTorch {torch.__version__} {their_time:.1f} us,"
+        f" ratio {their_time / our_time:.2f}"
+    )
+    return agrees(label, ours, theirs, exact)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("job", choices=("check", "time"))
+    parser.add_argument("--program", type=Path, default=Path("build/bin/sample-model"))
+    parser.add_argument("--only", choices=(RESNET.name, GPT2.name))
+    arguments = parser.parse_args()
+    if not arguments.program.is_file():
+        parser.error(f"there is no {arguments.program}; build it, or give --program")
+    if arguments.job == "time" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    job, cases = {
+        "check": (check, [(RESNET, 1, 224), (GPT2, 1, 32)]),
+        "time": (time, [(RESNET, 1, 224), (RESNET, 64, 224), (GPT2, 8, 1024)]),
+    }[arguments.job]
+    results = []
+    for model, batch, size in cases:
+        if arguments.only in (None, model.name):
+            torch.manual_seed(0)
+            results.append(job(arguments.program.resolve(), model, batch, size))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

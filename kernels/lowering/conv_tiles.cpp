@@ -1,0 +1,58 @@
+// The tiles of a convolution: from a device's table, fixed, or narrowed to fill the SMs.
+module;
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <variant>
+#include <vector>
+
+module cubist.kernels.lowering;
+
+import :parts;
+
+namespace cubist {
+
+int pick_adaptive_block_n(i64 extent, i64 fixed_blocks, i64 target_blocks,
+                          std::span<const int> candidates) {
+  if (candidates.empty() || std::ranges::min(candidates) < 1 || extent < 1 || fixed_blocks < 1) {
+    throw InputError("pick_adaptive_block_n takes a positive extent, blocks and candidates");
+  }
+  const auto enough = std::ranges::find_if(candidates, [&](int width) {
+    return ceil_div(extent, width) >= ceil_div(target_blocks, fixed_blocks);
+  });
+  return enough != candidates.end() ? *enough : candidates.back();
+}
+
+Conv2dConfig lowering::conv_config(const Builder& builder, const Conv2dProblem& problem) {
+  if (builder.device) {
+    return conv2d_pick(*builder.device, problem);
+  }
+  const std::vector<Conv2dConfig> all = conv2d_candidates(builder.target, problem);
+  if (!std::holds_alternative<PipelineConfig>(all.front())) {
+    return all.front();
+  }
+  constexpr int tile_pixels = 128;
+  constexpr std::array widths{128, 64, 32, 16};
+  const auto from_base = std::span{widths}.subspan(problem.filters() >= 128 ? 0 : 1);
+  if (!builder.adapts) {
+    return PipelineConfig{.tile_rows = tile_pixels, .tile_columns = from_base.front()};
+  }
+
+  // The rule asks for four blocks for each SM. One of our tiles keeps all four of an SM's tensor
+  // cores busy, so it counts as four. Narrower tiles past that would only load the pixels again.
+  constexpr i64 units = 4;
+  const i64 tiles_down = problem.groups * ceil_div(problem.out.extents[1], tile_pixels);
+  const int width = pick_adaptive_block_n(problem.filters(), units * tiles_down,
+                                          units * builder.target.sm_count, from_base);
+
+  // The kernel's model settles the rest, such as how idle SMs share the depth of the sums.
+  const auto chosen = std::ranges::find_if(all, [&](const Conv2dConfig& config) {
+    const auto* tile = std::get_if<PipelineConfig>(&config);
+    return tile != nullptr && (tile->swapped ? tile->tile_rows : tile->tile_columns) == width;
+  });
+  return chosen != all.end() ? *chosen
+                             : PipelineConfig{.tile_rows = tile_pixels, .tile_columns = width};
+}
+
+}  // namespace cubist

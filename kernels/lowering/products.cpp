@@ -1,0 +1,200 @@
+// Matmuls, linear layers and convolutions, with their epilogues.
+module;
+#include <array>
+#include <cmath>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+module cubist.kernels.lowering;
+
+import :parts;
+
+namespace cubist::lowering {
+namespace {
+
+using Values = ConstantRecipe::Values;
+
+/// For GELU's tanh form it is the one with erf, whose tiles suit both.
+Activation built_in(const std::optional<ops::Unary>& function) {
+  if (!function) {
+    return Activation::linear;
+  }
+  if (function == ops::relu) {
+    return Activation::relu;
+  }
+  return function == ops::silu ? Activation::silu : Activation::gelu;
+}
+
+struct Weights {
+  TensorView weight;
+  std::optional<TensorView> bias;
+};
+
+/// Scales each filter by the batch norm's factor, and makes a bias of its shift. The host does so
+/// in f64, from the checkpoint's own numbers.
+Weights folded(const Builder& builder, const Product& product, const TensorView& layout) {
+  const Graph& graph = builder.graph;
+  const GraphNode& head = graph[product.nodes.front()];
+  const GraphNode& norm = graph[*product.batch_norm];
+  const auto type_of = [&](NodeId node) {
+    return ParameterType{graph[node].name, graph[node].type.dtype, graph[node].type.extents()};
+  };
+  const ParameterType weight = type_of(head.operands[1]);
+  const ParameterType gain = type_of(norm.operands[1]);
+  const ParameterType variance = type_of(norm.operands[4]);
+
+  // Both recipes start with the gain and the variance.
+  const auto factor = [eps = norm.as<ops::BatchNorm>()->eps](std::span<const Values> x,
+                                                             std::size_t filter) {
+    return x[0][filter] / std::sqrt(x[1][filter] + eps);
+  };
+  const auto scale = [factor](std::span<const Values> x) {
+    Values scaled = x[2];
+    const std::size_t each = scaled.size() / x[0].size();
+    for (std::size_t i = 0; i < scaled.size(); ++i) {
+      scaled[i] *= factor(x, i / each);
+    }
+    return scaled;
+  };
+  const auto shift = [factor](std::span<const Values> x) {
+    Values shifted = x[2];
+    for (std::size_t filter = 0; filter < shifted.size(); ++filter) {
+      const f64 own_bias = x.size() > 4 ? x[4][filter] : 0;
+      shifted[filter] += (own_bias - x[3][filter]) * factor(x, filter);
+    }
+    return shifted;
+  };
+  std::vector for_bias{gain, variance, type_of(norm.operands[2]), type_of(norm.operands[3])};
+  if (product.bias) {
+    for_bias.push_back(type_of(*product.bias));
+  }
+  Dag& dag = builder.context.dag();
+  const std::string folding = " with " + graph.describe(*product.batch_norm);
+  return {dag.add_constant(weight.name + folding, layout, {{gain, variance, weight}, scale}),
+          dag.add_constant("the bias of " + weight.name + folding,
+                           {nullptr, layout.dtype(), gain.extents}, {for_bias, shift})};
+}
+
+/// The second operand, which is loaded in `layout` if it is a parameter, and the bias.
+Weights weights_of(const Builder& builder, const Product& product, const TensorView& layout) {
+  if (product.batch_norm) {
+    return folded(builder, product, layout);
+  }
+  const NodeId weight = builder.graph[product.nodes.front()].operands[1];
+  Weights weights{builder.graph[weight].as<ops::Parameter>()
+                      ? builder.context.parameter(weight, layout.strides())
+                      : builder.context.value(weight)};
+  if (product.bias) {
+    const TensorView bias = builder.context.value(*product.bias);
+    weights.bias = bias.reshaped({bias.size()});
+  }
+  return weights;
+}
+
+/// As [N, H, W, C] with evenly spaced pixels, which is how an epilogue reads an image.
+std::optional<TensorView> epilogue_image(const Builder& builder, std::optional<NodeId> node) {
+  if (!node) {
+    return std::nullopt;
+  }
+  const TensorView image = builder.context.value(*node);
+  const TensorView layout = channels_last(image.dtype(), image.extents());
+  return as_nhwc(as_nhwc(image).is_dense() ? image : builder.copied(image, layout));
+}
+
+TensorView lower_convolution(const Builder& builder, const Product& product) {
+  const NodeId head = product.nodes.front();
+  const GraphNode& node = builder.graph[head];
+  const ops::Conv2d& op = *node.as<ops::Conv2d>();
+  const DType dtype = node.type.dtype;
+  const Weights weights = weights_of(
+      builder, product, channels_last(dtype, builder.graph[node.operands[1]].type.extents()));
+  const bool adds_bias_apart = builder.is_training() && weights.bias;
+  const Conv2dOptions options{.stride = op.stride,
+                              .padding = op.padding,
+                              .dilation = op.dilation,
+                              .groups = op.groups,
+                              .beta = product.addend ? 1.0F : 0.0F,
+                              .c = epilogue_image(builder, product.addend),
+                              .bias = adds_bias_apart ? std::nullopt : weights.bias,
+                              .activation = built_in(product.activation),
+                              .residual = epilogue_image(builder, product.residual)};
+  const TensorView x = as_nhwc(builder.context.operand(head, 0));
+  const TensorView filters = as_nhwc(weights.weight);
+  const TensorView out = builder.temporary(channels_last(dtype, node.type.extents()));
+  const auto problem = Conv2dProblem::of(x, filters, as_nhwc(out), options);
+  const Conv2dConfig config = conv_config(builder, problem);
+  builder.context.dag().add({.kind = kinds_of(builder.graph, product.nodes),
+                             .config = describe_conv2d(config),
+                             .program = conv2d_program(builder.target, problem, config),
+                             .arguments = conv2d_arguments(x, filters, as_nhwc(out), options),
+                             .output = out});
+  return adds_bias_apart ? map_two(builder, ops::add, out, along_channels(*weights.bias, 4)) : out;
+}
+
+/// A linear layer also takes a vector, which is one row.
+TensorView as_matrices(const TensorView& view) {
+  return view.rank() == 1 ? view.reshaped({1, view.size()}) : view;
+}
+
+TensorView lower_matmul(const Builder& builder, const Product& product) {
+  const NodeId head = product.nodes.front();
+  const GraphNode& node = builder.graph[head];
+  const bool is_linear = node.as<ops::Linear>() != nullptr;
+  const DType dtype = node.type.dtype;
+
+  // A parameter is loaded with K contiguous, which leaves the kernel all of its tile widths.
+  const TensorView stated{nullptr, dtype, builder.graph[node.operands[1]].type.extents()};
+  const TensorView layout =
+      is_linear ? with_aligned_rows(dtype, stated.extents())
+                : with_aligned_rows(dtype, stated.transposed().extents()).transposed();
+  const Weights weights = weights_of(builder, product, layout);
+  const auto value_if = [&](std::optional<NodeId> operand) {
+    return operand ? std::optional{builder.context.value(*operand)} : std::nullopt;
+  };
+  MatmulOptions options{.beta = product.addend ? 1.0F : 0.0F,
+                        .c = value_if(product.addend),
+                        .bias = weights.bias,
+                        .activation = built_in(product.activation),
+                        .residual = value_if(product.residual)};
+  const TensorView a = as_matrices(builder.context.operand(head, 0));
+  const TensorView b = is_linear ? weights.weight.transposed() : weights.weight;
+  const TensorView out = builder.temporary(with_aligned_rows(dtype, node.type.extents()));
+  const auto try_to_add = [&](const std::vector<NodeId>& nodes) {
+    const auto problem = MatmulProblem::of(a, b, as_matrices(out), options);
+    const MatmulConfig config = builder.device ? matmul_pick(*builder.device, problem)
+                                               : matmul_candidates(builder.target, problem).front();
+    std::optional<Program> program = builder.graph[nodes.back()].is(ops::gelu_tanh)
+                                         ? tanh_gelu_matmul(builder.target, problem, config)
+                                         : matmul_program(builder.target, problem, config);
+    if (program) {
+      builder.context.dag().add({.kind = kinds_of(builder.graph, nodes),
+                                 .config = describe(config),
+                                 .program = std::move(*program),
+                                 .arguments = matmul_arguments(a, b, as_matrices(out), options),
+                                 .output = out});
+    }
+    return program.has_value();
+  };
+  if (try_to_add(product.nodes)) {
+    return out;
+  }
+  // Only GELU's tanh form can be turned down. It then gets a kernel of its own.
+  options.activation = Activation::linear;
+  try_to_add({product.nodes.begin(), product.nodes.end() - 1});
+  return map_one(builder, ops::gelu_tanh, out);
+}
+
+}  // namespace
+
+TensorView lower_product(const Builder& builder, const Product& product) {
+  return builder.graph[product.nodes.front()].as<ops::Conv2d>()
+             ? lower_convolution(builder, product)
+             : lower_matmul(builder, product);
+}
+
+}  // namespace cubist::lowering

@@ -1,0 +1,8 @@
+cubist_add_module(graph
+  INTERFACES dag.cppm executor.cppm graph.cppm lowering.cppm nodes.cppm ops.cppm
+  SOURCES dag.cpp executor.cpp inference.cpp layers.cpp lowering.cpp nodes.cpp ops.cpp parameters.cpp
+  IMPORTS cubist::safetensors)
+
+# These run once for each node, so optimising them would slow the build and gain nothing.
+set_source_files_properties(dag.cpp inference.cpp layers.cpp lowering.cpp nodes.cpp ops.cpp
+                            PROPERTIES COMPILE_OPTIONS -O0)

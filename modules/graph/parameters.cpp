@@ -1,0 +1,124 @@
+// From a checkpoint's tensors to the bytes of a DAG's constants, on the host.
+module;
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+module cubist.graph;
+
+namespace cubist {
+
+std::optional<TensorView> ParameterSource::layout(const std::string& name) const {
+  if (file_) {
+    return file_->contains(name) ? std::optional{file_->layout(name)} : std::nullopt;
+  }
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? std::nullopt : std::optional{found->second};
+}
+
+Tensor ParameterSource::read(const std::string& name) const {
+  if (!layout(name)) {
+    graphs::reject("there is no parameter '", name, "'");
+  }
+  return file_ ? file_->read(name) : Tensor{tensors_.at(name), nullptr};
+}
+
+}  // namespace cubist
+
+namespace cubist::graphs {
+namespace {
+
+using detail::concat;
+
+/// Dense, and of type `dtype`. `name` is for the error if a number does not fit.
+Tensor converted(const TensorView& source, DType dtype, const std::string& name) {
+  const Device host = Device::simulator();
+  const Tensor copy = source.is_dense() ? Tensor{} : host.upload(source);
+  const auto* from = static_cast<const std::byte*>(source.is_dense() ? source.data() : copy.data());
+  Tensor result = host.allocate(dtype, source.extents());
+  auto* to = static_cast<std::byte*>(result.data());
+  const int from_size = size_of(source.dtype());
+  const int to_size = size_of(dtype);
+  for (i64 left = source.size(); left > 0; --left, from += from_size, to += to_size) {
+    u64 bits = 0;
+    std::memcpy(&bits, from, from_size);
+    const f64 number = decode(source.dtype(), bits);
+    bits = encode(dtype, number);
+    // The narrowest float reaches 448, so most numbers need no second look.
+    const bool fits = is_float(dtype) ? std::abs(number) <= 448 || !std::isfinite(number) ||
+                                            std::abs(decode(dtype, bits) / number - 1) < 0.25
+                                      : decode(dtype, bits) == number;
+    if (!fits) {
+      reject("'", name, "' holds ", std::to_string(number), ", which ", name_of(dtype), " cannot");
+    }
+    std::memcpy(to, &bits, to_size);
+  }
+  return result;
+}
+
+ConstantRecipe::Values computed(const DagBuffer& buffer, const ParameterSource& source) {
+  std::vector<ConstantRecipe::Values> inputs;
+  for (const ParameterType& parameter : buffer.recipe.parameters) {
+    const Tensor wide = converted(source.read(parameter.name), DType::f64, parameter.name);
+    const auto* first = static_cast<const f64*>(wide.data());
+    inputs.emplace_back(first, first + wide.size());
+  }
+  ConstantRecipe::Values values = buffer.recipe.compute(inputs);
+  if (std::ssize(values) != buffer.view.size()) {
+    reject("the recipe of '", buffer.name, "' gave ", values.size(), " numbers for ",
+           buffer.view.describe());
+  }
+  return values;
+}
+
+}  // namespace
+
+void check_parameters(const std::vector<ParameterType>& wanted, const ParameterSource& source) {
+  std::vector<std::string> faults;
+  for (const ParameterType& parameter : wanted) {
+    const std::string type = TensorView{nullptr, parameter.dtype, parameter.extents}.describe();
+    const std::optional<TensorView> found = source.layout(parameter.name);
+    if (!found) {
+      faults.push_back(concat("'", parameter.name, "', ", type, ", is missing"));
+    } else if (found->extents() != parameter.extents ||
+               is_float(found->dtype()) != is_float(parameter.dtype)) {
+      faults.push_back(
+          concat("'", parameter.name, "' is ", found->describe(), ", but the graph has ", type));
+    }
+  }
+  if (!faults.empty()) {
+    const std::size_t shown = std::min<std::size_t>(faults.size(), 8);
+    reject("cannot load the parameters: ", detail::join(std::span{faults}.first(shown), "; "),
+           shown < faults.size() ? concat("; and ", faults.size() - shown, " more") : "");
+  }
+}
+
+std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSource& source) {
+  const TensorView& layout = buffer.view;
+  std::vector<std::byte> bytes(layout.span_bytes());
+  const auto store = [&](const TensorView& values) {
+    const TensorView to{bytes.data(), layout.dtype(), layout.extents(), layout.strides()};
+    if (values.dtype() == layout.dtype()) {
+      copy_on_host(to, values);
+    } else {
+      copy_on_host(to, converted(values, layout.dtype(), buffer.name));
+    }
+  };
+  if (buffer.recipe.compute) {
+    ConstantRecipe::Values values = computed(buffer, source);
+    store({values.data(), DType::f64, layout.extents()});
+  } else {
+    store(source.read(buffer.recipe.parameters.front().name));
+  }
+  return bytes;
+}
+
+}  // namespace cubist::graphs
