@@ -78,7 +78,7 @@ struct Machine {
   i64 clusters_to_run = 0;
   i64 clusters_started = 0;
   std::vector<std::unique_ptr<Cluster>> resident;
-  std::vector<Event> events;
+  std::vector<Landing> landings;
   u64 round = 0;
   u64 steps = 0;         ///< since a cluster last finished
   u64 disturbances = 0;  ///< goes up whenever a spinning thread might see something new

@@ -358,25 +358,25 @@ Epoch promise_bytes(const Step& step, int lane, const Place& place) {
   return {barrier.agent, lane_bit(lane), barrier.phase + 1};
 }
 
-void post(Machine& machine, Event event) {
+void post(Machine& machine, Landing landing) {
   Random& random = machine.simulation.random;
-  event.due = machine.round + 1 + random.below(u64{2} << random.below(6));
-  machine.events.push_back(std::move(event));
+  landing.due = machine.round + 1 + random.below(u64{2} << random.below(6));
+  machine.landings.push_back(std::move(landing));
 }
 
-void land(Machine& machine, Event& event) {
-  const Deed& deed = event.transfer.deed;
-  const Place place{.block = event.transfer.block, .address = event.barrier};
-  MBarrier& barrier = place.block->mbarriers.at(event.barrier);
+void land(Machine& machine, Landing& landing) {
+  const Deed& deed = landing.transfer.deed;
+  const Place place{.block = landing.transfer.block, .address = landing.barrier};
+  MBarrier& barrier = place.block->mbarriers.at(landing.barrier);
   ++machine.disturbances;
   --barrier.in_flight;
-  if (event.arriver == nullptr) {
-    move_bytes(machine, event.transfer, all_lanes);
-    barrier.bytes += event.bytes;
+  if (landing.arriver == nullptr) {
+    move_bytes(machine, landing.transfer, all_lanes);
+    barrier.bytes += landing.bytes;
     try_complete(machine, place, barrier, deed);
     return;
   }
-  finish_copies(machine, event.arriver->async_copies, {deed.epoch.lanes, deed.epoch.time});
+  finish_copies(machine, landing.arriver->async_copies, {deed.epoch.lanes, deed.epoch.time});
   const u32 phase = barrier.phase;
   for (const int lane : EachLane(deed.epoch.lanes)) {
     if (barrier.phase != phase && machine.options.checks) {

@@ -64,8 +64,8 @@ void copy_async_arrive(const Step& step);
 
 /// Checks that a copy may complete on the barrier, and gives the epoch at which it will have.
 Epoch promise_bytes(const Step& step, int lane, const Place& place);
-void post(Machine& machine, Event event);
-void land(Machine& machine, Event& event);
+void post(Machine& machine, Landing landing);
+void land(Machine& machine, Landing& landing);
 
 // copies.cpp
 void copy_async(const Step& step);

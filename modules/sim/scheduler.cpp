@@ -13,6 +13,7 @@ module cubist.sim;
 import cubist.ir;
 import :operations;
 import :reports;
+import :tracer;
 
 namespace cubist::sim {
 namespace {
@@ -53,7 +54,7 @@ void check_collective(const Step& step) {
   }
 }
 
-Status run_step(Machine& machine, Warp& warp, Strand& strand) {
+Status run_step(Machine& machine, Warp& warp, Strand& strand, std::optional<Tracer>& tracer) {
   const Instruction& instruction = machine.code.instructions[strand.position];
   const Step step{machine, warp, *warp.block, strand, instruction, strand.position, strand.lanes};
   if (instruction.collective) {
@@ -62,7 +63,7 @@ Status run_step(Machine& machine, Warp& warp, Strand& strand) {
       warp.knowledge.converge();
     }
   }
-  const Status status = execute(step);
+  const Status status = tracer ? tracer->watch(step) : execute(step);
   if (status == Status::blocked) {
     return status;
   }
@@ -81,7 +82,7 @@ Status run_step(Machine& machine, Warp& warp, Strand& strand) {
 
 /// Runs a warp until it waits or its time is up, and tells whether it got anywhere. Strands ahead
 /// of one that is blocked stay put, to be rejoined, unless the warp is `restless`.
-bool take_turn(Machine& machine, Warp& warp, bool restless) {
+bool take_turn(Machine& machine, Warp& warp, bool restless, std::optional<Tracer>& tracer) {
   Random& random = machine.simulation.random;
   LaneMask resting = 0;
   if (warp.strands.size() > 1 && ++warp.held_turns % patience == 0) {
@@ -102,7 +103,7 @@ bool take_turn(Machine& machine, Warp& warp, bool restless) {
       resting |= lanes;
       continue;
     }
-    const Status status = run_step(machine, warp, *strand);
+    const Status status = run_step(machine, warp, *strand, tracer);
     if (status == Status::blocked && restless) {
       resting |= lanes;
     } else if (status != Status::next && status != Status::moved) {
@@ -118,12 +119,16 @@ bool take_turn(Machine& machine, Warp& warp, bool restless) {
 
 class Scheduler {
  public:
-  explicit Scheduler(Machine& machine) : machine_(&machine), limit_(resident_limit(machine)) {}
+  explicit Scheduler(Machine& machine) : machine_(&machine), limit_(resident_limit(machine)) {
+    if (machine.options.trace) {
+      tracer_.emplace(machine);
+    }
+  }
 
   void run() {
     for (refill(); !warps_.empty(); refill()) {
       ++machine_->round;
-      land_events([&](const Event& event) { return event.due <= machine_->round; });
+      land_all([&](const Landing& landing) { return landing.due <= machine_->round; });
       if (!run_round(Pace::seeded) && !run_round(Pace::everyone) && !land_earliest() &&
           !run_round(Pace::restless)) {
         report_deadlock(*machine_);
@@ -141,7 +146,7 @@ class Scheduler {
       std::swap(warps_[i], warps_[i + random.below(warps_.size() - i)]);
       Warp& warp = *warps_[i];
       if (!warp.strands.empty() && (pace != Pace::seeded || random.below(16) >= warp.sloth)) {
-        has_moved |= take_turn(*machine_, warp, pace == Pace::restless);
+        has_moved |= take_turn(*machine_, warp, pace == Pace::restless, tracer_);
       }
       if (machine_->steps > machine_->options.step_limit) {
         report_step_limit(*machine_);
@@ -151,13 +156,16 @@ class Scheduler {
   }
 
   template <class IsDue>
-  void land_events(const IsDue& is_due) {
-    std::vector<Event>& events = machine_->events;
-    for (std::size_t i = 0; i < events.size();) {
-      if (is_due(events[i])) {
-        std::swap(events[i], events.back());
-        land(*machine_, events.back());
-        events.pop_back();
+  void land_all(const IsDue& is_due) {
+    std::vector<Landing>& landings = machine_->landings;
+    for (std::size_t i = 0; i < landings.size();) {
+      if (is_due(landings[i])) {
+        std::swap(landings[i], landings.back());
+        land(*machine_, landings.back());
+        if (tracer_) {
+          tracer_->note_landed(landings.back());
+        }
+        landings.pop_back();
       } else {
         ++i;
       }
@@ -165,10 +173,10 @@ class Scheduler {
   }
 
   bool land_earliest() {
-    if (machine_->events.empty()) {
+    if (machine_->landings.empty()) {
       return false;
     }
-    machine_->round = std::ranges::min_element(machine_->events, {}, &Event::due)->due - 1;
+    machine_->round = std::ranges::min_element(machine_->landings, {}, &Landing::due)->due - 1;
     return true;
   }
 
@@ -180,8 +188,8 @@ class Scheduler {
       if (cluster->live_blocks > 0) {
         return false;
       }
-      land_events(
-          [&](const Event& event) { return event.transfer.block->cluster == cluster.get(); });
+      land_all(
+          [&](const Landing& landing) { return landing.transfer.block->cluster == cluster.get(); });
       ++machine.simulation.verdict.coverage.clusters_run;
       machine.simulation.verdict.coverage.steps += std::exchange(machine.steps, 0);
       return true;
@@ -199,6 +207,7 @@ class Scheduler {
   Machine* machine_;
   i64 limit_;
   std::vector<Warp*> warps_;
+  std::optional<Tracer> tracer_;
 };
 
 }  // namespace

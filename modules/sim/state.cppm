@@ -223,12 +223,13 @@ struct Cluster {
 };
 
 /// A copy that will land on an mbarrier, or an arrival that waits for a warp's copies.
-struct Event {
+struct Landing {
   u64 due = 0;
   Transfer transfer;
   u32 barrier = 0;
   i64 bytes = 0;
   Warp* arriver = nullptr;
+  std::optional<std::size_t> event;  ///< its place in the trace
 };
 
 /// Shared addresses start here, as on the hardware, so that 0 is not one.
