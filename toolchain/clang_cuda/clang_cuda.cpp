@@ -26,6 +26,16 @@ std::string reason(int error) {
   return std::generic_category().message(error);
 }
 
+/// The environment variable's path, which an installed Cubist needs, or else that of the build.
+std::string tool(const char* variable, const char* configured) {
+  const char* path = std::getenv(variable);
+  return path != nullptr && *path != '\0' ? path : configured;
+}
+
+std::string ptxas() {
+  return tool("CUBIST_PTXAS", CUBIST_PTXAS);
+}
+
 /// A folder for one compilation's files, removed with them.
 class Scratch {
  public:
@@ -106,7 +116,7 @@ std::string run(const Scratch& scratch, std::vector<std::string> command) {
 ClangOutput compile_with_clang(std::string_view source, const Target& target) {
   const Scratch scratch;
   scratch.write("kernels.cu", source);
-  std::vector<std::string> clang{CUBIST_CLANG,
+  std::vector<std::string> clang{tool("CUBIST_CLANG", CUBIST_CLANG),
                                  "--no-default-config",
                                  "-xcuda",
                                  "-std=c++20",
@@ -123,13 +133,23 @@ ClangOutput compile_with_clang(std::string_view source, const Target& target) {
                                  "-o",
                                  scratch.path("kernels.ptx")};
   if (source.find("__nv_") != std::string_view::npos) {
-    clang.insert(clang.end(), {"-Xclang", "-mlink-builtin-bitcode", "-Xclang", CUBIST_LIBDEVICE});
+    clang.insert(clang.end(), {"-Xclang", "-mlink-builtin-bitcode", "-Xclang",
+                               tool("CUBIST_LIBDEVICE", CUBIST_LIBDEVICE)});
+  }
+  std::vector<std::string> assembler{ptxas(),
+                                     "--verbose",
+                                     "--gpu-name=" + name_of(target),
+                                     scratch.path("kernels.ptx"),
+                                     "-o",
+                                     scratch.path("kernels.cubin")};
+  if (source.find("\n#line ") != std::string_view::npos) {
+    clang.emplace_back("-gline-directives-only");
+    assembler.emplace_back("--generate-line-info");
   }
   ClangOutput output;
   output.log = run(scratch, clang);
   output.ptx = scratch.read("kernels.ptx");
-  output.log += run(scratch, {CUBIST_PTXAS, "--verbose", "--gpu-name=" + name_of(target),
-                              scratch.path("kernels.ptx"), "-o", scratch.path("kernels.cubin")});
+  output.log += run(scratch, assembler);
   output.cubin = scratch.read("kernels.cubin");
   return output;
 }
@@ -137,8 +157,8 @@ ClangOutput compile_with_clang(std::string_view source, const Target& target) {
 std::string disassemble(std::string_view cubin) {
   const Scratch scratch;
   scratch.write("kernels.cubin", cubin);
-  return run(scratch, {fs::path(CUBIST_PTXAS).replace_filename("nvdisasm").string(), "--print-code",
-                       scratch.path("kernels.cubin")});
+  return run(scratch, {fs::path(ptxas()).replace_filename("nvdisasm").string(), "--print-code",
+                       "--print-line-info", scratch.path("kernels.cubin")});
 }
 
 }  // namespace cubist::cuda

@@ -1,5 +1,6 @@
 // The text of a kernel's body as it grows, and the expression that stands for each value in it.
 module;
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -18,12 +19,22 @@ namespace cubist::cuda {
 
 class Body {
  public:
-  Body(const ir::Kernel& kernel, const ir::Locations& locations, const Usage& usage, Names& names)
+  Body(const ir::Kernel& kernel, const ir::Locations& locations, const Usage& usage, Names& names,
+       bool line_directives)
       : kernel_(&kernel),
         locations_(&locations),
         usage_(&usage),
         names_(&names),
-        values_(kernel.values.size()) {}
+        values_(kernel.values.size()) {
+    ir::walk(kernel.body, [&](const ir::Operation& operation) {
+      if (line_directives && directive_.empty()) {
+        direct_to(operation.location);
+      }
+    });
+  }
+
+  /// What ties the next line to the user's C++, if anything does. At first, to the kernel's start.
+  [[nodiscard]] const std::string& directive() const { return directive_; }
 
   [[nodiscard]] const std::string& text() const { return text_; }
 
@@ -32,6 +43,10 @@ class Body {
   [[nodiscard]] ir::LocationId location() const { return location_; }
 
   void line(std::string_view code) {
+    if (!directive_.empty()) {
+      direct_to(location_);
+      return plain_line(code);
+    }
     text_ += wrapped(code, 2 * depth_);
     if (location_ != ir::LocationId::unknown) {
       const ir::Location& location = (*locations_)[location_];
@@ -46,7 +61,14 @@ class Body {
   }
 
   void statement(const Code& code) { line(code.text + ';'); }
-  void plain_line(std::string_view code) { text_ += wrapped(code, 2 * depth_) + '\n'; }
+
+  /// Under a directive it is not wrapped, since its second half would count as the user's next
+  /// line.
+  void plain_line(std::string_view code) {
+    text_ += directive_.empty() ? wrapped(code, 2 * depth_)
+                                : concat(directive_, std::string(2 * depth_, ' '), code);
+    text_ += '\n';
+  }
 
   void open(std::string_view head) {
     line(concat(head, " {"));
@@ -96,13 +118,14 @@ class Body {
     set_pending(value, false);
   }
 
-  /// Keeps `code` for the value's user to inline, or else declares a constant.
+  /// Keeps `code` for the value's user to inline, or else declares a constant. Under directives it
+  /// is never inlined, which would move it to its user's line.
   void define(ir::ValueId value, const Code& code, std::string_view hint = "") {
     constexpr std::size_t longest_inlined = 56;
     if (code.constant) {
       bind(value, code);
     } else if (usage_->may_inline(value) && (*kernel_)[value].name.empty() &&
-               code.text.size() <= longest_inlined) {
+               code.text.size() <= longest_inlined && directive_.empty()) {
       bind(value, code);
       set_pending(value, true);
     } else {
@@ -127,6 +150,17 @@ class Body {
   }
 
  private:
+  void direct_to(ir::LocationId id) {
+    if (id != ir::LocationId::unknown) {
+      const ir::Location& location = (*locations_)[id];
+      // The device compilers refuse, or garble, a file name that needs escapes.
+      std::string file = location.file;
+      std::ranges::replace_if(
+          file, [](char c) { return !is_printable(c) || c == '"' || c == '\\'; }, '_');
+      directive_ = concat("#line ", location.line, ' ', quoted(file), '\n');
+    }
+  }
+
   void declare(ir::ValueId value, const Code& code, std::string_view hint = "") {
     line(concat("const ", storage_of((*kernel_)[value].type), ' ', name(value, "v", hint), " = ",
                 code.text, ';'));
@@ -144,6 +178,7 @@ class Body {
   std::size_t depth_ = 1;
   ir::LocationId location_ = ir::LocationId::unknown;
   std::string last_place_;
+  std::string directive_;
 };
 
 }  // namespace cubist::cuda

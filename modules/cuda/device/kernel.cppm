@@ -34,13 +34,13 @@ using ir::Operation;
 class KernelPrinter {
  public:
   KernelPrinter(const ir::Program& program, std::size_t kernel, Prelude& prelude, Names& names,
-                FaultSites& sites)
+                FaultSites& sites, bool line_directives)
       : kernel_(program.kernels.at(kernel)),
         maps_(program.plan.launches.at(kernel).tensor_maps),
         prelude_(prelude),
         names_(names),
         usage_(kernel_),
-        body_(kernel_, program.locations, usage_, names),
+        body_(kernel_, program.locations, usage_, names, line_directives),
         tables_(kernel_, kernel),
         variables_(kernel_, usage_, names, body_),
         guards_(program, kernel_, usage_, prelude, names, body_, sites) {}
@@ -48,6 +48,7 @@ class KernelPrinter {
   [[nodiscard]] int shared_bytes() const { return guards_.shared_bytes(); }
 
   std::string print(std::string_view entry_point) {
+    const std::string start = body_.directive();
     std::vector<std::string> parameters = declare_parameters();
     guards_.start(parameters);
     if (usage_.contains(Opcode::shared_address)) {
@@ -57,9 +58,9 @@ class KernelPrinter {
     print(kernel_.body);
     guards_.leave();
     return concat("extern \"C\" __global__ __launch_bounds__(", kernel_.block_size, ", ",
-                  kernel_.blocks_per_sm, ")\n",
+                  kernel_.blocks_per_sm, ")\n", start,
                   wrapped(concat("void ", entry_point, '(', join(parameters), ") {"), 0), '\n',
-                  body_.text(), "}\n");
+                  body_.text(), body_.directive(), "}\n");
   }
 
  private:

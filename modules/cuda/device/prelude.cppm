@@ -94,6 +94,9 @@ class Prelude {
   [[nodiscard]] const std::string& text() const { return text_; }
 
   [[nodiscard]] const std::set<std::string>& names() const { return names_; }
+  [[nodiscard]] const std::map<std::string, std::string>& definitions() const {
+    return definitions_;
+  }
 
   void reserve(const std::string& name) { names_.insert(name); }
 

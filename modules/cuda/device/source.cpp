@@ -13,6 +13,7 @@ module cubist.cuda;
 
 import :guards;
 import :kernel;
+import :placed_helpers;
 import :prelude;
 import :text;
 
@@ -89,10 +90,13 @@ Attempt print(const ir::Program& program, const EmitOptions& options,
   std::string kernels;
   for (std::size_t i = 0; i < program.kernels.size(); ++i) {
     Names names(avoided);
-    KernelPrinter printer(program, i, prelude, names, sites);
+    KernelPrinter printer(program, i, prelude, names, sites, options.line_directives);
     kernels += '\n' + printer.print(source.entry_points[i]);
     source.shared_bytes.push_back(printer.shared_bytes());
     locals.insert(names.taken().begin(), names.taken().end());
+  }
+  if (options.line_directives) {
+    kernels = PlacedHelpers(prelude.definitions()).place(kernels);
   }
   source.text = concat(substitute(preamble, {{"program", comment_text(program.name)},
                                              {"target", name_of(program.target)}}),

@@ -269,8 +269,8 @@ class GpuProgram final : public LoadedProgram {
 }  // namespace
 
 Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& options) {
-  const auto source = cuda::emit_cuda(program, {.wait_timeout_ms = options.wait_timeout_ms});
-  const CompiledProgram compiled = compile_source(program.name, source, gpu.target, false);
+  const auto source = emit_source(program, options);
+  const CompiledProgram compiled = compile_source(program.name, source, gpu.target, options);
   for (const std::string& warning : compiled.warnings) {
     warn_once(concat(program.name, ": ", warning));
   }

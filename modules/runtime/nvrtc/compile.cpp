@@ -1,8 +1,10 @@
 module;
 #include <cstddef>
+#include <cstdlib>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -13,13 +15,28 @@ import cubist.ir;
 import :compiler;
 
 namespace cubist {
+namespace {
+
+bool wants_line_info(const CompileOptions& options) {
+  const char* const setting = std::getenv("CUBIST_LINE_INFO");
+  return options.line_info || (setting != nullptr && setting == std::string_view("1"));
+}
+
+}  // namespace
+
+cuda::DeviceSource detail::emit_source(const Program& program, const CompileOptions& options) {
+  return cuda::emit_cuda(program, {.wait_timeout_ms = options.wait_timeout_ms,
+                                   .line_directives = wants_line_info(options)});
+}
 
 CompiledProgram detail::compile_source(const std::string& name, const cuda::DeviceSource& source,
-                                       const Target& architecture, bool with_ptx) {
+                                       const Target& architecture, const CompileOptions& options) {
   // NVRTC's own cache would start the driver, and a hit in it would lose ptxas's log.
-  const std::vector<std::string> flags{concat("--gpu-architecture=", name_of(architecture)),
-                                       "--std=c++20", "--fmad=false", "--ptxas-options=-v",
-                                       "--no-cache"};
+  std::vector<std::string> flags{concat("--gpu-architecture=", name_of(architecture)),
+                                 "--std=c++20", "--fmad=false", "--ptxas-options=-v", "--no-cache"};
+  if (wants_line_info(options)) {
+    flags.emplace_back("--generate-line-info");
+  }
   const std::string key = concat(nvrtc_identity(), "\n", join(flags, " "), "\n", source.text);
 
   std::optional<CompilerOutput> output = read_cached(key);
@@ -31,7 +48,7 @@ CompiledProgram detail::compile_source(const std::string& name, const cuda::Devi
   const auto cubin = std::as_bytes(std::span(output->cubin));
   return {.cubin = {cubin.begin(), cubin.end()},
           .entry_points = source.entry_points,
-          .ptx = with_ptx ? std::move(output->ptx) : "",
+          .ptx = options.ptx ? std::move(output->ptx) : "",
           .log = output->log,
           .warnings = cuda::explain_warnings(output->log),
           .from_cache = from_cache};
@@ -45,8 +62,8 @@ CompiledProgram compile_to_cubin(const Program& program, const CompileOptions& o
                                       name_of(program.target), " and cannot be compiled for ",
                                       name_of(architecture), "; expand it for that target"));
   }
-  const auto source = cuda::emit_cuda(program, {.wait_timeout_ms = options.wait_timeout_ms});
-  return detail::compile_source(program.name, source, architecture, options.ptx);
+  const auto source = detail::emit_source(program, options);
+  return detail::compile_source(program.name, source, architecture, options);
 }
 
 }  // namespace cubist

@@ -29,7 +29,11 @@ CompilerOutput run_nvrtc(const std::string& name, const std::string& source,
 std::optional<CompilerOutput> read_cached(const std::string& key);
 void write_cached(const std::string& key, const CompilerOutput& output);
 
+/// The source that these options and the environment ask for.
+cuda::DeviceSource emit_source(const Program& program, const CompileOptions& options);
+
+/// `source` is what `emit_source` gave for the same options.
 CompiledProgram compile_source(const std::string& name, const cuda::DeviceSource& source,
-                               const Target& architecture, bool with_ptx);
+                               const Target& architecture, const CompileOptions& options);
 
 }  // namespace cubist::detail
