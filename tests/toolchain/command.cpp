@@ -200,6 +200,54 @@ TEST_CASE("emit matmul prints the kernel in each form") {
              ContainsSubstring(".target sm_90a") && ContainsSubstring("wgmma.mma_async"));
 }
 
+TEST_CASE("inspect reports a kernel's resources and counts, and writes its pictures and trace") {
+  const Shell shell;
+  const std::string report =
+      shell.succeed("inspect matmul --m 256 --n 256 --k 512 --svg @m.svg --trace @m.json");
+  CHECK_THAT(report, ContainsSubstring("spills:    none") && ContainsSubstring("ring full") &&
+                         ContainsSubstring("on an SM") && ContainsSubstring("main_loop.cppm:") &&
+                         ContainsSubstring("verdict: clean: ran 1 of"));
+  CHECK_THAT(contents_of(shell.file("m.svg")), ContainsSubstring("a TMA box of a"));
+  CHECK_THAT(contents_of(shell.file("m.json")), ContainsSubstring("tma_load ring full[0]"));
+
+  const std::string softmax = "inspect softmax --rows 4 --cols 64 ";
+  CHECK_THAT(shell.succeed(softmax + "--no-counts --arch sm_80"),
+             ContainsSubstring("for sm_80") && !ContainsSubstring("verdict"));
+  const std::map<std::string, std::string> mistakes{
+      {softmax + "--cluster 99", "has a cluster 99"},
+      {softmax + "--no-counts --trace @t.json", "--trace needs"},
+      {softmax + "--svg @absent/m.svg", "cannot write"},
+      {softmax + "--svg @same --trace @./same", "different files"},
+      {"inspect softmax --inputs @m.json --svg @m.json", "different files"},
+      {"inspect matmul --m 32768 --n 32768 --k 32768", "pass --no-counts"}};
+  for (const auto& [line, words] : mistakes) {
+    const Result result = shell.cubist(line);
+    CHECK(result.status == 2);
+    CHECK_THAT(result.error, ContainsSubstring(words));
+  }
+}
+
+TEST_CASE("inspect counts a kernel that branches on its data") {
+  CHECK_THAT(Shell().succeed("inspect attention --hq 4 --hkv 1 --sq 1 --sk 64 --d 64"),
+             ContainsSubstring("verdict: clean"));
+}
+
+TEST_CASE("tune judges a problem once, and adds it to a table that can be shipped") {
+  const Shell shell;
+  const std::string options = " --device sim --shortlist 2 --table @table";
+  const std::string matmul = "tune matmul --inputs " + fixture + fused + options;
+  const Result first = shell.cubist(matmul);
+  CHECK(first.status == 0);
+  CHECK(first.error == "compiling: 2 of 2\nchecking: 2 of 2\n");
+  CHECK_THAT(first.out, ContainsSubstring("winner:  "));
+  CHECK(shell.succeed(matmul) == first.out);
+  CHECK(shell.cubist(matmul + " --again").error == first.error);
+  CHECK(shell.cubist("tune conv2d --hw 6 --c 16 --k 16 --criterion balanced" + options).status ==
+        0);
+  CHECK_THAT(contents_of(shell.file("table")), ContainsSubstring(R"("kernel": "matmul")") &&
+                                                   ContainsSubstring(R"("kernel": "conv2d")"));
+}
+
 TEST_CASE("bad input gets one message and status 2, and no file is touched") {
   const Shell shell;
   const Tensor square = random_integers(DType::bf16, {8, 8}, 1);
@@ -259,6 +307,14 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
       {run + "--m 8192 --n 8192 --k 8192", "limit is 2^37 multiply-adds"},
       {"run matmul --m 65536 --n 65536 --k 65536 --clusters 0", "8 GiB"},
       {"emit matmul --inputs @good --arch sm_75", "sm_75"},
+      {"tune matmul --inputs @good", "CUDA"},
+      {"tune softmax --rows 8 --cols 8", "only matmul and conv2d can be tuned, not softmax"},
+      {"tune matmul --device sim --inputs @good --table @out", "not a dispatch table"},
+      {"tune matmul --device sim --inputs @good --table @absent/out", "there is no folder"},
+      {"tune matmul --device sim --inputs @extents", "bf16[16, 8]"},
+      {"tune matmul --device sim --m 0 --n 8 --k 8", "nothing to tune"},
+      {"tune matmul --device sim --m 4096 --n 4096 --k 4096", "use a GPU"},
+      {"tune matmul --m 65536 --n 65536 --k 65536", "8 GiB"},
       {"emit matmul --inputs @good --as sass", "ir, cuda, ptx"},
   };
   for (const auto& [line, cause] : causes) {

@@ -1,8 +1,9 @@
 cubist_add_program(cubist
   SOURCES attention.cpp
-          conv.cpp emit.cpp inputs.cpp main.cpp matmul.cpp option.cpp rowwise.cpp run.cpp simulation.cpp
+          conv.cpp emit.cpp inputs.cpp inspect.cpp main.cpp matmul.cpp option.cpp rowwise.cpp run.cpp simulation.cpp
+          tune.cpp
   IMPORTS cubist::attention cubist::reference_attention
-          cubist::kernels cubist::reference cubist::safetensors
+          cubist::files cubist::inspect cubist::kernels cubist::reference cubist::safetensors cubist::tuning
           cubist::conv cubist::reference_conv cubist::memory_kernels cubist::reference_memory CLI11::CLI11)
 target_sources(cubist PRIVATE FILE_SET CXX_MODULES
                FILES cli.cppm inputs.cppm operation.cppm option.cppm simulation.cppm)

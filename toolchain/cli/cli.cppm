@@ -29,5 +29,7 @@ class Command {
 
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> emit_command();
+std::unique_ptr<Command> inspect_command();
+std::unique_ptr<Command> tune_command();
 
 }  // namespace cubist::cli

@@ -60,14 +60,14 @@ const auto& chosen(const CLI::App& app, const std::string& kind, const auto& cho
 }
 
 ExitStatus parse_and_execute(int argc, char** argv) {
-  const std::array commands{run_command(), emit_command()};
+  const std::array commands{run_command(), emit_command(), inspect_command(), tune_command()};
   const std::array operations{
       matmul_operation(),           attention_operation(),           conv2d_operation(),
       rowwise_operation("softmax"), rowwise_operation("layer_norm"), rowwise_operation("rms_norm"),
       rowwise_operation("sum")};
   Source source;
 
-  CLI::App app("Runs and prints Cubist's library kernels.", "cubist");
+  CLI::App app("Runs, prints, inspects and tunes Cubist's library kernels.", "cubist");
   app.set_version_flag("--version", "cubist " CUBIST_VERSION);
   app.footer("Exit status: 0 done, 1 a wrong result or a hazard, 2 bad input.");
   app.require_subcommand(0, 1);

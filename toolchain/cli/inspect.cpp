@@ -1,0 +1,149 @@
+module;
+#include <cmath>
+#include <filesystem>
+#include <iostream>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <system_error>
+#include <vector>
+
+module cubist.cli;
+
+import cubist.files;
+import cubist.inspect;
+import cubist.runtime;
+
+namespace cubist::cli {
+namespace {
+
+void write(const std::string& path, const std::string& text) {
+  try {
+    detail::replace_file(path, text);
+  } catch (const InputError& error) {
+    throw InputError(detail::concat("cannot write ", path, ": ", error.what()));
+  }
+  std::cout << "wrote: " << path << '\n';
+}
+
+bool is_same_file(const std::optional<std::string>& one, const std::optional<std::string>& other) {
+  const auto resolved = [](const std::string& path) {
+    std::error_code error;
+    const auto full =
+        std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+    return error ? path : full.string();
+  };
+  return one && other && resolved(*one) == resolved(*other);
+}
+
+/// The library's folders are those of the machine that built it, and would only widen the table.
+std::vector<LineCounts> without_folders(std::vector<LineCounts> rows) {
+  for (LineCounts& row : rows) {
+    for (SourceLine& line : row.lines) {
+      line.file.erase(0, line.file.rfind('/') + 1);
+    }
+  }
+  return rows;
+}
+
+class Inspect final : public Command {
+ public:
+  [[nodiscard]] std::string name() const override { return "inspect"; }
+  [[nodiscard]] std::string summary() const override {
+    return "Show a kernel's registers, shared memory, occupancy and bank conflicts";
+  }
+
+  Options options() override {
+    return {architecture("The GPU to specialise for (default: sm_90a)", target_),
+            path("--svg", "Draw its shared memory, swizzles and fragments", svg_),
+            path("--trace", "Write the simulated cluster's events, for Perfetto", trace_),
+            integer("--cluster", "The cluster, or block, to simulate (default: 0)", 0,
+                    std::numeric_limits<int>::max(), cluster_),
+            integer("--seed", "Of the simulator's schedule (default: 0)", 0,
+                    std::numeric_limits<i64>::max(), seed_),
+            flag("--no-counts", "Only compile, and do not simulate", no_counts_)};
+  }
+
+  [[nodiscard]] ExitStatus execute(const Operation& operation,
+                                   const Source& source) const override {
+    if (no_counts_ && trace_) {
+      throw InputError("--trace needs the simulation that --no-counts leaves out");
+    }
+    if (is_same_file(svg_, trace_) || is_same_file(svg_, source.path) ||
+        is_same_file(trace_, source.path)) {
+      throw InputError("--inputs, --svg and --trace must name different files");
+    }
+    const Inputs inputs(operation, source);
+    const Program program = operation.program(target_.value_or(sm_90a), inputs.layouts());
+    std::optional<Verdict> verdict;
+    if (!no_counts_) {
+      verdict = simulate_one_cluster(operation, inputs, program);
+    }
+
+    std::cout << "problem: " << operation.formula(inputs.layouts()) << '\n'
+              << describe(inspect(program));
+    if (verdict) {
+      std::cout << "\ncounts of cluster " << cluster_ << " of each kernel:\n"
+                << describe(without_folders(verdict->lines)) << "verdict: " << describe(*verdict)
+                << '\n';
+    }
+    if (svg_) {
+      Drawing drawing;
+      drawing.add_program(program);
+      write(*svg_, drawing.svg());
+    }
+    if (trace_) {
+      write(*trace_, to_trace_json(verdict->events));
+    }
+    return verdict && verdict->outcome == Outcome::hazard ? ExitStatus::wrong : ExitStatus::done;
+  }
+
+ private:
+  /// At the problem's real size, on the card's own count of SMs. The arithmetic is skipped, unless
+  /// the kernel turns out to branch on it.
+  [[nodiscard]] Verdict simulate_one_cluster(const Operation& operation, const Inputs& inputs,
+                                             const Program& program) const {
+    constexpr int max_work_exponent = 36;
+    const int sm_count = program.target.sm_count;
+    const f64 work = operation.multiply_adds(inputs.layouts()) / sm_count;
+    if (work > std::exp2(max_work_exponent)) {
+      throw InputError(detail::concat("the limit for counting is 2^", max_work_exponent,
+                                      " multiply-adds on each SM; pass --no-counts"));
+    }
+    SimulatorOptions settings{.sm_count = sm_count,
+                              .seed = seed_,
+                              .trace = trace_.has_value(),
+                              .synchronisation_only = true,
+                              .clusters = {cluster_}};
+    settings.step_limit += static_cast<u64>(work);
+    const Storage storage = inputs.load(seed_);
+    const std::vector<KernelArgument> arguments = operation.arguments(views_of(storage));
+    Verdict verdict = simulate(program, settings, std::span(arguments));
+    if (cluster_ > 0 && verdict.coverage.steps == 0) {
+      throw InputError(
+          detail::concat("--cluster: no kernel of this program has a cluster ", cluster_));
+    }
+    if (verdict.outcome == Outcome::incomplete) {
+      settings.synchronisation_only = false;
+      return simulate(program, settings, std::span(arguments));
+    }
+    return verdict;
+  }
+
+  std::optional<Target> target_;
+  std::optional<std::string> svg_;
+  std::optional<std::string> trace_;
+  int cluster_ = 0;
+  u64 seed_ = 0;
+  bool no_counts_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> inspect_command() {
+  return std::make_unique<Inspect>();
+}
+
+}  // namespace cubist::cli
