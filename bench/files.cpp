@@ -2,7 +2,6 @@
 module;
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -13,6 +12,8 @@ module;
 #include <vector>
 
 module cubist.bench.harness;
+
+import cubist.files;
 
 namespace cubist::bench {
 namespace {
@@ -145,18 +146,15 @@ void write_results(const std::string& path, const std::vector<Result>& results) 
   for (const Result& result : results) {
     rows.push_back(to_row(result));
   }
-  // A device or a pipe is written to, and never replaced.
-  const bool replace = !std::filesystem::exists(path) || std::filesystem::is_regular_file(path);
-  const std::string written = replace ? path + ".partial" : path;
-  std::ofstream file(written);
-  file << rows.dump(1) << '\n';
-  file.close();
-  if (!file || (replace && std::rename(written.c_str(), path.c_str()) != 0)) {
-    const std::string reason = std::strerror(errno);
-    if (replace) {
-      std::remove(written.c_str());
+  const std::string text = rows.dump(1) + '\n';
+  try {
+    if (!std::filesystem::exists(path) || std::filesystem::is_regular_file(path)) {
+      detail::replace_file(path, text);
+    } else if (!(std::ofstream(path) << text << std::flush)) {  // a device or a pipe
+      throw InputError(std::strerror(errno));
     }
-    throw InputError(concat("cannot write ", path, ": ", reason));
+  } catch (const InputError& error) {
+    throw InputError(concat("cannot write ", path, ": ", error.what()));
   }
 }
 

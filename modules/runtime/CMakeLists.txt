@@ -5,7 +5,7 @@ cubist_add_module(runtime
     gpu/driver.cpp gpu/gpu.cpp gpu/program.cpp gpu/tensor_map.cpp
     nvrtc/cache.cpp nvrtc/compile.cpp nvrtc/nvrtc.cpp
   IMPORTS cubist::ir cubist::cuda cubist::sim
-  USES cubist_cuda_headers)
+  USES cubist::files cubist_cuda_headers)
 
 # No interface imports these partitions, so a consumer needs neither them nor cuda.h.
 target_sources(cubist_runtime PRIVATE FILE_SET internal TYPE CXX_MODULES

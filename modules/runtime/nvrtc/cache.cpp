@@ -2,17 +2,12 @@
 // key, cubin, PTX and log, each after its length. The file's name is only a hash of the key, so a
 // read compares the key itself.
 module;
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,6 +17,7 @@ module;
 
 module cubist.runtime;
 
+import cubist.files;
 import :backend;
 import :compiler;
 import :library;
@@ -50,21 +46,12 @@ namespace fs = std::filesystem;
 constexpr std::string_view header = "cubist cubin cache 1\n";
 constexpr std::string_view extension = ".cubin-1";  // so that versions share a folder in peace
 constexpr u64 default_limit_bytes = u64{1} << 30;
-constexpr u64 largest_entry_bytes = u64{1} << 30;
-
-/// FNV-1a.
-u64 hash_of(std::string_view bytes) {
-  u64 hash = 0xcbf29ce484222325;
-  for (const char byte : bytes) {
-    hash = (hash ^ static_cast<u8>(byte)) * 0x100000001b3;
-  }
-  return hash;
-}
+constexpr i64 largest_entry_bytes = i64{1} << 30;
 
 /// Empty if there is no folder for the cache.
 fs::path entry_path(const std::string& key) {
   const fs::path folder = cache_folder();
-  return folder.empty() ? folder : folder / "cubins" / concat(hash_of(key), extension);
+  return folder.empty() ? folder : folder / "cubins" / concat(checksum(key), extension);
 }
 
 u64 limit_bytes() {
@@ -105,7 +92,7 @@ std::string pack(const std::string& key, const CompilerOutput& output) {
     body += *field;
   }
   std::string bytes(header);
-  put_number(bytes, hash_of(body));
+  put_number(bytes, checksum(body));
   return bytes + body;
 }
 
@@ -114,7 +101,7 @@ std::optional<Entry> unpack(std::string_view bytes) {
     return std::nullopt;
   }
   bytes.remove_prefix(header.size());
-  if (const std::optional<u64> checksum = take_number(bytes); checksum != hash_of(bytes)) {
+  if (const std::optional<u64> stored = take_number(bytes); stored != checksum(bytes)) {
     return std::nullopt;
   }
   Entry entry;
@@ -128,33 +115,6 @@ std::optional<Entry> unpack(std::string_view bytes) {
     bytes.remove_prefix(*size);
   }
   return entry;
-}
-
-/// Readers see the old file or the whole new one. A crash can leave less, which the checksum shows.
-void replace_file(const fs::path& path, const std::string& bytes) {
-  fs::create_directories(path.parent_path());
-  std::string temporary = path.string() + ".XXXXXX";
-  const int descriptor = mkstemp(temporary.data());
-  if (descriptor < 0) {
-    throw std::system_error(errno, std::generic_category());
-  }
-  std::string_view rest = bytes;
-  int error = 0;
-  while (!rest.empty() && error == 0) {
-    const ssize_t written = write(descriptor, rest.data(), rest.size());
-    error = written < 0 && errno != EINTR ? errno : 0;
-    rest.remove_prefix(std::max<ssize_t>(written, 0));
-  }
-  if (close(descriptor) != 0 && error == 0) {
-    error = errno;
-  }
-  if (error == 0 && std::rename(temporary.c_str(), path.c_str()) != 0) {
-    error = errno;
-  }
-  if (error != 0) {
-    unlink(temporary.c_str());
-    throw std::system_error(error, std::generic_category());
-  }
 }
 
 /// Keeps the most recently used entries that fit. Other processes may be doing the same.
@@ -192,12 +152,12 @@ std::optional<CompilerOutput> read_cached(const std::string& key) {
   if (!fs::is_regular_file(path, error)) {
     return std::nullopt;
   }
-  std::ifstream file(path, std::ios::binary | std::ios::ate);
-  if (!file) {
-    return std::nullopt;
+  std::string bytes;
+  try {
+    bytes = read_file(path, largest_entry_bytes);
+  } catch (const InputError&) {
+    return std::nullopt;  // just evicted, or another user's
   }
-  std::string bytes(std::min<u64>(file.tellg(), largest_entry_bytes), '\0');
-  file.seekg(0).read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
 
   std::optional<Entry> entry = unpack(bytes);
   if (!entry) {
@@ -219,12 +179,18 @@ void write_cached(const std::string& key, const CompilerOutput& output) {
     warn_once(concat("cannot cache kernels, since HOME is not set", remedy));
     return;
   }
+  const auto warn = [&](const std::string& cause) {
+    warn_once(
+        concat("cannot cache kernels in ", path.parent_path().string(), " (", cause, ")", remedy));
+  };
   try {
+    prepare_folder_of(path);
     replace_file(path, pack(key, output));
     evict(path.parent_path());
+  } catch (const InputError& error) {
+    warn(error.what());
   } catch (const std::system_error& error) {
-    warn_once(concat("cannot cache kernels in ", path.parent_path().string(), " (",
-                     error.code().message(), ")", remedy));
+    warn(error.code().message());
   }
 }
 

@@ -12,13 +12,15 @@ module;
 
 module cubist.safetensors;
 
+import cubist.files;
 import cubist.runtime;
-import cubist.safetensors.file;
 import cubist.safetensors.header;
 
 namespace cubist {
 
 using detail::concat;
+using detail::InputFile;
+using detail::Replacement;
 using namespace detail::safetensors;
 
 namespace {

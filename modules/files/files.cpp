@@ -1,25 +1,31 @@
 module;
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdio>
 #include <filesystem>
 #include <random>
 #include <span>
 #include <string>
+#include <string_view>
 #include <system_error>
 
-module cubist.safetensors.file;
+module cubist.files;
 
 import cubist.base;
 
-namespace cubist::detail::safetensors {
+namespace cubist::detail {
 namespace {
 
+namespace fs = std::filesystem;
 using FileStatus = struct stat;
+
+constexpr std::string_view draft_prefix = ".cubist-";
 
 template <class Result>
 Result checked(Result result) {
@@ -53,7 +59,7 @@ std::string destination_of(const std::string& path) {
   require_regular(status);
   checked(::access(path.c_str(), W_OK));
   std::error_code error;
-  std::string resolved = std::filesystem::canonical(path, error);
+  std::string resolved = fs::canonical(path, error);
   if (error) {
     throw InputError(error.message());
   }
@@ -62,7 +68,13 @@ std::string destination_of(const std::string& path) {
 
 std::string draft_beside(const std::string& path) {
   std::random_device random;
-  return std::filesystem::path(path).replace_filename(concat(".cubist-", random(), "-", random()));
+  return fs::path(path).replace_filename(concat(draft_prefix, random(), "-", random()));
+}
+
+/// The file itself will not do, since a replacement is another file. Links share their target's.
+std::string lock_beside(const std::string& path) {
+  fs::path file = destination_of(path);
+  return file.replace_filename(concat(".", file.filename().string(), ".lock"));
 }
 
 }  // namespace
@@ -123,4 +135,50 @@ void Replacement::commit() {
   draft_.clear();
 }
 
-}  // namespace cubist::detail::safetensors
+FileLock::FileLock(const std::string& path)
+    : descriptor_(::open(lock_beside(path).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+  transfer([&] { return ::flock(descriptor_.number(), LOCK_EX); });
+}
+
+u64 checksum(std::string_view bytes) {
+  u64 hash = 0xcbf29ce484222325;
+  for (const char byte : bytes) {
+    hash = (hash ^ static_cast<u8>(byte)) * 0x100000001b3;
+  }
+  return hash;
+}
+
+std::string read_file(const std::string& path, i64 most_bytes) {
+  const InputFile file(path);
+  if (file.size() > most_bytes) {
+    throw InputError(concat("it has ", file.size(), " bytes, and the limit is ", most_bytes));
+  }
+  std::string contents(file.size(), '\0');
+  file.read(0, std::as_writable_bytes(std::span(contents)));
+  return contents;
+}
+
+void replace_file(const std::string& path, std::string_view contents) {
+  Replacement file(path);
+  file.append(std::as_bytes(std::span(contents)));
+  file.commit();
+}
+
+void prepare_folder_of(const std::string& path) {
+  const auto abandoned = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  try {
+    const fs::path folder = fs::absolute(path).parent_path();
+    fs::create_directories(folder);
+    for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
+      std::error_code gone;
+      if (file.path().filename().string().starts_with(draft_prefix) &&
+          file.last_write_time(gone) < abandoned && !gone) {
+        fs::remove(file.path(), gone);
+      }
+    }
+  } catch (const fs::filesystem_error& error) {
+    throw InputError(error.code().message());
+  }
+}
+
+}  // namespace cubist::detail

@@ -4,12 +4,13 @@ module;
 #include <cstddef>
 #include <span>
 #include <string>
+#include <string_view>
 
-export module cubist.safetensors.file;
+export module cubist.files;
 
 import cubist.base;
 
-namespace cubist::detail::safetensors {
+namespace cubist::detail {
 
 class Descriptor {
  public:
@@ -54,4 +55,25 @@ export class Replacement {
   Descriptor descriptor_;
 };
 
-}  // namespace cubist::detail::safetensors
+/// Waits until no other thread or process holds one for `path`, which need not exist. It ends with
+/// its process, and leaves an empty hidden file beside `path`.
+export class FileLock {
+ public:
+  explicit FileLock(const std::string& path);
+
+ private:
+  Descriptor descriptor_;
+};
+
+/// FNV-1a, which is the same in every process and release.
+export u64 checksum(std::string_view bytes);
+
+export std::string read_file(const std::string& path, i64 most_bytes);
+
+/// Readers see the old file or the whole new one.
+export void replace_file(const std::string& path, std::string_view contents);
+
+/// Makes the folder of `path`, and removes the drafts that killed writers left there long ago.
+export void prepare_folder_of(const std::string& path);
+
+}  // namespace cubist::detail
