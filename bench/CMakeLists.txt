@@ -2,7 +2,7 @@ cubist_add_module(bench_harness
   INTERFACES harness.cppm cublas.cppm
   SOURCES cublas.cpp files.cpp measure.cpp pytorch.cpp table.cpp
   IMPORTS cubist::runtime
-  USES nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  USES cubist::files nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 cubist_add_module(bench_toolbox
   INTERFACES toolbox.cppm SOURCES toolbox.cpp
@@ -35,5 +35,9 @@ cubist_add_program(cubist-launch-cost SOURCES launch_cost.cpp
                    IMPORTS cubist::cuda cubist::matmul cubist_cuda_headers ${CMAKE_DL_LIBS})
 cubist_add_program(cubist-simulator-cost SOURCES simulator_cost.cpp
                    IMPORTS cubist::matmul cubist::reference)
+cubist_add_program(cubist-dispatch-cost SOURCES dispatch_cost.cpp IMPORTS cubist::tuning)
 cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubist::cubist)
+cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
+                   IMPORTS cubist::lowering cubist::reference_conv)
+set_source_files_properties(adaptive_conv.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_subdirectory(build_cost)

@@ -16,6 +16,8 @@ add_subdirectory(components)
 add_subdirectory(matmul)
 add_subdirectory(memory)
 add_subdirectory(conv)
+add_subdirectory(tuning)
+add_subdirectory(lowering)
 
 cubist_add_module(kernels INTERFACES kernels.cppm
   IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)

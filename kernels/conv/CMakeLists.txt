@@ -1,4 +1,6 @@
 cubist_add_kernel_module(conv
   INTERFACES conv.cppm signature.cppm sources.cppm
-  SOURCES call.cpp candidates.cpp direct.cpp gathered.cpp halo.cpp pipelined.cpp problem.cpp
-  IMPORTS cubist::components cubist::kernels_common)
+  SOURCES call.cpp candidates.cpp direct.cpp gathered.cpp halo.cpp pick.cpp pipelined.cpp
+          problem.cpp
+  IMPORTS cubist::components cubist::dispatch_key cubist::kernels_common
+  USES cubist::dispatch)

@@ -1,7 +1,10 @@
 // The rules that configs must keep, and the call itself.
 module;
+#include <array>
 #include <compare>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -11,6 +14,9 @@ module;
 #include <vector>
 
 module cubist.kernels.conv;
+
+import cubist.dispatch;
+import cubist.dispatch.calls;
 
 namespace cubist {
 namespace {
@@ -62,9 +68,55 @@ ConvMethod method_of(const Conv2dConfig& config) {
   return std::holds_alternative<DirectConfig>(config) ? ConvMethod::direct : ConvMethod::product;
 }
 
-Executable kernel_for(const Device& device, const Conv2dProblem& problem) {
-  static KernelCache<Conv2dProblem> kernels;
-  return kernels.get(device, problem, [&] { return conv2d_program(device.target(), problem); });
+/// All that `Conv2dProblem::of` looks at, with what it passes in the order of `conv2d_arguments`.
+void describe_call(detail::CallForm& form, const TensorView& x, const TensorView& weight,
+                   const TensorView& out, const Conv2dOptions& options) {
+  for (const int axis : {0, 1}) {
+    form.note(options.stride[axis]);
+    form.note(options.padding[axis]);
+    form.note(options.dilation[axis]);
+  }
+  form.note(options.groups);
+  form.note(static_cast<i64>(options.activation));
+  form.note(options.tf32 ? 1 : 0);
+  form.pass(x);
+  form.pass(weight);
+  form.pass(out);
+  form.pass(options.alpha, options.alpha != 1);
+  form.pass(options.beta, options.beta != 0);
+  form.pass(options.scales);
+  form.pass(options.pixel_scales);
+  if (options.beta != 0) {
+    form.pass(options.c);
+  } else {
+    form.note(options.c);
+  }
+  form.pass(options.bias);
+  form.pass(options.residual);
+}
+
+/// Null if there is nothing to compute.
+std::shared_ptr<const detail::PreparedCall> prepare(const Device& device, const TensorView& x,
+                                                    const TensorView& weight, const TensorView& out,
+                                                    const Conv2dOptions& options) {
+  static detail::PickedKernels<Conv2dProblem> kernels;
+  const u64 generation = detail::table_generation();
+  detail::CallForm form(kernels.owner(), device, generation);
+  describe_call(form, x, weight, out, options);
+  if (auto known = form.find()) {
+    return known;
+  }
+  const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
+  if (out.size() == 0) {
+    return nullptr;
+  }
+  const auto pick = [&] {
+    const Conv2dConfig config = conv2d_pick(device, problem);
+    return Candidate{describe_conv2d(config),
+                     [&, config] { return conv2d_program(device.target(), problem, config); }};
+  };
+  return form.keep(
+      {&kernels.get(device, problem, generation, pick), conv2d_arguments(x, weight, out, options)});
 }
 
 }  // namespace
@@ -125,21 +177,16 @@ Program conv2d_program(const Target& target, const Conv2dProblem& problem,
 
 void conv2d(const Device& device, const TensorView& x, const TensorView& weight,
             const TensorView& out, const Conv2dOptions& options) {
-  const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
-  if (out.size() > 0) {
-    kernel_for(device, problem)
-        .launch({.stream = options.stream, .workspace = options.workspace},
-                conv2d_arguments(x, weight, out, options));
+  if (const auto call = prepare(device, x, weight, out, options)) {
+    call->kernel->launch({.stream = options.stream, .workspace = options.workspace},
+                         call->arguments);
   }
 }
 
 i64 conv2d_workspace_bytes(const Device& device, const TensorView& x, const TensorView& weight,
                            const TensorView& out, const Conv2dOptions& options) {
-  const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
-  if (out.size() == 0) {
-    return 0;
-  }
-  return kernel_for(device, problem).workspace_bytes(conv2d_arguments(x, weight, out, options));
+  const auto call = prepare(device, x, weight, out, options);
+  return call ? call->kernel->workspace_bytes(call->arguments) : 0;
 }
 
 }  // namespace cubist

@@ -1,0 +1,196 @@
+// A table as a file.
+module;
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+module cubist.dispatch;
+
+import cubist.files;
+
+namespace cubist {
+namespace {
+
+using detail::concat;
+using Json = nlohmann::json;
+
+constexpr i64 largest_file_bytes = i64{64} << 20;
+
+[[noreturn]] void refuse(const auto&... reason) {
+  throw DamagedTable(concat("it is not a dispatch table: ", reason...));
+}
+
+const Json& field(const Json& object, const char* name, bool (Json::*is_fit)() const noexcept) {
+  const auto found = object.find(name);
+  if (found == object.end() || !((*found).*is_fit)()) {
+    refuse("\"", name, "\" is missing, or of the wrong type");
+  }
+  return *found;
+}
+
+std::string text(const Json& object, const char* name) {
+  return field(object, name, &Json::is_string).get<std::string>();
+}
+
+f64 amount(const Json& object, const char* name) {
+  const auto value = field(object, name, &Json::is_number).get<f64>();
+  if (!std::isfinite(value) || value < 0) {
+    refuse("\"", name, "\" is negative");
+  }
+  return value;
+}
+
+template <class Integer>
+Integer whole(const Json& number, const char* name) {
+  if (!number.is_number_unsigned() || !std::in_range<Integer>(number.get<u64>())) {
+    refuse("\"", name, "\" is out of range");
+  }
+  return number.get<Integer>();
+}
+
+Standing standing_named(const std::string& name) {
+  for (int number = 0; number <= static_cast<int>(Standing::hung); ++number) {
+    if (name_of(static_cast<Standing>(number)) == name) {
+      return static_cast<Standing>(number);
+    }
+  }
+  refuse("a \"standing\" is unknown");
+}
+
+Score read_score(const Json& object) {
+  Score score{.name = text(object, "name"),
+              .standing = standing_named(text(object, "standing")),
+              .code = text(object, "code")};
+  if (score.standing == Standing::ranked) {
+    score.us = amount(object, "us");
+    score.error = amount(object, "error");
+  } else {
+    score.reason = text(object, "reason");
+  }
+  return score;
+}
+
+TableEntry read_entry(const Json& object) {
+  const Json& size_class = field(object, "size_class", &Json::is_number);
+  TableEntry entry{.key = {.card = text(object, "card"),
+                           .kernel = text(object, "kernel"),
+                           .candidate_set = text(object, "candidate_set"),
+                           .variant = text(object, "variant"),
+                           .size_class = SizeClass(whole<u32>(size_class, "size_class")),
+                           .layout = text(object, "layout")}};
+  for (const Json& size : field(object, "shape", &Json::is_array)) {
+    entry.key.shape.push_back(whole<i64>(size, "shape"));
+  }
+  for (const Json& score : field(object, "scores", &Json::is_array)) {
+    entry.scores.push_back(read_score(score));
+  }
+  return entry;
+}
+
+/// Bytes that are not UTF-8, as in a compiler's message, must not cost the whole table.
+std::string written(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string written(const Score& score) {
+  const std::string outcome = score.standing == Standing::ranked
+                                  ? concat(R"("us": )", written(Json(score.us)), R"(, "error": )",
+                                           written(Json(score.error)))
+                                  : concat(R"("reason": )", written(Json(score.reason)));
+  return concat(R"(    {"name": )", written(Json(score.name)), R"(, "standing": ")",
+                name_of(score.standing), R"(", )", outcome, R"(, "code": )",
+                written(Json(score.code)), "}");
+}
+
+/// A line for each score, so that a shipped table can be read and compared.
+std::string written(const TableEntry& entry) {
+  const TableKey& key = entry.key;
+  std::vector<std::string> scores;
+  scores.reserve(entry.scores.size());
+  for (const Score& score : entry.scores) {
+    scores.push_back(written(score));
+  }
+  const auto member = [](const char* name, const Json& value) {
+    return concat('"', name, "\": ", written(value), ",");
+  };
+  return concat("  {", member("card", key.card), " ", member("kernel", key.kernel), " ",
+                member("candidate_set", key.candidate_set), "\n   ", member("variant", key.variant),
+                " ", member("size_class", key.size_class.key()), " ", member("shape", key.shape),
+                "\n   ", member("layout", key.layout), " \"scores\": [\n",
+                detail::join(scores, ",\n"), "]}");
+}
+
+/// Adds the path to an error, and keeps its type.
+auto naming(const char* verb, const std::string& path, const auto& work) {
+  try {
+    return work();
+  } catch (const DamagedTable& error) {
+    throw DamagedTable(concat("cannot ", verb, " ", path, ": ", error.what()));
+  } catch (const InputError& error) {
+    throw InputError(concat("cannot ", verb, " ", path, ": ", error.what()));
+  }
+}
+
+}  // namespace
+
+DispatchTable DispatchTable::from_json(std::string_view text) {
+  const Json document = Json::parse(text, nullptr, false);
+  if (!document.is_object()) {
+    refuse("it is not one whole JSON object");
+  }
+  const auto given = whole<i64>(field(document, "version", &Json::is_number), "version");
+  if (given > version) {
+    throw InputError(concat("it is a table of version ", given,
+                            ", and this release of Cubist knows only version ", version));
+  }
+  if (given != version) {
+    refuse("there was never a version ", given);
+  }
+  DispatchTable table;
+  for (const Json& entry : field(document, "entries", &Json::is_array)) {
+    table.add(read_entry(entry));
+  }
+  return table;
+}
+
+std::string DispatchTable::to_json() const {
+  std::vector<std::string> entries;
+  entries.reserve(entries_.size());
+  for (const TableEntry& entry : entries_) {
+    entries.push_back(written(entry));
+  }
+  return concat(R"({"version": )", version, ", \"entries\": [\n", detail::join(entries, ",\n"),
+                "\n]}\n");
+}
+
+DispatchTable DispatchTable::load(const std::string& path) {
+  return naming("read", path,
+                [&] { return from_json(detail::read_file(path, largest_file_bytes)); });
+}
+
+void DispatchTable::merge_into(const std::string& path) const {
+  naming("update", path, [&] {
+    const detail::FileLock lock(path);
+    DispatchTable merged;
+    if (::access(path.c_str(), F_OK) == 0) {
+      merged = from_json(detail::read_file(path, largest_file_bytes));
+    }
+    merged.add(*this);
+    const std::string json = merged.to_json();
+    if (std::ssize(json) > largest_file_bytes) {
+      throw InputError(concat("it would pass the limit of ", largest_file_bytes, " bytes"));
+    }
+    from_json(json);  // a time that is not a number must not cost the entries already there
+    detail::replace_file(path, json);
+  });
+}
+
+}  // namespace cubist
