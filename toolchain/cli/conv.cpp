@@ -1,6 +1,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <limits>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@ module;
 module cubist.cli;
 
 import cubist.kernels.conv;
+import cubist.kernels.tuning;
 import cubist.reference;
 import cubist.reference.conv;
 import cubist.safetensors;
@@ -112,6 +114,13 @@ class Conv2d final : public Operation {
     }
     return reference::check_conv2d(on_host.at("x"), on_host.at("weight"), on_host.at("out"),
                                    convolution);
+  }
+
+  [[nodiscard]] Tuner tuner() const override {
+    return [this](const Device& device, const Tensors& tensors, const TuningOptions& tuning) {
+      return tune_conv2d(device, tensors.at("x"), tensors.at("weight"), tensors.at("out"),
+                         options_for(tensors), tuning);
+    };
   }
 
  private:

@@ -17,18 +17,6 @@ namespace {
 
 constexpr i64 max_gibibytes = 8;
 
-void check_size(const Tensors& layouts) {
-  i64 left = max_gibibytes << 30;
-  for (const auto& [name, layout] : layouts) {
-    if (layout.size_bytes() > left) {
-      throw InputError(detail::concat(name, " is ", layout.describe(), ", of ", layout.size_bytes(),
-                                      " bytes, and the limit for all tensors together is ",
-                                      max_gibibytes, " GiB"));
-    }
-    left -= layout.size_bytes();
-  }
-}
-
 Tensor widened(const TensorView& narrow) {
   const std::vector<f64> values = reference::values_of(narrow);
   return Device::simulator().upload(std::vector<f32>(values.begin(), values.end()),
@@ -54,8 +42,20 @@ Inputs::Inputs(const Operation& operation, const Source& source) {
   }
 }
 
+void Inputs::check_size() const {
+  i64 left = max_gibibytes << 30;
+  for (const auto& [name, layout] : layouts_) {
+    if (layout.size_bytes() > left) {
+      throw InputError(detail::concat(name, " is ", layout.describe(), ", of ", layout.size_bytes(),
+                                      " bytes, and the limit for all tensors together is ",
+                                      max_gibibytes, " GiB"));
+    }
+    left -= layout.size_bytes();
+  }
+}
+
 Storage Inputs::load(u64 seed) const {
-  check_size(layouts_);
+  check_size();
   const Device host = Device::simulator();
   std::mt19937_64 seeds(seed);
   Storage storage;

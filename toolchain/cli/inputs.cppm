@@ -33,6 +33,9 @@ class Inputs {
 
   [[nodiscard]] const Tensors& layouts() const { return layouts_; }
 
+  /// Throws an `InputError` if they would take too much memory.
+  void check_size() const;
+
   /// In host memory. "out" is filled with NaN, so that an element left unwritten shows.
   [[nodiscard]] Storage load(u64 seed) const;
 

@@ -1,6 +1,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <limits>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@ module;
 module cubist.cli;
 
 import cubist.kernels;
+import cubist.kernels.tuning;
 import cubist.reference;
 import cubist.safetensors;
 
@@ -153,6 +155,13 @@ class Matmul final : public Operation {
                                     .c = find(on_host, "c"),
                                     .bias = find(on_host, "bias"),
                                     .activation = activation().exact});
+  }
+
+  [[nodiscard]] Tuner tuner() const override {
+    return [this](const Device& device, const Tensors& tensors, const TuningOptions& tuning) {
+      return tune_matmul(device, tensors.at("a"), tensors.at("b"), tensors.at("out"),
+                         options_for(tensors), tuning);
+    };
   }
 
  private:

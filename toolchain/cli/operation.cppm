@@ -1,4 +1,5 @@
 module;
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@ module;
 
 export module cubist.cli:operation;
 
+import cubist.dispatch;
 import cubist.reference;
 import cubist.safetensors;
 import :option;
@@ -16,6 +18,9 @@ export namespace cubist::cli {
 /// An operation's inputs by name, and its result as "out". Views have no data until it is needed,
 /// so that a problem is refused before anything is allocated.
 using Tensors = std::map<std::string, TensorView>;
+
+/// Judges an operation's candidates for these layouts, and adds them to the device's table.
+using Tuner = std::function<TableEntry(const Device&, const Tensors&, const TuningOptions&)>;
 
 /// A library kernel, as the commands see it. What it cannot do throws an `InputError`.
 class Operation {
@@ -44,6 +49,10 @@ class Operation {
   [[nodiscard]] virtual Program program(const Target& target, const Tensors& tensors) const = 0;
   [[nodiscard]] virtual std::vector<KernelArgument> arguments(const Tensors& tensors) const = 0;
   [[nodiscard]] virtual reference::Comparison check(const Tensors& on_host) const = 0;
+
+  [[nodiscard]] virtual Tuner tuner() const {
+    throw InputError("only matmul and conv2d can be tuned, not " + name());
+  }
 };
 
 std::unique_ptr<Operation> matmul_operation();
