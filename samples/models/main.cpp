@@ -25,6 +25,9 @@ answered with the microseconds of one run.
 
 Graph graph_for(const std::string& model, const SafetensorsFile& weights, const TensorView& input) {
   if (model == "resnet18") {
+    if (input.rank() != 4 || input.extent(3) != 3) {
+      throw InputError("the images must be [batch, height, width, 3], not " + input.describe());
+    }
     return samples::resnet(
         {.dtype = input.dtype(), .height = input.extent(1), .width = input.extent(2)});
   }

@@ -96,6 +96,20 @@ TEST_CASE("a matmul takes what fits its epilogue, and a chain takes the rest") {
   CHECK(kernels_for(graph, sum) == Kinds{"linear", "batch_norm + add"});
 }
 
+TEST_CASE("GELU's tanh form is fused over many tiles, and over a depth that blocks share") {
+  const auto check = [](DType dtype, i64 rows, i64 depth, i64 features, f64 tolerance) {
+    Graph graph;
+    const NodeId x = graph.input("x", dtype, {rows, depth});
+    graph.output("y", graph.apply(ops::gelu_tanh, {layers::linear(graph, "fc", x, features)}));
+    const Trial trial{test_device(), graph, LibraryLowering{sm_90a}.with_sm_count(4)};
+    CAPTURE(trial.lowered().dag[1].config);
+    CHECK(kinds_in(trial.lowered().dag) == Kinds{"linear + gelu_tanh"});
+    CHECK(trial.error() < tolerance);
+  };
+  check(DType::f16, 376, 128, 376, 0x1p-10);
+  check(DType::bf16, 8, 4096, 64, 0x1p-7);
+}
+
 TEST_CASE("a chain is one kernel even where it forks, and a cast in it still rounds") {
   Graph graph;
   const NodeId x = graph.input("x", DType::f32, {5, 9});

@@ -191,6 +191,7 @@ TEST_CASE("norms, softmax, attention, pooling and reductions") {
     check_op(ops::Reduce{kind, {0, -1}, kind == Reduce::sum}, {{3, 4, 5}});
   }
   check_op(ops::Reduce{Reduce::sum, {1, 0}}, {{3, 4}}, DType::f32);
+  check_op(ops::Reduce{Reduce::mean}, {{3, 4}}, DType::f64);
   check_op(ops::Reduce{Reduce::argmin, {0}}, {{6, 5}});
   check_op(ops::Reduce{Reduce::argmax, {-1}, true}, {{6, 5}});
 }
@@ -208,6 +209,15 @@ TEST_CASE("views, concatenation and constants, even as outputs") {
   graph.output("part", graph.apply(ops::Slice{0, 1, 2}, {graph.parameter("p", DType::i32, {4})}));
   const Device device = test_device();
   CHECK(Trial(device, graph, LibraryLowering{device}).error() == 0);
+}
+
+TEST_CASE("types that have no arithmetic are still moved and cast") {
+  for (const DType dtype : {DType::u8, DType::u64, DType::e4m3}) {
+    check_op(ops::Concat{0}, {{2, 5}, {1, 5}}, dtype);
+    check_op(ops::Cast{DType::f32}, {{9}}, dtype);
+  }
+  check_op(ops::Cast{DType::boolean}, {{40}}, DType::i32);
+  check_op(ops::Cast{DType::e4m3}, {{9}});
 }
 
 TEST_CASE("every kernel takes operands that are transposed and unaligned") {
@@ -281,8 +291,8 @@ TEST_CASE("a tiny ResNet in training uses its batch's statistics") {
 }
 
 TEST_CASE("a tiny GPT-2 makes no copy, and holds its tied weights once") {
-  const Device device = test_device();
-  const Trial trial{device, tiny_gpt2(), LibraryLowering{device}};
+  // Whether GELU is fused depends on the config, and so on the count of SMs.
+  const Trial trial{test_device(), tiny_gpt2(), LibraryLowering{sm_90a}.with_sm_count(4)};
   CHECK(trial.error() < 0x1p-8);
   Kinds expected{"embedding", "add"};
   for (int block = 0; block < 2; ++block) {
@@ -295,6 +305,15 @@ TEST_CASE("a tiny GPT-2 makes no copy, and holds its tied weights once") {
   CHECK(kinds_in(dag) == expected);
   CHECK(std::ranges::count(dag.buffers(), "wte.weight", &DagBuffer::name) == 1);
   CHECK(trial.executor().output("logits").stride(1) == 56);
+}
+
+TEST_CASE("a tiny GPT-2 in training fuses nothing") {
+  const Device device = test_device({.checks = false});
+  const Trial trial{device, tiny_gpt2(), LibraryLowering{device}, LoweringMode::training};
+  CHECK(trial.error() < 0x1p-8);
+  for (const std::string& kind : kinds_in(trial.lowered().dag)) {
+    CHECK_THAT(kind, !ContainsSubstring("+"));
+  }
 }
 
 TEST_CASE("a tiny GPT-2 runs on a target without Hopper's features") {
