@@ -78,6 +78,7 @@ Program program_for(const Target& target, const MatmulProblem& problem,
     using Input = InMatrices<typename MP::Input>;
     const auto kernel = [&](Scope& s, Input a, Input b, OutMatrices<typename MP::Output> out,
                             ArgumentsOf<MP> arguments) {
+      require_m(s, problem, a.extent(-2), out.extent(-2));
       const bool packs = !config.is_synchronous();
       const Input lhs = packs ? loadable(s, problem, InputIdent::lhs, a) : a;
       const Input rhs =

@@ -178,7 +178,7 @@ int most_sums(const MatmulProblem& problem, const BufferedConfig& config, DType 
   if (config.is_synchronous() || needs_promotion(type)) {
     return 32;
   }
-  return type == DType::f32 || !has_aligned_epilogue(problem) ? 64 : 128;
+  return type == DType::f32 || !has_aligned_epilogue(problem) || problem.any_m ? 64 : 128;
 }
 
 void add_buffered(const Target& target, const MatmulProblem& problem,
@@ -245,7 +245,7 @@ std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulPr
   std::vector<std::pair<f64, MatmulConfig>> timed;
   timed.reserve(all.size());
   for (const MatmulConfig& config : all) {
-    timed.emplace_back(modelled_time(target, problem, config), config);
+    timed.emplace_back(detail::modelled_time(target, problem, config), config);
   }
   std::ranges::stable_sort(timed, {}, &std::pair<f64, MatmulConfig>::first);
   std::ranges::transform(timed, all.begin(), &std::pair<f64, MatmulConfig>::second);

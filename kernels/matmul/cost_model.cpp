@@ -249,7 +249,8 @@ i64 block_count(const MatmulProblem& problem, const PipelineConfig& config) {
          config.cluster_size() * config.splits;
 }
 
-f64 modelled_time(const Target& target, const MatmulProblem& problem, const MatmulConfig& config) {
+f64 detail::modelled_time(const Target& target, const MatmulProblem& problem,
+                          const MatmulConfig& config) {
   return std::visit([&](const auto& either) { return time_of(target, problem, either); }, config);
 }
 

@@ -1,5 +1,6 @@
 module;
 #include <compare>
+#include <limits>
 #include <optional>
 #include <string>
 #include <variant>
@@ -9,6 +10,7 @@ export module cubist.kernels.matmul;
 
 export import cubist.kernels.common;
 export import cubist.kernels.components;
+import cubist.dispatch.key;
 
 export namespace cubist {
 
@@ -78,6 +80,10 @@ struct MatmulProblem {
   bool tf32 = false;
   Activation activation = Activation::linear;
 
+  /// Leaves M to each launch, with the strides that step over it. The forms' own M, which must be
+  /// at least 2, is then only the one that the config is chosen for.
+  bool any_m = false;
+
   static MatmulProblem of(const TensorView& a, const TensorView& b, const TensorView& out,
                           const MatmulOptions& options = {});
 
@@ -108,7 +114,12 @@ std::string describe(const MatmulConfig& config);
 /// always one.
 std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulProblem& problem);
 
-/// The kernels that `matmul` runs, or those of a config of your own. Their arguments are a, b and
+/// The config that `matmul` runs: a winner from the device's dispatch table if one applies, else
+/// the first candidate. It compiles and times nothing.
+MatmulConfig matmul_pick(const Device& device, const MatmulProblem& problem,
+                         const std::optional<Target>& features = {});
+
+/// The kernels of the first candidate, or of a config of your own. Their arguments are a, b and
 /// out, then those of alpha, the row scales, the column scales, beta, c, bias and the residual that
 /// the problem has.
 Program matmul_program(const Target& target, const MatmulProblem& problem,
@@ -118,9 +129,24 @@ std::vector<KernelArgument> matmul_arguments(const TensorView& a, const TensorVi
                                              const TensorView& out,
                                              const MatmulOptions& options = {});
 
+namespace detail {
+
+/// The device's own, or `features` with the device's count of SMs.
+Target matmul_target(const Device& device, const std::optional<Target>& features);
+
+TableKey matmul_key(const Device& device, const Target& target, const MatmulProblem& problem);
+
+/// In clocks of an SM.
+f64 modelled_time(const Target& target, const MatmulProblem& problem, const MatmulConfig& config);
+
+}  // namespace detail
+
 }  // namespace cubist
 
 namespace cubist {
+
+/// Tile coordinates are i32, and the last tile may overhang.
+constexpr i64 longest_axis = std::numeric_limits<i32>::max() - 4096;
 
 /// The type in shared memory.
 DType stage_type(const Target& target, const MatmulProblem& problem);
@@ -144,9 +170,6 @@ bool has_aligned_epilogue(const MatmulProblem& problem);
 
 /// Tiles, or parts of tiles, to be dealt to blocks.
 i64 block_count(const MatmulProblem& problem, const PipelineConfig& config);
-
-/// In clocks of an SM.
-f64 modelled_time(const Target& target, const MatmulProblem& problem, const MatmulConfig& config);
 
 Program program_for(const Target& target, const MatmulProblem& problem,
                     const PipelineConfig& config);

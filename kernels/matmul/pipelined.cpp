@@ -24,6 +24,7 @@ Program program_for(const Target& target, const MatmulProblem& problem,
     using Source = TileSource<typename MP::Stage>;
     const auto kernel = [&](Scope& s, Input a, Input b, OutMatrices<typename MP::Output> out,
                             const ArgumentsOf<MP>& arguments) {
+      require_m(s, problem, a.extent(-2), out.extent(-2));
       const Input lhs = loadable(s, problem, InputIdent::lhs, a);
       const Input rhs = loadable(s, problem, InputIdent::rhs, b.transposed());
       pipelined_matmul<MP>(s, config, Source::of(lhs), Source::of(rhs), out, arguments.epilogue());

@@ -3,7 +3,6 @@ module;
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -17,9 +16,6 @@ namespace cubist {
 namespace {
 
 using detail::concat;
-
-/// Tile coordinates are i32, and the last tile may overhang.
-constexpr i64 longest_axis = std::numeric_limits<i32>::max() - 4096;
 
 Extents with_matrix(Extents extents, i64 rows, i64 columns) {
   extents[extents.size() - 2] = rows;

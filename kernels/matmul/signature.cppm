@@ -65,25 +65,35 @@ InMatrices<T> loadable(Scope& s, const MatmulProblem& problem, InputIdent ident,
   return transposed_if(turned, packed(s, name, transposed_if(turned, operand)));
 }
 
+/// For a tensor whose axis `m_axis`, counted from the end, follows M unless it is broadcast.
+TensorSpec spec_along_m(const MatmulProblem& problem, const TensorForm& form, int m_axis,
+                        const char* name);
+
+/// With `any_m`, checks at each launch what `MatmulProblem::of` checks of a static M.
+void require_m(Scope& s, const MatmulProblem& problem, const Size& a_rows, const Size& out_rows);
+
 /// `kernel` takes a, b, out and an `EpilogueArguments`.
 template <class Kernel>
 Program expand_matmul(const Target& target, const MatmulProblem& problem, const Kernel& kernel) {
   const auto spec = [](const std::optional<TensorForm>& form, const char* name) {
     return form ? std::optional{form->spec(name)} : std::nullopt;
   };
+  const auto by_rows = [&](const std::optional<TensorForm>& form, int axis, const char* name) {
+    return form ? std::optional{spec_along_m(problem, *form, axis, name)} : std::nullopt;
+  };
   const auto factor = [](bool present, const char* name) {
     return present ? std::optional{scalar(name)} : std::nullopt;
   };
-  TensorSpec out = problem.out.spec("out");
+  TensorSpec out = spec_along_m(problem, problem.out, -2, "out");
   if (problem.c || problem.residual) {
     out = out.in_place_with(problem.c ? "c" : "residual");
   }
-  return expand(ExpandOptions{.target = target, .name = "matmul"}, kernel, problem.a.spec("a"),
-                problem.b.spec("b"), out, factor(problem.has_alpha, "alpha"),
-                spec(problem.row_scales, "row_scales"),
+  return expand(ExpandOptions{.target = target, .name = "matmul"}, kernel,
+                spec_along_m(problem, problem.a, -2, "a"), problem.b.spec("b"), out,
+                factor(problem.has_alpha, "alpha"), by_rows(problem.row_scales, -1, "row_scales"),
                 spec(problem.column_scales, "column_scales"), factor(problem.c.has_value(), "beta"),
-                spec(problem.c, "c"), spec(problem.bias, "bias"),
-                spec(problem.residual, "residual"), problem.activation);
+                by_rows(problem.c, -2, "c"), spec(problem.bias, "bias"),
+                by_rows(problem.residual, -2, "residual"), problem.activation);
 }
 
 template <Scalar Input, Scalar InStage, Scalar Result, Scalar... Others, class Make>

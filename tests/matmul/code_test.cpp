@@ -113,3 +113,13 @@ TEST_CASE("the sample GEMM compiles to the same instructions for any shape") {
   check_code(expand(sm_90a, samples::gemm),
              {"HGMMA.64x256x16.F32.BF16", "MULTICAST", "STSM", "UTMASTG"});
 }
+
+TEST_CASE("a GEMM for any M keeps its instructions, and does not spill") {
+  const Target target = GENERATE(sm_90a, sm_80);
+  const TensorView square = matrix(DType::bf16, 4096, 4096);
+  auto problem = MatmulProblem::of(square, square.transposed(), square);
+  problem.any_m = true;
+  using Names = std::vector<std::string>;
+  check_code(matmul_program(target, problem),
+             target == sm_80 ? Names{"HMMA", "LDGSTS"} : Names{"HGMMA", "UTMALDG", "UTMASTG"});
+}
