@@ -1,6 +1,11 @@
 cubist_add_kernels(sums SOURCES sums.cpp ARCHITECTURES 80 90a 120 WARNINGS_AS_ERRORS)
 cubist_add_kernels(plans SOURCES plans.cpp ARCHITECTURES 80 90a IMPORTS cubist::ir)
-foreach(library sums plans)
+cubist_add_kernels(linear SHARED SOURCES linear.cpp IMPORTS cubist::matmul
+                   ARCHITECTURES 80 90a SHAPES dynamic,256,128 16,256,128 WARNINGS_AS_ERRORS)
+cubist_add_kernels(decode SHARED SOURCES decode.cpp IMPORTS cubist::attention
+                   ARCHITECTURES 90a SHAPES 1,4096 2,3072 LINE_INFO WARNINGS_AS_ERRORS)
+cubist_add_kernels(scalars SHARED SOURCES scalars.cpp ARCHITECTURES 90a)
+foreach(library sums plans linear decode scalars)
   target_compile_options(${library} PRIVATE -std=c99 -Wall -Wextra -Wpedantic -Wconversion -Wshadow)
   set_target_properties(${library} PROPERTIES COMPILE_WARNING_AS_ERROR ${CUBIST_WARNINGS_AS_ERRORS})
 endforeach()
@@ -16,13 +21,49 @@ set_tests_properties(${tests} PROPERTIES LABELS package SKIP_RETURN_CODE 4)
 add_library(fake_driver SHARED fake_driver.cpp)
 target_link_libraries(fake_driver PRIVATE cubist_cuda_headers)
 cubist_set_flags(fake_driver)
+# A Python that loads it may have loaded an older C++ library already.
+target_link_options(fake_driver PRIVATE "$<$<CONFIG:Release>:-static-libstdc++;-Wl,--exclude-libs,ALL>")
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/fake")
 cubist_add_test(launches LABEL package SOURCES launches.cpp IMPORTS plans sums fake_driver cubist::cuda)
-set_target_properties(test-launches PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+cubist_add_test(layers LABEL package SOURCES layers.cpp linear.cpp decode.cpp
+                IMPORTS linear decode fake_driver cubist::attention cubist::matmul
+                        cubist::reference_attention)
+foreach(layer linear decode)
+  set_property(SOURCE ${layer}.cpp PROPERTY COMPILE_DEFINITIONS
+               "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,test-layers>:cubist_exports=${layer}_exports>")
+endforeach()
+set_target_properties(test-launches test-layers PROPERTIES
+                      RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 
 # Compiled here, once for two libraries: clang-tidy cannot follow a build folder with spaces.
 add_library(spilling_kernel OBJECT spills/spills.cpp)
 target_link_libraries(spilling_kernel PRIVATE cubist::cubist)
 cubist_set_flags(spilling_kernel)
 add_subdirectory(spills "spills in a path with spaces")
+
+# A sanitized library can be neither linked by a plain project nor loaded by Python.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize OR NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
+
+set(archive "${CMAKE_CURRENT_BINARY_DIR}/archive/cubist")
+add_test(NAME "package: CPack makes an archive"
+         COMMAND "${CMAKE_CPACK_COMMAND}" -B "${CMAKE_CURRENT_BINARY_DIR}/archive" -D CPACK_PACKAGE_FILE_NAME=cubist
+         WORKING_DIRECTORY "${PROJECT_BINARY_DIR}")
+set_tests_properties("package: CPack makes an archive" PROPERTIES
+                     LABELS package FIXTURES_SETUP archive RESOURCE_LOCK build_folder)
+foreach(name "the archive stands alone" "find_package builds and runs a gemm"
+             "gcc 12 and cmake 3.25 build kernels and rebuild only what changed")
+  string(MAKE_C_IDENTIFIER "test ${name}" function)
+  add_test(NAME "package: ${name}" COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/consumers.sh" ${function}
+                                           "${archive}.tar.gz" "$<TARGET_FILE_DIR:fake_driver>")
+  set_tests_properties("package: ${name}" PROPERTIES
+                       LABELS package FIXTURES_REQUIRED archive SKIP_RETURN_CODE 77 TIMEOUT 900)
+endforeach()
+
+add_test(NAME "package: PyTorch calls libraries as operators"
+         COMMAND sh -c [["${CUBIST_TORCH_PYTHON:-python3}" "$@"]] --
+                 "${CMAKE_CURRENT_SOURCE_DIR}/torch_ops.py" "${CMAKE_CURRENT_BINARY_DIR}")
+set_tests_properties("package: PyTorch calls libraries as operators" PROPERTIES
+  LABELS package SKIP_RETURN_CODE 77 ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/toolchain/python")

@@ -7,10 +7,20 @@
 #include <span>
 #include <sstream>
 #include <string>
+#include <utility>
 
 FakeDriver& fake_driver() {
-  static FakeDriver driver;
+  thread_local FakeDriver driver;
   return driver;
+}
+
+const char* fake_driver_take_calls() {
+  thread_local std::string text;
+  text.clear();
+  for (const std::string& call : std::exchange(fake_driver().calls, {})) {
+    text += call + '\n';
+  }
+  return text.c_str();
 }
 
 namespace {
@@ -145,6 +155,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void*
           "overlap " + list(&attribute.value.programmaticStreamSerializationAllowed, 1) + ';';
     }
   }
+  if (fake_driver().on_launch) {
+    fake_driver().on_launch(
+        {config->gridDimX, config->blockDimX, config->sharedMemBytes, parameters});
+  }
   const bool has_maps = std::string(name_of(kernel)).starts_with("tiles");
   const std::uint64_t first = has_maps ? static_cast<CUtensorMap*>(parameters[0])->opaque[1]
                                        : *static_cast<std::uint32_t*>(parameters[0]);
@@ -157,16 +171,16 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* box, const cuuint32_t* steps,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  map->opaque[1] = 1 << 21 | 1;
-  const bool as_planned =
-      type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
-      swizzle == CU_TENSOR_MAP_SWIZZLE_128B && promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_256B &&
-      fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-  if (!as_planned || strides[0] % 16 != 0) {
+  *map = {{reinterpret_cast<cuuint64_t>(address), 1 << 21 | 1, extents[rank - 1]}};
+  if (interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || (rank > 1 && strides[0] % 16 != 0)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   return note("tiled", reinterpret_cast<std::uintptr_t>(address), list(extents, rank),
-              list(strides, rank - 1), list(box, rank), list(steps, rank));
+              list(strides, rank - 1), list(box, rank), list(steps, rank),
+              type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 ? "bf16" : "other",
+              swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? "128B" : "other",
+              promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_256B ? "256B" : "other",
+              fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE ? "zero" : "nan");
 }
 
 CUresult cuTensorMapEncodeIm2col(CUtensorMap* /*map*/, CUtensorMapDataType /*type*/,

@@ -5,6 +5,8 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <future>
+#include <latch>
 #include <random>
 #include <string>
 #include <vector>
@@ -54,7 +56,7 @@ TEST_CASE("a launch encodes its maps, zeroes its scratch, and overlaps only a ke
   REQUIRE(tiles_workspace(x, 4, y, &bytes) == CUBIST_OK);
   CHECK(bytes == 260);
   REQUIRE(tiles(x, 4, y, at(512), bytes, stream) == CUBIST_OK);
-  CHECK(driver.calls == Calls{"tiled 4096 64,10 128 64,8 1,1",
+  CHECK(driver.calls == Calls{"tiled 4096 64,10 128 64,8 1,1 bf16 128B 256B zero",
                               "im2col 64,10,1 128,4096 -1 -2 8 16 1,2,1 nan",
                               "fill 768 0 4 stream 7",
                               "launch tiles_kernel 6,1,1,64,1,1,50000 [cluster 2,1,1;] 1 stream 7",
@@ -106,7 +108,8 @@ TEST_CASE("a call runs the first program that suits the device and takes the arg
   CHECK_THAT(chosen(90, 0), ContainsSubstring("] 0 "));
   CHECK_THAT(chosen(90, 11), StartsWith("launch to_20_sm_90a_kernel"));
   CHECK_THAT(chosen(86, 11), StartsWith("launch to_20_sm_80_kernel"));
-  CHECK(chosen(90, 21) == "n is 21, over 20 \"%s\" */ ?\?/\n");
+  CHECK(chosen(90, 21) ==
+        "none of the 2 specialisations fits; of the last: n is 21, over 20 \"%s\" */ ?\?/\n");
   CHECK(chosen(100, 1) == "the GPU is an sm_100, but these kernels were built for sm_90a, sm_80");
 }
 
@@ -125,6 +128,39 @@ TEST_CASE("each device is readied once, and a borrowed context is given back aft
   CHECK(either(x, 1, y, nullptr, 0, nullptr) == CUBIST_OK);
   CHECK(plans_last_error() == std::string());
   CHECK(driver.calls.size() == 1);
+}
+
+TEST_CASE("threads make their first calls at once, and each keeps its own error", "[threads]") {
+  constexpr int count = 4;
+  std::latch start{count};
+  std::latch called{count};
+  const auto work = [&](int id) {
+    fake_driver() = {.device = id / 2};
+    start.arrive_and_wait();
+    const bool launched = tiles(x, 4, y, at(512), 260, stream) == CUBIST_OK;
+    either(x, 100 + id, y, nullptr, 0, nullptr);
+    called.arrive_and_wait();
+    return launched ? std::string(plans_last_error()) : std::string();
+  };
+  std::array<std::future<std::string>, count> errors;
+  for (int id = 0; id < count; ++id) {
+    errors.at(id) = std::async(std::launch::async, work, id);
+  }
+  for (int id = 0; id < count; ++id) {
+    CHECK_THAT(errors.at(id).get(), ContainsSubstring("n is " + std::to_string(100 + id)));
+  }
+}
+
+TEST_CASE("a library carries its signature") {
+  CHECK(sums_signature() == std::string(R"({"cubist_signature": 1, "library": "sums", "functions": [
+  {"name": "scaled_sum", "architectures": ["sm_120", "sm_90a", "sm_80"], "arguments": [
+    {"name": "x", "type": "f32", "rank": 1, "access": "in"},
+    {"name": "scale", "type": "f32"},
+    {"name": "total", "type": "f32", "rank": 1, "access": "out"}]}]}
+)"));
+  // The first of these was named `int */`.
+  CHECK_THAT(plans_signature(), ContainsSubstring(R"({"name": "int_2", "type": "i32"},
+    {"name": "y", "type": "bf16", "rank": 2, "access": "out", "in_place_with": 0})"));
 }
 
 TEST_CASE("a driver that is too old is refused, with both versions") {

@@ -8,7 +8,7 @@ find_package(dlpack CONFIG REQUIRED)
 # Boost's header-only packages ship no CMake config.
 find_path(CUBIST_HANA_INCLUDE_DIR boost/hana.hpp REQUIRED)
 add_library(cubist_hana INTERFACE)
-target_include_directories(cubist_hana SYSTEM INTERFACE "${CUBIST_HANA_INCLUDE_DIR}")
+target_include_directories(cubist_hana SYSTEM INTERFACE "$<BUILD_INTERFACE:${CUBIST_HANA_INCLUDE_DIR}>")
 
 # The driver and NVRTC are loaded at run time, so only their headers are needed here.
 find_program(CUBIST_PTXAS ptxas HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin REQUIRED)

@@ -1,18 +1,19 @@
-// Usage: GENERATOR NAME FOLDER warn|fail ARCHITECTURE...
+// Usage: GENERATOR NAME FOLDER [--architecture=90a]... [--shape=dynamic,4096]... [--line-info]
+//                              [--warnings-as-errors]
 //
 // Expands what the linked sources export, compiles it, and writes FOLDER/NAME.h and FOLDER/NAME.c.
-// `fail` turns a kernel's warnings into errors. Only cubist_add_kernels runs it.
+// Only cubist_add_kernels runs it.
 #include <cuda.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
+#include <charconv>
 #include <cstdio>
-#include <cstring>
 #include <deque>
 #include <exception>
-#include <fstream>
 #include <functional>
+#include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -20,8 +21,12 @@
 import cubist;
 import cubist.clang_cuda;
 import cubist.cuda;
+import cubist.files;
 
-void cubist_exports(cubist::Exports& exports);
+// The sources define one or the other, and the one that they lack has a null address.
+[[gnu::weak]] void cubist_exports(cubist::Exports& exports);
+[[gnu::weak]] void cubist_exports(cubist::Exports& exports,
+                                  const std::vector<cubist::Dimension>& shape);
 
 namespace {
 
@@ -31,92 +36,172 @@ using detail::concat;
 /// Any driver of a toolkit's major version loads its cubins.
 constexpr int least_driver = CUDA_VERSION / 1000 * 1000;
 
+struct Shape {
+  std::string text;
+  std::vector<Dimension> extents;
+
+  [[nodiscard]] auto dynamic_extents() const {
+    return std::ranges::count_if(extents, [](const Dimension& extent) { return !extent.value; });
+  }
+};
+
+struct Request {
+  std::string name;
+  std::string folder;
+  std::vector<Target> targets;
+  std::vector<Shape> shapes;  ///< without SHAPES, one with no extents
+  bool line_info = false;
+  bool warnings_fail = false;
+};
+
 void report(const std::string& severity, const std::string& message) {
   std::fputs(concat(severity, ": ", message, '\n').c_str(), stderr);
 }
 
-/// A file that takes its real name only once it is whole.
-class Draft {
- public:
-  Draft(std::string path, const std::string& contents)
-      : path_(std::move(path)), draft_(concat(path_, '.', getpid(), ".tmp")) {
-    std::ofstream file(draft_, std::ios::binary);
-    if (!(file << contents).flush()) {
-      fail();
+/// A file that would not change keeps its time, so that nothing is rebuilt for it.
+void update_file(const std::string& path, const std::string& contents) {
+  try {
+    if (access(path.c_str(), F_OK) != 0 ||
+        detail::read_file(path, std::numeric_limits<i64>::max()) != contents) {
+      detail::replace_file(path, contents);
+    }
+  } catch (const InputError& error) {
+    throw InputError(concat("cannot write ", path, ": ", error.what()));
+  }
+}
+
+Shape parse_shape(const std::string& text) {
+  Shape shape{text};
+  for (std::size_t start = 0; start <= text.size();) {
+    const std::string word = text.substr(start, text.find(',', start) - start);
+    const char* const end = word.data() + word.size();
+    i64 extent = -1;
+    const bool is_number = std::from_chars(word.data(), end, extent).ptr == end && extent >= 0;
+    if (!is_number && word != "dynamic") {
+      throw InputError(concat("the shape '", text, "' has '", word, "' for an extent; write whole ",
+                              "numbers or `dynamic` with commas between, as in dynamic,4096"));
+    }
+    shape.extents.push_back(is_number ? Dimension{extent} : dynamic);
+    start += word.size() + 1;
+  }
+  return shape;
+}
+
+void add_shape(std::vector<Shape>& shapes, const Shape& shape) {
+  if (!shapes.empty() && shapes.front().extents.size() != shape.extents.size()) {
+    throw InputError(concat("the shapes ", shapes.front().text, " and ", shape.text,
+                            " have different numbers of extents"));
+  }
+  if (std::ranges::count(shapes, shape.text, &Shape::text) == 0) {
+    shapes.push_back(shape);
+  }
+}
+
+Request parse_request(const std::vector<std::string>& words) {
+  Request request{.name = words.at(0), .folder = words.at(1)};
+  for (const std::string& word : std::vector(words.begin() + 2, words.end())) {
+    const std::string value = word.substr(word.find('=') + 1);
+    if (word.starts_with("--architecture=")) {
+      if (const Target target = parse_target(value);
+          std::ranges::count(request.targets, target) == 0) {
+        request.targets.push_back(target);
+      }
+    } else if (word.starts_with("--shape=")) {
+      add_shape(request.shapes, parse_shape(value));
+    } else if (word == "--line-info") {
+      request.line_info = true;
+    } else if (word == "--warnings-as-errors") {
+      request.warnings_fail = true;
+    } else {
+      throw InputError("there is no option " + word);
     }
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() { std::remove(draft_.c_str()); }
+  if (request.shapes.empty()) {
+    request.shapes.emplace_back();
+  }
+  // A call takes the first program that suits it: of the newest target, and the least dynamic.
+  std::ranges::sort(request.targets, std::greater{}, &Target::compute_capability);
+  std::ranges::stable_sort(request.shapes, {}, &Shape::dynamic_extents);
+  return request;
+}
 
-  void publish() const {
-    if (std::rename(draft_.c_str(), path_.c_str()) != 0) {
-      fail();
+void collect(Exports& exports, const Shape& shape) {
+  void (*const plain)(Exports&) = cubist_exports;
+  void (*const shaped)(Exports&, const std::vector<Dimension>&) = cubist_exports;
+  if (shape.extents.empty() && plain != nullptr) {
+    plain(exports);
+  } else if (!shape.extents.empty() && shaped != nullptr) {
+    shaped(exports, shape.extents);
+  } else if (shape.extents.empty()) {
+    throw InputError("without SHAPES, a source must define void cubist_exports(cubist::Exports&)");
+  } else {
+    throw InputError(
+        "with SHAPES, a source must define void cubist_exports(cubist::Exports&, const "
+        "std::vector<cubist::Dimension>&)");
+  }
+}
+
+class Library {
+ public:
+  explicit Library(Request request) : request_(std::move(request)) {}
+
+  void add(const Target& target, const Shape& shape) {
+    const std::string variant =
+        concat(name_of(target), shape.extents.empty() ? "" : " and the shape ", shape.text);
+    try {
+      collect(exports_.emplace_back(target), shape);
+      for (const Program& program : exports_.back().programs()) {
+        compile(program, variant);
+      }
+    } catch (const std::exception& error) {
+      throw Error(concat("for ", variant, ": ", error.what()));
     }
+  }
+
+  void write() const {
+    if (request_.warnings_fail && has_warnings_) {
+      throw CompileError("it is built with WARNINGS_AS_ERRORS, and its kernels lose speed");
+    }
+    const cuda::HostLibrary text = cuda::emit_host_library(request_.name, programs_, least_driver);
+    update_file(concat(request_.folder, '/', request_.name, ".h"), text.header);
+    update_file(concat(request_.folder, '/', request_.name, ".c"), text.source);
   }
 
  private:
-  [[noreturn]] void fail() const {
-    const std::string reason = std::strerror(errno);
-    std::remove(draft_.c_str());
-    throw InputError(concat("cannot write ", path_, ": ", reason));
+  void compile(const Program& program, const std::string& variant) {
+    cuda::DeviceSource source = cuda::emit_cuda(program, {.line_directives = request_.line_info});
+    cuda::ClangOutput output = cuda::compile_with_clang(source.text, program.target);
+    for (const std::string& warning : cuda::explain_warnings(output.log)) {
+      report(request_.warnings_fail ? "error" : "warning",
+             concat(request_.name, ": ", program.name, " for ", variant, ": ", warning));
+      has_warnings_ = true;
+    }
+    programs_.push_back({&program, std::move(source), std::move(output.cubin)});
   }
 
-  std::string path_;
-  std::string draft_;
+  Request request_;
+  std::deque<Exports> exports_;  ///< which `programs_` point into
+  std::vector<cuda::Specialisation> programs_;
+  bool has_warnings_ = false;
 };
-
-/// Newest first, since a call takes the first program that its device can run.
-std::vector<Target> targets_of(const std::vector<std::string>& names) {
-  std::vector<Target> targets;
-  for (const std::string& name : names) {
-    const Target target = parse_target(name);
-    if (std::ranges::count(targets, target) == 0) {
-      targets.push_back(target);
-    }
-  }
-  std::ranges::sort(targets, std::greater{}, &Target::compute_capability);
-  return targets;
-}
-
-void generate(const std::string& name, const std::string& folder, bool warnings_fail,
-              const std::vector<Target>& targets) {
-  std::deque<Exports> exports;
-  std::vector<cuda::Specialisation> programs;
-  int warnings = 0;
-  for (const Target& target : targets) {
-    cubist_exports(exports.emplace_back(target));
-    for (const auto& program : exports.back().programs()) {
-      cuda::DeviceSource source = cuda::emit_cuda(program);
-      cuda::ClangOutput output = cuda::compile_with_clang(source.text, program.target);
-      for (const std::string& warning : cuda::explain_warnings(output.log)) {
-        report(warnings_fail ? "error" : "warning",
-               concat(name, ": ", program.name, " for ", name_of(program.target), ": ", warning));
-        ++warnings;
-      }
-      programs.push_back({&program, std::move(source), std::move(output.cubin)});
-    }
-  }
-  if (warnings_fail && warnings > 0) {
-    throw CompileError("it is built with WARNINGS_AS_ERRORS, and its kernels lose speed");
-  }
-  const cuda::HostLibrary library = cuda::emit_host_library(name, programs, least_driver);
-  const Draft header(concat(folder, '/', name, ".h"), library.header);
-  const Draft source(concat(folder, '/', name, ".c"), library.source);
-  header.publish();
-  source.publish();
-}
 
 }  // namespace
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() < 4 || (words[2] != "warn" && words[2] != "fail")) {
-    report("usage", "GENERATOR NAME FOLDER warn|fail ARCHITECTURE...");
+  if (words.size() < 3) {
+    report("usage", "GENERATOR NAME FOLDER --architecture=NAME [OPTION...]");
     return 2;
   }
   try {
-    generate(words[0], words[1], words[2] == "fail", targets_of({words.begin() + 3, words.end()}));
+    const Request request = parse_request(words);
+    Library library(request);
+    for (const Target& target : request.targets) {
+      for (const Shape& shape : request.shapes) {
+        library.add(target, shape);
+      }
+    }
+    library.write();
     return 0;
   } catch (const std::exception& error) {
     report("error", concat(words[0], ": ", error.what()));

@@ -13,6 +13,7 @@ module;
 module cubist.cuda;
 
 import :plan;
+import :signature;
 import :support;
 import :text;
 
@@ -92,6 +93,9 @@ extern "C" {
 $shared
 /* Why this thread's last call into this library failed; empty if it did not. */
 const char* $error(void);
+
+/* The functions below and their arguments, as JSON. */
+const char* $describe(void);
 $functions
 #ifdef __cplusplus
 }
@@ -117,6 +121,11 @@ enum {
 };
 $support
 const char* $error(void) { return cbt_message; }
+
+#pragma GCC diagnostic ignored "-Woverlength-strings"
+const char* $describe(void) {
+  return$signature;
+}
 $definitions)c";
 
 /// The programs of one name.
@@ -264,9 +273,10 @@ std::string definitions(const Function& function, std::size_t number) {
 }
 
 std::vector<Function> group_by_name(std::span<const Specialisation> programs,
-                                    const std::string& error_function) {
+                                    const std::string& prefix) {
   std::set<std::string> symbols;
-  claim_symbol(symbols, error_function);
+  claim_symbol(symbols, prefix + "_last_error");
+  claim_symbol(symbols, prefix + "_signature");
   std::vector<Function> functions;
   for (std::size_t i = 0; i < programs.size(); ++i) {
     const ir::Program& program = *programs[i].program;
@@ -325,17 +335,21 @@ HostLibrary emit_host_library(std::string_view name, std::span<const Specialisat
   if (programs.empty()) {
     throw InputError(concat(name, " exports nothing; call exports.add in cubist_exports"));
   }
-  const std::vector<Function> functions = group_by_name(programs, prefix + "_last_error");
+  const std::vector<Function> functions = group_by_name(programs, prefix);
 
   std::string declared;
   std::string defined;
+  std::vector<std::string> signatures;
   for (std::size_t i = 0; i < programs.size(); ++i) {
     defined += program_definition(concat("cbt_program_", i), *programs[i].program,
                                   programs[i].source.entry_points, programs[i].cubin);
   }
   for (std::size_t i = 0; i < functions.size(); ++i) {
-    declared += declarations(functions[i]);
-    defined += definitions(functions[i], i);
+    const Function& function = functions[i];
+    declared += declarations(function);
+    defined += definitions(function, i);
+    signatures.push_back(function_signature(function.name, function.architectures,
+                                            function.arguments, argument_names(function)));
   }
 
   Substitutions parts = array_sizes(programs);
@@ -343,6 +357,8 @@ HostLibrary emit_host_library(std::string_view name, std::span<const Specialisat
                {{"library", prefix},
                 {"file", std::string(name)},
                 {"error", prefix + "_last_error"},
+                {"describe", prefix + "_signature"},
+                {"signature", signature_literal(prefix, signatures)},
                 {"version", concat(cuda_version)},
                 {"shared", std::string(shared_declarations)},
                 {"support", concat(argument_support(), driver_support(), launch_support())},

@@ -195,7 +195,7 @@ static cubist_status cbt_choose(const struct cbt_function* function,
                                 const struct cbt_argument* arguments,
                                 const struct cbt_device* device, void* workspace, cbt_int* values,
                                 struct cbt_program** chosen) {
-  *chosen = NULL;
+  int refusals = 0;
   for (int i = 0; i < function->program_count; ++i) {
     struct cbt_program* program = function->programs[i];
     const int capability = device != NULL ? device->capability : program->capability;
@@ -204,8 +204,15 @@ static cubist_status cbt_choose(const struct cbt_function* function,
     *chosen = program;
     const int sm_count = device != NULL ? device->sm_count : program->usual_sm_count;
     if (program->bind(arguments, sm_count, workspace, values) == CUBIST_OK) return CUBIST_OK;
+    ++refusals;
   }
-  if (*chosen != NULL || device == NULL) return CUBIST_BAD_ARGUMENT;
+  if (refusals > 1 && device != NULL) {
+    char last[sizeof cbt_message];
+    strcpy(last, cbt_message);
+    return cbt_fail(CUBIST_BAD_ARGUMENT, "none of the %d specialisations fits; of the last: %.900s",
+                    refusals, last);
+  }
+  if (refusals > 0 || device == NULL) return CUBIST_BAD_ARGUMENT;
   return cbt_fail(CUBIST_NO_DEVICE, "the GPU is an sm_%d, but these kernels were built for %s",
                   device->capability, function->architectures);
 }
