@@ -14,3 +14,10 @@ set_source_files_properties(driver.cpp PROPERTIES COMPILE_DEFINITIONS
 # It needs the build folder and no GPU, so it stays out of bin/ and thus out of the bundle.
 set_target_properties(test-runtime-driver PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
+cubist_add_test(threads SOURCES threads.cpp LABEL runtime
+                IMPORTS cubist::cubist cubist::testing ${CMAKE_DL_LIBS})
+add_dependencies(test-threads cubist_fake_driver)
+set_source_files_properties(threads.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "CUBIST_FAKE_DRIVER=\"$<TARGET_FILE:cubist_fake_driver>\"")
+set_target_properties(test-threads PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")

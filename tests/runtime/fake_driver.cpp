@@ -9,21 +9,23 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <mutex>
 #include <source_location>
 #include <utility>
 
 namespace {
 
-FakeDriver state;
+thread_local FakeDriver state;
 
 struct Function {
   std::string name;
   int shared_limit = 48 * 1024;
 };
 
+std::mutex functions_mutex;
 std::deque<Function> functions;
-CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-bool capturing = false;
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local bool capturing = false;
 
 enum class Needs : std::uint8_t { nothing, context, no_capture };
 
@@ -236,6 +238,7 @@ CUresult cuModuleUnload(CUmodule /*loaded*/) {
 }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*loaded*/, const char* name) {
   return serve(Needs::context, [&] {
+    const std::scoped_lock lock{functions_mutex};
     functions.push_back({name});
     *function = reinterpret_cast<CUfunction>(&functions.back());
   });

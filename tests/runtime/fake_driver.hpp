@@ -29,7 +29,8 @@ struct FakeMap {
   int fill = 0;
 };
 
-/// Each loaded copy of the library has its own. It serves one thread.
+/// Each loaded copy of the library has its own for each thread, so that launches take no lock that
+/// would hide a race from ThreadSanitizer.
 struct FakeDriver {
   int version = 13000;
   std::vector<int> capabilities{90};  ///< one for each GPU
