@@ -80,6 +80,7 @@ void time_on_host(const char* name, int batches, const std::function<i64()>& dis
 }
 
 void measure_host(int batches) {
+  const EmptyCache cache;
   const Device device = Device::simulator({.sm_count = 132});
   std::printf("%-12s %10s %8s %8s  (us of CPU time)\n", "call", "dispatched", "in hand", "over");
 
@@ -113,59 +114,82 @@ struct Gemm {
   TensorView a;
   TensorView b;
   TensorView out;
-  std::string pick;  ///< before any tuning
-  int place = 0;     ///< of the pick, among the candidates
 };
 
 /// Sizes are log-uniform up to `largest`, from 16 for M and from 1/64 of it for N and K, which are
-/// multiples of 8. Shapes that a shipped table has seen are passed over.
-std::vector<Gemm> random_gemms(const Device& device, int count, f64 largest, u64 seed) {
-  std::mt19937_64 engine(seed);
+/// multiples of 8.
+Gemm random_gemm(std::mt19937_64& engine, f64 largest) {
   const auto size = [&](f64 least, i64 multiple) {
     const f64 fraction = static_cast<f64>(engine() >> 11) * 0x1p-53;
     return ceil_div(std::llround(least * std::pow(largest / least, fraction)), multiple) * multiple;
   };
-  std::vector<Gemm> gemms;
-  while (std::ssize(gemms) < count) {
-    const i64 m = size(16, 1);
-    const i64 n = size(largest / 64, 8);
-    const i64 k = size(largest / 64, 8);
-    Gemm gemm{.a = {nullptr, DType::bf16, {m, k}},
-              .b = TensorView(nullptr, DType::bf16, {n, k}).transposed(),
-              .out = {nullptr, DType::bf16, {m, n}}};
-    const MatmulProblem problem = MatmulProblem::of(gemm.a, gemm.b, gemm.out);
-    gemm.pick = describe(matmul_pick(device, problem));
-    const std::vector<MatmulConfig> configs = matmul_candidates(device.target(), problem);
-    while (describe(configs.at(gemm.place)) != gemm.pick) {
-      ++gemm.place;
-    }
-    if (table_for(device)->find(detail::matmul_key(device, device.target(), problem)) == nullptr) {
-      gemms.push_back(gemm);
-    }
-  }
-  return gemms;
+  const i64 m = size(16, 1);
+  const i64 n = size(largest / 64, 8);
+  const i64 k = size(largest / 64, 8);
+  return {.a = {nullptr, DType::bf16, {m, k}},
+          .b = TensorView(nullptr, DType::bf16, {n, k}).transposed(),
+          .out = {nullptr, DType::bf16, {m, n}}};
 }
 
-/// A pick and its winner are timed in the same race.
-void measure_picks(const Device& device, int count, f64 largest, int shortlist) {
-  std::printf("%s\n%6s %6s %6s %10s %10s %6s  pick -> winner\n", card_of(device).c_str(), "M", "N",
-              "K", "pick us", "winner us", "ratio");
+/// The scores of one race, and then the untuned pick's again; none if a table has seen the shape.
+TableEntry race_the_pick(const Device& device, const Gemm& gemm, TuningOptions options) {
+  const MatmulProblem problem = MatmulProblem::of(gemm.a, gemm.b, gemm.out);
+  const TableKey key = detail::matmul_key(device, device.target(), problem);
+  if (table_for(device)->find(key) != nullptr) {
+    return {.key = key};
+  }
+  const std::string pick = describe(matmul_pick(device, problem));
+  const std::vector<MatmulConfig> configs = matmul_candidates(device.target(), problem);
+  int place = 0;
+  while (describe(configs.at(place)) != pick) {
+    ++place;
+  }
+  options.shortlist = std::max(options.shortlist.value_or(1), place + 1);
+  TableEntry entry = tune_matmul(device, gemm.a, gemm.b, gemm.out, {}, options);
+  entry.scores.push_back(*std::ranges::find(entry.scores, pick, &Score::name));
+  return entry;
+}
+
+/// Each shape has an empty cache and a process of its own, so a fault or a hang costs one
+/// candidate. Gives how many candidates failed.
+int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 largest,
+                  int shortlist) {
+  std::mt19937_64 engine(seed);
   f64 logarithms = 0;
-  for (const Gemm& gemm : random_gemms(device, count, largest, shapes_seed)) {
-    const TableEntry entry = tune_matmul(device, gemm.a, gemm.b, gemm.out, {},
-                                         {.shortlist = std::max(shortlist, gemm.place + 1)});
-    const auto pick = std::ranges::find(entry.scores, gemm.pick, &Score::name);
-    if (pick->standing != Standing::ranked) {
-      throw Error(detail::concat("the pick '", gemm.pick, "' failed:\n", describe(entry)));
+  int failures = 0;
+  for (int done = 0; done < count;) {
+    const Gemm gemm = random_gemm(engine, largest);
+    const EmptyCache cache;
+    const TableEntry entry = tune_isolated(
+        [&](const TuningOptions& options) { return race_the_pick(open(), gemm, options); },
+        {.shortlist = shortlist});
+    if (entry.scores.empty()) {
+      continue;
+    }
+    if (done++ == 0) {
+      std::printf("%s\n%6s %6s %6s %10s %10s %6s  pick -> winner\n", entry.key.card.c_str(), "M",
+                  "N", "K", "pick us", "winner us", "ratio");
+    }
+    const Score& pick = entry.scores.back();
+    if (pick.standing != Standing::ranked) {
+      throw Error(detail::concat("the pick for ", gemm.a.describe(), " by ", gemm.b.describe(),
+                                 ", which is listed last, failed:\n", describe(entry)));
     }
     const Score& winner = *entry.winner();
-    logarithms += std::log(winner.us / pick->us);
+    logarithms += std::log(winner.us / pick.us);
     std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f  %s -> %s\n", gemm.a.extent(0),
-                gemm.b.extent(1), gemm.a.extent(1), pick->us, winner.us, winner.us / pick->us,
-                pick->name.c_str(), winner.name.c_str());
+                gemm.b.extent(1), gemm.a.extent(1), pick.us, winner.us, winner.us / pick.us,
+                pick.name.c_str(), winner.name.c_str());
+    for (const Score& score : entry.scores) {
+      if (score.standing != Standing::ranked) {
+        std::printf("       %s", describe(TableEntry{.scores = {score}}).c_str());
+        failures += score.standing == Standing::refused ? 0 : 1;
+      }
+    }
     std::fflush(stdout);
   }
   std::printf("geometric mean of %d: %.3f\n", count, std::exp(logarithms / count));
+  return failures;
 }
 
 }  // namespace
@@ -173,19 +197,19 @@ void measure_picks(const Device& device, int count, f64 largest, int shortlist) 
 int main(int argc, char** argv) {
   const std::string mode = argc == 2 ? argv[1] : "";
   try {
-    const EmptyCache cache;
+    int failures = 0;
     if (mode == "host") {
       measure_host(301);
     } else if (mode == "picks") {
-      measure_picks(Device::cuda(), 30, 16384, 32);
+      failures = measure_picks([] { return Device::cuda(); }, shapes_seed, 30, 16384, 32);
     } else if (mode == "rehearse") {
       measure_host(1);
-      measure_picks(Device::simulator(), 2, 128, 2);
+      failures = measure_picks([] { return Device::simulator(); }, shapes_seed, 2, 128, 2);
     } else {
       std::fputs(usage, stderr);
       return 2;
     }
-    return 0;
+    return failures == 0 ? 0 : 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "cubist-dispatch-cost: %s\n", error.what());
     return 2;

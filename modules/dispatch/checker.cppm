@@ -112,7 +112,7 @@ class Checker {
   }
 
   std::vector<Output> run(const Executable& kernel, u8 filler, Score& score) {
-    scratch_.reset(copy_, filler, stream_);
+    scratch_.reset(copy_, kernel.program(), filler, stream_);
     const Tensor workspace = device_.allocate(DType::u8, {kernel.workspace_bytes(copy_.arguments)});
     device_.fill_bytes(workspace, poison, stream_);
     score.us = device_.time(stream_, [&] {
@@ -130,7 +130,8 @@ class Checker {
       if (output.has_strays) {
         return detail::concat("it writes beside the elements of '", output.name, "'");
       }
-      auto element = output.is_read ? std::nullopt : first_filled(output, poison);
+      auto element = only_writes(kernel.program(), output.arguments) ? first_filled(output, poison)
+                                                                     : std::nullopt;
       if (element && again.empty()) {
         Score ignored;
         again = run(kernel, other_filler, ignored);

@@ -116,7 +116,7 @@ class Contest {
     entrant.score.name = candidate.name;
     try {
       Program program = candidate.expand();
-      entrant.score.code = fingerprint(program);
+      entrant.score.code = fingerprint(program, options_);
       const auto known = std::ranges::find(options_.known_failures, candidate.name, &Score::name);
       if (known != options_.known_failures.end()) {
         drop(entrant.score, known->standing, known->reason);
@@ -253,8 +253,9 @@ class Contest {
 
 }  // namespace
 
-std::string fingerprint(const Program& program) {
-  return fingerprint(ir::print(program));
+std::string fingerprint(const Program& program, const TuningOptions& options) {
+  return fingerprint(concat(ir::print(program), options.reference ? " by reference " : " by vote ",
+                            to_bits(options.tolerance.value_or(-1))));
 }
 
 void check_names(std::span<const Candidate> candidates) {

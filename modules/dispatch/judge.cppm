@@ -37,7 +37,7 @@ struct Score {
   f64 us = 0;          ///< the median for one launch
   f64 error = 0;       ///< relative, in the Frobenius norm; 0 without a `reference`
   std::string reason;  ///< why it is not ranked
-  std::string code;    ///< a hash of the program that was judged
+  std::string code;    ///< a hash of its program, and of how that was checked
 
   friend bool operator==(const Score&, const Score&) = default;
 };
@@ -74,7 +74,7 @@ struct TuningOptions {
   /// Judges only so many candidates, from the front.
   std::optional<int> shortlist;
 
-  /// Judges even if the table already has these very programs on this problem.
+  /// Judges even if the table already has these very programs, so checked, on this problem.
   bool again = false;
 
   /// The stream that writes the arguments. It is waited for, and must not be in a capture.
@@ -111,7 +111,9 @@ namespace cubist {
 
 /// Sixteen hexadecimal digits.
 std::string fingerprint(std::string_view text);
-std::string fingerprint(const Program& program);
+
+/// A score's `code`. A verdict holds only for the tolerance and the kind of check that gave it.
+std::string fingerprint(const Program& program, const TuningOptions& options);
 
 /// Throws an `InputError` unless there are some, each with a name of its own.
 void check_names(std::span<const Candidate> candidates);

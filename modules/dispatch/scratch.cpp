@@ -12,6 +12,7 @@ module;
 
 module cubist.dispatch;
 
+import cubist.ir;
 import :scratch;
 
 namespace cubist {
@@ -71,6 +72,12 @@ f64 Output::typical_size() const {
     }
   }
   return std::sqrt(squares / std::max(count, 1.0));
+}
+
+bool only_writes(const Program& program, std::span<const int> arguments) {
+  return std::ranges::all_of(arguments, [&](int argument) {
+    return program.plan.arguments[argument].access == Access::out;
+  });
 }
 
 Scratch::Scratch(Device device, std::span<const KernelArgument> arguments,
@@ -147,7 +154,7 @@ Copy Scratch::upload() const {
   return copy;
 }
 
-void Scratch::reset(Copy& copy, u8 filler, Stream stream) const {
+void Scratch::reset(Copy& copy, const Program& next, u8 filler, Stream stream) const {
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
     const Buffer& buffer = buffers_[i];
     Tensor& memory = copy.memory[i];
@@ -156,9 +163,10 @@ void Scratch::reset(Copy& copy, u8 filler, Stream stream) const {
       place(memory.data(), buffer, copy.arguments);
     } else if (buffer.use.is_written) {
       device_.fill_bytes(memory, poison, stream);
-      if (filler != poison) {
-        device_.fill_bytes(view_in(memory.data(), buffer), filler, stream);
-      }
+    }
+    // Another candidate may read it, and then its image may well hold the right result already.
+    if (only_writes(next, buffer.arguments) && (buffer.use.is_read || filler != poison)) {
+      device_.fill_bytes(view_in(memory.data(), buffer), filler, stream);
     }
   }
 }
@@ -175,7 +183,6 @@ std::vector<Output> Scratch::download(const Copy& copy, Stream stream) const {
     Output output{.name = buffer.use.name,
                   .arguments = buffer.arguments,
                   .dtype = number_type(view.dtype()),
-                  .is_read = buffer.use.is_read,
                   .bytes = std::vector<std::byte>(view.size_bytes())};
     copy_on_host({output.bytes.data(), view.dtype(), view.extents()}, view);
     copy_on_host(view, view_in(buffer.image.data(), buffer));

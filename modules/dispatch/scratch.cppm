@@ -27,7 +27,6 @@ struct Output {
   std::string name;
   std::vector<int> arguments;  ///< that are this very view
   DType dtype = DType::u8;
-  bool is_read = false;     ///< and so began with data, not poison
   bool has_strays = false;  ///< bytes around or between the elements have changed
   std::vector<std::byte> bytes;
 
@@ -37,6 +36,9 @@ struct Output {
   /// The root mean square of the finite ones among an even sample.
   [[nodiscard]] f64 typical_size() const;
 };
+
+/// Whether the program takes all these arguments as `Out`, and so must write every element.
+bool only_writes(const Program& program, std::span<const int> arguments);
 
 /// Arguments on the device that are the judge's own.
 struct Copy {
@@ -54,8 +56,8 @@ class Scratch {
   [[nodiscard]] std::vector<KernelArgument> on_host() const;
   [[nodiscard]] Copy upload() const;
 
-  /// Puts back what a launch changed. Tensors that are only written are filled with `filler`.
-  void reset(Copy& copy, u8 filler, Stream stream) const;
+  /// Puts back what a launch changed, and fills the tensors that `next` only writes with `filler`.
+  void reset(Copy& copy, const Program& next, u8 filler, Stream stream) const;
 
   [[nodiscard]] std::vector<Output> download(const Copy& copy, Stream stream) const;
 

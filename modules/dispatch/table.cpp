@@ -242,7 +242,12 @@ std::size_t detail::pick_among(const DispatchTable& table, const TableKey& key,
   const std::set<std::string> failures = failures_among(table.entries(), key);
   const auto sound = std::ranges::find_if(
       names, [&](const std::string& name) { return !failures.contains(name); });
-  return sound == names.end() ? 0 : sound - names.begin();
+  if (sound == names.end()) {
+    warn_once(concat("every candidate of ", key.kernel, " (", key.variant,
+                     ") failed when it was tuned; running '", names.front(), "' all the same"));
+    return 0;
+  }
+  return sound - names.begin();
 }
 
 }  // namespace cubist

@@ -25,20 +25,31 @@ using detail::concat;
 using detail::join;
 
 /// Empty for one that does not expand, as in its score.
-std::string code_of(const Candidate& candidate) {
+std::string code_of(const Candidate& candidate, const TuningOptions& options) {
   try {
-    return fingerprint(candidate.expand());
+    return fingerprint(candidate.expand(), options);
   } catch (const Error&) {
     return {};
   }
 }
 
-bool is_settled(const TableEntry& entry, std::span<const Candidate> candidates) {
+bool is_settled(const TableEntry& entry, std::span<const Candidate> candidates,
+                const TuningOptions& options) {
   const auto was_judged = [&](const Candidate& candidate) {
     const auto score = std::ranges::find(entry.scores, candidate.name, &Score::name);
-    return score != entry.scores.end() && score->code == code_of(candidate);
+    return score != entry.scores.end() && score->code == code_of(candidate, options);
   };
   return entry.winner() != nullptr && std::ranges::all_of(candidates, was_judged);
+}
+
+/// A shorter list must not clear the names of those that it leaves out.
+void keep_failures(const TableEntry& earlier, std::vector<Score>& scores) {
+  for (const Score& score : earlier.scores) {
+    if (score.standing > Standing::refused &&
+        std::ranges::count(scores, score.name, &Score::name) == 0) {
+      scores.push_back(score);
+    }
+  }
 }
 
 int alignment_of(const TensorView& view, u64 most) {
@@ -60,7 +71,7 @@ TableEntry tune(const Device& device, const TableKey& key, std::span<const Candi
   const std::shared_ptr<const DispatchTable> table = table_for(device);
   const TableEntry* const known = table->find(key);
   TableEntry entry{.key = key};
-  if (known != nullptr && !options.again && is_settled(*known, chosen)) {
+  if (known != nullptr && !options.again && is_settled(*known, chosen, options)) {
     entry.scores = known->scores;
     rank_by(options.criterion, entry.scores);
     if (entry == *known) {
@@ -71,9 +82,14 @@ TableEntry tune(const Device& device, const TableKey& key, std::span<const Candi
   }
   // Refusals alone say more about the arguments or the compiler than about the candidates.
   const auto has_run = [](const Score& score) { return score.standing != Standing::refused; };
-  if (std::ranges::any_of(entry.scores, has_run)) {
-    remember(entry);
+  if (std::ranges::none_of(entry.scores, has_run)) {
+    return entry;
   }
+  if (known != nullptr) {
+    keep_failures(*known, entry.scores);
+    rank_by(options.criterion, entry.scores);
+  }
+  remember(entry);
   return entry;
 }
 

@@ -176,6 +176,18 @@ TEST_CASE("a true result that looks like the poison is not taken for a missing w
   CHECK(judged(tile + 1) == "a wrong");
 }
 
+TEST_CASE("a candidate that reads an output does not hide another's missing writes") {
+  const Rig rig;
+  const auto updating = [](Scope& s, In<f32> x, InOut<f32> y) {
+    s.grid(1, 100);
+    y(s.thread_index()) = x(s.thread_index()) * 2.0F;
+  };
+  rig.device.load(candidate("earlier").expand())(rig.x, rig.y);
+  CHECK(standings(rig.judged({candidate("a", Flaw::skips_last_tile), candidate("b"),
+                              Candidate{"c", [&] { return expand(sm_90a, updating); }}})) ==
+        "a wrong, b ranked, c ranked");
+}
+
 TEST_CASE("the judge refuses what it cannot use") {
   const Rig rig;
   const std::vector<Candidate> one{candidate("a")};
@@ -273,6 +285,25 @@ TEST_CASE("a tuned problem is judged again only if a candidate's code has change
   CHECK_FALSE(is_judged(Flaw::none, false));
   CHECK(is_judged(Flaw::none, true));
   CHECK(is_judged(Flaw::imprecise, false));
+}
+
+TEST_CASE("a tuned problem is judged again under a new reference or tolerance") {
+  const Rig rig;
+  const TunedKernel kernel(rig.device, "twice", {candidate("a", Flaw::wrong), candidate("b")});
+  const auto tuned = [&](const TuningOptions& options) {
+    return standings(kernel.tune(options, rig.x, rig.y).scores);
+  };
+  CHECK(tuned({}) == "a ranked, b wrong");
+  CHECK(tuned({.reference = exactly_twice}) == "a wrong, b ranked");
+  CHECK(tuned({.reference = exactly_twice, .tolerance = 0.1}) == "a ranked, b ranked");
+}
+
+TEST_CASE("a shorter list does not forget who failed") {
+  const Rig rig;
+  const TunedKernel kernel(rig.device, "twice", {candidate("a"), candidate("b", Flaw::wrong)});
+  kernel.tune({}, rig.x, rig.y);
+  kernel.tune({.shortlist = 1, .again = true}, rig.x, rig.y);
+  CHECK(table_for(rig.device)->has_failed(kernel.key(rig.x, rig.y), "b"));
 }
 
 TEST_CASE("a cubin's key covers helpers, captures, flags and the target, and not the order") {
