@@ -227,8 +227,8 @@ def race(command: list[str | Path], theirs: Callable[[], float]) -> tuple[str, f
     ) as sample:
         assert sample.stdin and sample.stdout
         device = sample.stdout.readline().strip()
-        if device in ("", "simulator"):
-            sys.exit("the sample did not run on a GPU")
+        if not device:
+            sys.exit(f"the sample failed with status {sample.wait()}")
         our_times, their_times = [], []
         for _ in range(ROUNDS):
             print(file=sample.stdin, flush=True)

@@ -21,6 +21,35 @@ bool is_source(const GraphNode& node) {
   return node.as<ops::Input>() || node.as<ops::Parameter>() || node.as<ops::Constant>();
 }
 
+/// A kernel that works in place must not take a value from those that have yet to read it.
+/// `members` are the graph nodes that became the DAG's nodes from `first` on.
+void check_overwrites(const LoweringContext& context, const LoweredGraph& lowered,
+                      const std::vector<NodeId>& members, int first) {
+  const auto is_overwritten = [&](const DagBuffer& buffer) {
+    return !buffer.writers.empty() && buffer.writers.front() < first &&
+           buffer.writers.back() >= first;
+  };
+  const Dag& dag = lowered.dag;
+  if (std::ranges::none_of(dag.buffers(), is_overwritten)) {
+    return;
+  }
+  const auto is_waiting = [&](NodeId user) {
+    return !lowered.values[user.index] && !lowered.mapping[user.index] &&
+           std::ranges::count(members, user) == 0;
+  };
+  const Graph& graph = context.graph();
+  for (NodeId node{0}; node.index < graph.size(); ++node.index) {
+    const std::optional<TensorView>& value = lowered.values[node.index];
+    const auto is_it = [&](const auto& output) { return output.second == node; };
+    if (value && is_overwritten(dag.buffers()[dag.buffer_of(*value)]) &&
+        (context.mode() == LoweringMode::training || std::ranges::any_of(graph.outputs(), is_it) ||
+         std::ranges::any_of(context.users(node), is_waiting))) {
+      reject("it writes to the buffer of ", graph.describe(node),
+             ", whose value is still needed; write to a new one");
+    }
+  }
+}
+
 }  // namespace
 
 Dag Lowering::lower(const Graph& graph, LoweringMode mode) const {
@@ -172,12 +201,15 @@ void LoweringContext::lower_group(NodeId root) {
   const GraphNode& node = graph_[root];
   const int first = dag().size();
   asking_ = states_[root.index].owner;
+  std::vector<NodeId> members = states_[root.index].fused;
+  members.push_back(root);
   try {
     const TensorView result =
         is_source(node) ? lower_source(root) : asking_->lower_node(*this, root);
     if (result.dtype() != node.type.dtype || result.extents() != node.type.extents()) {
       reject("its lowering gave ", result.describe(), ", not ", node.type.describe());
     }
+    check_overwrites(*this, lowered_, members, first);
     // Parameters are left out, since those that no kernel reads need not be loaded.
     if (mode_ == LoweringMode::training && !is_source(node)) {
       dag().keep(result);
@@ -188,14 +220,14 @@ void LoweringContext::lower_group(NodeId root) {
     lowered_.values[root.index] = result;
   } catch (const InputError& error) {
     reject("cannot lower ", graph_.describe(root), ": ", error.what());
+  } catch (const ExpansionError& error) {
+    reject("cannot lower ", graph_.describe(root), ": ", error.what());
   }
 
   const int last = dag().size() - 1;
   if (last < first) {
     return;
   }
-  std::vector<NodeId> members = states_[root.index].fused;
-  members.push_back(root);
   std::string name;
   for (const NodeId member : members) {
     lowered_.mapping[member.index] = last;

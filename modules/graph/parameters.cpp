@@ -28,6 +28,9 @@ Tensor ParameterSource::read(const std::string& name) const {
   if (!layout(name)) {
     graphs::reject("there is no parameter '", name, "'");
   }
+  if (!file_ && tensors_.at(name).data() == nullptr) {
+    graphs::reject("the parameter '", name, "' has no memory");
+  }
   return file_ ? file_->read(name) : Tensor{tensors_.at(name), nullptr};
 }
 

@@ -19,8 +19,8 @@ namespace {
 
 constexpr const char* usage = R"(usage: sample-model resnet18|gpt2 WEIGHTS INPUTS OUTPUT [--time]
 All three are safetensors files. INPUTS holds "images", f16 or bf16 [batch, height, width, 3], or
-"tokens", i64 [batch, tokens]. OUTPUT gets "logits". With --time, each line on stdin is then
-answered with the microseconds of one run.
+"tokens", i64 [batch, tokens]. OUTPUT gets "logits". With --time, which needs a GPU, each line on
+stdin is then answered with the microseconds of one run.
 )";
 
 Graph graph_for(const std::string& model, const SafetensorsFile& weights, const TensorView& input) {
@@ -48,6 +48,7 @@ void answer_with_times(const Device& device, const std::function<void(Stream)>& 
 
 void run(const std::vector<std::string>& words) {
   const std::string& model = words[0];
+  const bool is_timed = words.size() > 4;
   const std::string input_name = model == "resnet18" ? "images" : "tokens";
   const SafetensorsFile weights{words[1]};
   const Tensor host_input = SafetensorsFile{words[2]}.read(input_name);
@@ -55,7 +56,7 @@ void run(const std::vector<std::string>& words) {
 
   // With an H100's SMs, the simulator gets the tiles that one would. The tests check for races,
   // which would take long at this size.
-  Device device = Device::best();
+  Device device = is_timed ? Device::cuda() : Device::best();
   if (device.is_simulator()) {
     device = Device::simulator({.sm_count = sm_90a.sm_count, .checks = false, .counts = false});
   }
@@ -70,7 +71,7 @@ void run(const std::vector<std::string>& words) {
   std::cerr << model << " on " << device.name() << ": " << graph.size() << " graph nodes became "
             << executor.dag().size() - 1 << " programs, with " << executor.temporary_bytes()
             << " bytes between them\n";
-  if (words.size() > 4) {
+  if (is_timed) {
     answer_with_times(device, [&](Stream stream) { executor.run({{input_name, input}}, stream); });
   }
 }

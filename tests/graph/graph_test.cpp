@@ -193,6 +193,8 @@ TEST_CASE("parameters load from a file by name, and a missing or misshapen one i
                     "cannot load the parameters: 'fc.bias', f16[3], is missing; 'fc.weight' is "
                     "f32[8, 3], but the graph has f16[3, 8]");
   CHECK_THROWS_WITH(load({{"fc.weight", weight}, {"fc.bias", count}}), says("'fc.bias' is i32[3]"));
+  const NamedTensors hollow{{"fc.weight", weight}, {"fc.bias", {nullptr, DType::f32, {3}}}};
+  CHECK_THROWS_WITH(Executor(device, dag, hollow), "the parameter 'fc.bias' has no memory");
   numbers[20] = 70000;
   CHECK_THROWS_WITH(load(all), says("'fc.weight' holds 70000"));
 }

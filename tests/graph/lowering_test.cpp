@@ -47,6 +47,26 @@ class Passing : public Lowering {
   const Lowering* base_;
 };
 
+void negate_in_place(Scope& s, InOut<f32> x) {
+  s.require(x.extent(0) == 32, "it takes 32 elements, not {}", x.extent(0));
+  s.grid(1, 32);
+  x(s.thread_index()) = x(s.thread_index()) * -1.0F;
+}
+
+class NegatingInPlace : public Passing {
+ public:
+  explicit NegatingInPlace(const Lowering* base) : Passing("negate", base) {}
+
+  TensorView lower_node(LoweringContext& context, NodeId node) const override {
+    const TensorView x = context.operand(node, 0);
+    context.dag().add({.kind = "negate_in_place",
+                       .program = expand(sm_80, negate_in_place, x),
+                       .arguments = {x},
+                       .output = x});
+    return x;
+  }
+};
+
 std::string tile_of(const Lowering& lowering, i64 batch, i64 side, i64 channels) {
   Graph graph;
   const NodeId input = graph.input("x", DType::f16, {batch, side, side, channels});
@@ -235,6 +255,32 @@ TEST_CASE("middlewares stack, and the base fuses none of their nodes") {
   graph.output("z", graph.apply(ops::Custom{"dropout", {DType::f16, {32}}}, {x}, "flat"));
   CHECK_THROWS_WITH(outer.lower(graph),
                     "cannot lower dropout 'flat': its lowering gave f16[4, 8], not f16[32]");
+}
+
+TEST_CASE("a kernel may work in place only on a value that nothing else needs") {
+  const Device device = test_device();
+  const LibraryLowering library{device};
+  const NegatingInPlace lowering{&library};
+  Graph graph;
+  const NodeId exp = graph.apply(ops::exp, {graph.input("x", DType::f32, {32})}, "before");
+  const NodeId negated = graph.apply(ops::negate, {exp}, "it");
+  graph.output("y", negated);
+  CHECK(Trial(device, graph, lowering).error() < 1e-5);
+
+  const auto is_refused = ContainsSubstring("negate 'it': it writes to the buffer of exp 'before'");
+  CHECK_THROWS_WITH(lowering.lower(graph, LoweringMode::training), is_refused);
+  Graph read_later = graph;
+  read_later.output("z", read_later.apply(ops::multiply, {exp, negated}));
+  CHECK_THROWS_WITH(lowering.lower(read_later), is_refused);
+  graph.output("z", exp);
+  CHECK_THROWS_WITH(lowering.lower(graph), is_refused);
+}
+
+TEST_CASE("a kernel that does not expand is refused under its node's name") {
+  Graph graph;
+  graph.output("y", graph.apply(ops::negate, {graph.input("x", DType::f32, {5})}, "it"));
+  CHECK_THROWS_WITH(NegatingInPlace{nullptr}.lower(graph),
+                    ContainsSubstring("cannot lower negate 'it'") && ContainsSubstring("not 5"));
 }
 
 TEST_CASE("pick_adaptive_block_n takes the widest tile that gives enough blocks") {
