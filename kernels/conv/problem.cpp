@@ -200,8 +200,10 @@ struct Outputs {
 conv::HaloShape conv::HaloShape::of(const ConvWindow& window, int channels, int rows) {
   const i64 run = ceil_div(i64{window.across.taps} * channels, 8) * 8;
   const i64 width = i64{tile_columns - 1} * window.across.stride * channels + run;
+  // Two MMAs at least: ptxas warns of a wait of its own after a lone one with odd filters.
+  const i64 steps = std::max<i64>(ceil_div(run * window.down.taps, 16), 2);
   return {.run = run,
-          .depth = ceil_div(run * window.down.taps, 16) * 16,
+          .depth = steps * 16,
           .height = i64{rows - 1} * window.down.stride + window.down.reach() + 1,
           .pitch = ceil_div(width, 2) * 2};
 }

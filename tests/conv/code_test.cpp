@@ -55,6 +55,11 @@ TEST_CASE("an RGB stem runs on tensor cores") {
              {"HGMMA", "UTMASTG"});
 }
 
+TEST_CASE("a tiny filter with an odd count compiles without a warning") {
+  check_code(sm_90a, {1, 32, 32, 3}, {3, 1, 1, 3}, {}, {"HGMMA"});
+  check_code(sm_90a, {1, 4, 16, 4}, {7, 2, 2, 4}, {}, {"HGMMA"});
+}
+
 TEST_CASE("fused epilogues do not spill") {
   const auto tensor = [](const Extents& extents) {
     return TensorView{nullptr, DType::f16, extents};

@@ -68,7 +68,9 @@ SECTIONS = (
         ("kernels/memory",),
     ),
     Section("Dispatch", "cubist.dispatch", "dispatch", "dispatch", ("modules/dispatch",)),
-    Section("Tuning the library", "cubist.kernels.tuning", "tuning", "dispatch", ("kernels/tuning",)),
+    Section(
+        "Tuning the library", "cubist.kernels.tuning", "tuning", "dispatch", ("kernels/tuning",)
+    ),
     Section("Graphs", "cubist.graph", "graph", "graphs", ("modules/graph",)),
     Section("Lowering", "cubist.kernels.lowering", "lowering", "graphs", ("kernels/lowering",)),
 )
