@@ -163,11 +163,18 @@ void add_direct(const Conv2dProblem& problem, std::vector<Conv2dConfig>& all) {
   constexpr int many = 7;
   const Sweep& across = problem.window.across;
   const bool loads_vectors = problem.filters() == problem.channels() && problem.channels() != 3;
-  const i64 loaded = i64{many - 1} * across.stride + across.reach();
-  if (loads_vectors && loaded < 16 && size_of(problem.x.dtype) == 2 && across.outputs() >= many) {
+  const auto loaded = [&](int pixels) { return i64{pixels - 1} * across.stride + across.reach(); };
+  if (loads_vectors && loaded(many) < 16 && size_of(problem.x.dtype) == 2 &&
+      across.outputs() >= many) {
     all.emplace_back(DirectConfig{.pixels = many});
   }
-  all.emplace_back(DirectConfig{.pixels = 4});
+
+  // Without vector loads, each of a pixel's channels takes a register for each of eight filters.
+  int few = 4;
+  while (!loads_vectors && few > 1 && loaded(few) * problem.channels() > 20) {
+    few /= 2;
+  }
+  all.emplace_back(DirectConfig{.pixels = few});
 }
 
 }  // namespace

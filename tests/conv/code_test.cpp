@@ -74,6 +74,11 @@ TEST_CASE("fused epilogues do not spill") {
   check_code(sm_80, {64, 56, 56, 64}, {256, 3, 3, 64}, options, {"HMMA"});
 }
 
+TEST_CASE("small groups with more filters than channels do not spill") {
+  check_code(sm_90a, {8, 14, 14, 384}, {768, 5, 5, 4}, {.padding = {2, 2}, .groups = 96}, {"FFMA"});
+  check_code(sm_80, {1, 14, 14, 8}, {510, 5, 5, 4}, {.stride = {2, 2}, .groups = 2}, {"FFMA"});
+}
+
 TEST_CASE("a depthwise filter moves 16 bytes at a time") {
   check_code(sm_90a, {64, 56, 56, 128}, {128, 3, 3, 1}, {.padding = {1, 1}, .groups = 128},
              {"LDG.E.128", "STG.E.128"});
