@@ -42,6 +42,15 @@ target_link_libraries(spilling_kernel PRIVATE cubist::cubist)
 cubist_set_flags(spilling_kernel)
 add_subdirectory(spills "spills in a path with spaces")
 
+# The sources of the projects in consumers/, compiled here too so that clang-tidy sees them.
+set(ROW_SHAPES dynamic,64)
+add_subdirectory(consumers/kernels/rows)
+cubist_add_kernels(shipped SOURCES consumers/modules/exports.cpp IMPORTS cubist::sample_gemm
+                   ARCHITECTURES 90a)
+add_library(consumer_mains OBJECT consumers/kernels/main.cpp consumers/modules/main.cpp)
+target_link_libraries(consumer_mains PRIVATE rows shipped sums cubist::sample_gemm)
+cubist_set_flags(consumer_mains)
+
 # A sanitized library can be neither linked by a plain project nor loaded by Python.
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize OR NOT PROJECT_IS_TOP_LEVEL)
   return()
