@@ -5,6 +5,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <variant>
 
 export module cubist.ir:attributes;
@@ -149,5 +150,8 @@ using Attributes =
     std::variant<std::monostate, MathFunction, VariableId, TableId, SharedBufferId, MemoryAccess,
                  Atomic, ShuffleMode, Unroll, AsyncCopy, GroupWait, TensorCopy, MatrixMove,
                  MmaTypes, Wgmma, RegisterBudget, Text, InlinePtx>;
+
+// Instantiates the variant beside its name: otherwise GCC 15's importers find it incomplete.
+static_assert(std::is_move_constructible_v<Attributes>);
 
 }  // namespace cubist::ir

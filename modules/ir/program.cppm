@@ -1,4 +1,5 @@
 module;
+#include <concepts>
 #include <string>
 #include <vector>
 
@@ -20,5 +21,8 @@ struct Program {
   Plan plan;
   Locations locations;
 };
+
+// Declares the implicit members here, since GCC 15 cannot merge those that importers declare.
+static_assert(std::semiregular<Program>);
 
 }  // namespace cubist::ir

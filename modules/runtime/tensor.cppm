@@ -41,7 +41,9 @@ class Extents {
   constexpr i64 operator[](int axis) const { return values_[axis]; }
   constexpr i64& operator[](int axis) { return values_[axis]; }
 
-  friend constexpr bool operator==(const Extents&, const Extents&) = default;
+  friend constexpr bool operator==(const Extents& a, const Extents& b) {
+    return a.values_ == b.values_ && a.size_ == b.size_;
+  }
 
  private:
   std::array<i64, capacity> values_{};

@@ -187,7 +187,7 @@ class Knowledge {
   u32 converged_at_ = 0;
   u32 synced_at_ = 0;
   bool agree_on_order_ = true;
-  std::vector<View> views_{View{}};
+  std::vector<View> views_ = std::vector<View>(1);
   std::vector<Epoch> own_copies_;
 };
 

@@ -31,10 +31,10 @@ bool releases(MemoryOrder order) {
 }
 
 AccessKind kind_of(const MemoryAccess& access, bool writes) {
-  return {.writes = writes,
-          .strong = access.order != MemoryOrder::weak,
-          .read_only = access.read_only,
-          .scope = access.scope};
+  return AccessKind{.writes = writes,
+                    .strong = access.order != MemoryOrder::weak,
+                    .read_only = access.read_only,
+                    .scope = access.scope};
 }
 
 Places locate_lanes(const Step& step, LaneMask lanes, ir::Space space, u32 size, bool writes) {

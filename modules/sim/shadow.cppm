@@ -28,7 +28,7 @@ struct AccessKind {
   bool strong : 1 = false;  ///< atomic within `scope`
   bool async : 1 = false;   ///< through the async proxy
   bool read_only : 1 = false;
-  MemoryScope scope : 2 = MemoryScope::block;
+  MemoryScope scope : 2;  ///< `block` if left out; GCC 15 cannot take that as an initialiser
 
   friend bool operator==(const AccessKind&, const AccessKind&) = default;
 };
@@ -40,7 +40,7 @@ struct Touch {
   u8 first = 0;  ///< the lowest byte that it touched
   u8 stride =
       0;  ///< if not 0, consecutive lanes touched this many bytes each, else all touched all
-  AccessKind kind;
+  AccessKind kind{};
 
   [[nodiscard]] LaneMask lanes_at(int byte) const {
     return stride == 0 ? deed.epoch.lanes

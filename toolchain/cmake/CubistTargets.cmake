@@ -9,6 +9,11 @@ function(cubist_set_flags target)
   # Without contraction the host computes what the written semantics says, on any processor.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
                                            -Wno-missing-field-initializers -ffp-contract=off)
+  # GCC's versions of these also flag scoped enumerators, masked bit-fields and returned spans.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_compile_options(${target} PRIVATE -Wno-shadow -Wno-conversion
+                                             $<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
+  endif()
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${CUBIST_WARNINGS_AS_ERRORS})
 endfunction()
 

@@ -1,7 +1,4 @@
 module;
-#include <dlfcn.h>
-#include <nvrtc.h>
-
 #include <cstddef>
 #include <filesystem>
 #include <memory>
@@ -9,6 +6,10 @@ module;
 #include <system_error>
 #include <utility>
 #include <vector>
+
+// Last, since nvrtc.h includes <stdlib.h> inside extern "C", which GCC 15 cannot merge.
+#include <dlfcn.h>
+#include <nvrtc.h>
 
 module cubist.runtime;
 
