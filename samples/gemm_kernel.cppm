@@ -1,4 +1,7 @@
 // A GEMM at cuBLAS speed, from tiles, a ring and roles alone: d = a * b in bf16.
+module;
+#include <vector>
+
 export module samples.gemm;
 
 import cubist;

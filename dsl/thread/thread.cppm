@@ -1,6 +1,10 @@
 // The thread level of the language: what one thread computes, and single instructions.
 export module cubist.thread;
 
+// GCC 15 writes an unreadable module if only the partitions import these directly.
+import cubist.base;
+import cubist.ir;
+
 export import cubist.runtime;
 export import :any_tensor;
 export import :atomics;

@@ -5,6 +5,7 @@ module;
 #include <concepts>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.tile:copy;
 

@@ -4,6 +4,7 @@
 module;
 #include <concepts>
 #include <variant>
+#include <vector>
 
 export module cubist.tile:mma;
 

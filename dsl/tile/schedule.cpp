@@ -1,6 +1,7 @@
 module;
 #include <optional>
 #include <string>
+#include <vector>
 
 module cubist.tile;
 

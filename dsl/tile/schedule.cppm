@@ -1,6 +1,7 @@
 // Persistent kernels: one block for each place on the device, each taking many items of work.
 module;
 #include <optional>
+#include <vector>
 
 export module cubist.tile:schedule;
 
@@ -48,17 +49,25 @@ struct TilePosition {
 
 /// Deals the tiles of a matrix to a grid. It sets the kernel's grid and cluster size.
 class TileSchedule {
+  // Not a lambda, on which GCC 15 crashes here.
+  template <class Schedule>
+  struct Locate {
+    Schedule schedule;
+
+    TilePosition operator()(const Value<i32>& item) const { return schedule.position(item); }
+  };
+
  public:
   TileSchedule(Scope& s, const TileGrid& grid, Here here = {});
 
   /// A loop over this block's tiles.
   [[nodiscard]] auto tiles(Here here = {}) const {
-    return items(here).map([*this](const Value<i32>& item) { return position(item); });
+    return items(here).map(Locate<TileSchedule>{*this});
   }
 
   /// A loop over this team's share of them, when a role's teams take one each in turn.
   [[nodiscard]] auto tiles_in_turn(Here here = {}) const {
-    return items_in_turn(here).map([*this](const Value<i32>& item) { return position(item); });
+    return items_in_turn(here).map(Locate<TileSchedule>{*this});
   }
 
   /// The same in two parts, for kernels that deal the items further.

@@ -3,6 +3,7 @@ module;
 #include <deque>
 #include <memory>
 #include <optional>
+#include <vector>
 
 module cubist.tile:state;
 

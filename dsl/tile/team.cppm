@@ -5,6 +5,7 @@ module;
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 export module cubist.tile:team;
 

@@ -1,5 +1,8 @@
 module;
+#include <span>
 #include <utility>
+#include <variant>
+#include <vector>
 
 export module cubist.thread:barriers;
 

@@ -1,3 +1,6 @@
+module;
+#include <vector>
+
 module cubist.thread;
 
 import cubist.ir;

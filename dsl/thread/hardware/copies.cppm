@@ -1,4 +1,7 @@
 // Asynchronous copies of flat ranges, one instruction each.
+module;
+#include <vector>
+
 export module cubist.thread:copies;
 
 import cubist.base;

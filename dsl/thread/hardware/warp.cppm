@@ -3,6 +3,7 @@
 module;
 #include <concepts>
 #include <type_traits>
+#include <vector>
 
 export module cubist.thread:warp;
 

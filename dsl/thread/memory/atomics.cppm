@@ -2,6 +2,7 @@
 module;
 #include <initializer_list>
 #include <type_traits>
+#include <vector>
 
 export module cubist.thread:atomics;
 

@@ -1,6 +1,7 @@
 module;
 #include <concepts>
 #include <type_traits>
+#include <vector>
 
 export module cubist.thread:pointer;
 
@@ -58,7 +59,7 @@ class Pointer : public Address {
  public:
   explicit Pointer(const Address& address) : Address(address) {}
 
-  friend Pointer operator+(const Pointer& pointer, const Index& elements) {
+  friend inline Pointer operator+(const Pointer& pointer, const Index& elements) {
     const CallSite site{elements.here};
     if (!elements.staged) {
       return Pointer{pointer.plus_bytes(elements.host * sizeof(T))};

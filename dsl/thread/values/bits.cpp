@@ -2,6 +2,7 @@ module;
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 module cubist.thread;
 

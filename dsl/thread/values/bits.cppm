@@ -2,6 +2,7 @@
 module;
 #include <concepts>
 #include <type_traits>
+#include <vector>
 
 export module cubist.thread:bits;
 

@@ -1,6 +1,7 @@
 // Floating-point functions of values, lines and register tiles. f16 and bf16 compute in f32.
 module;
 #include <numbers>
+#include <vector>
 
 export module cubist.thread:math;
 

@@ -136,25 +136,30 @@ class Operators {
   }
 
  public:
-  friend V operator+(Left a, Right b) { return arithmetic(Op::add, a.bundle, b.bundle, a.here); }
-  friend V operator-(Left a, Right b) {
+  // Without `inline`, GCC 15 defines these once in every importer.
+  friend inline V operator+(Left a, Right b) {
+    return arithmetic(Op::add, a.bundle, b.bundle, a.here);
+  }
+  friend inline V operator-(Left a, Right b) {
     return arithmetic(Op::subtract, a.bundle, b.bundle, a.here);
   }
-  friend V operator*(Left a, Right b) {
+  friend inline V operator*(Left a, Right b) {
     return arithmetic(Op::multiply, a.bundle, b.bundle, a.here);
   }
-  friend V operator/(Left a, Right b) { return arithmetic(Op::divide, a.bundle, b.bundle, a.here); }
-  friend V operator%(Left a, Right b) {
+  friend inline V operator/(Left a, Right b) {
+    return arithmetic(Op::divide, a.bundle, b.bundle, a.here);
+  }
+  friend inline V operator%(Left a, Right b) {
     return arithmetic(Op::remainder, a.bundle, b.bundle, a.here);
   }
-  friend V operator-(Left a) { return unary(Op::negate, a); }
+  friend inline V operator-(Left a) { return unary(Op::negate, a); }
 
-  friend V operator&(Left a, Right b) { return bitwise(Op::bit_and, a, b); }
-  friend V operator|(Left a, Right b) { return bitwise(Op::bit_or, a, b); }
-  friend V operator^(Left a, Right b) { return bitwise(Op::bit_xor, a, b); }
-  friend V operator<<(Left a, Right b) { return bitwise(Op::shift_left, a, b); }
-  friend V operator>>(Left a, Right b) { return bitwise(Op::shift_right, a, b); }
-  friend V operator~(Left a) { return unary(Op::bit_not, a); }
+  friend inline V operator&(Left a, Right b) { return bitwise(Op::bit_and, a, b); }
+  friend inline V operator|(Left a, Right b) { return bitwise(Op::bit_or, a, b); }
+  friend inline V operator^(Left a, Right b) { return bitwise(Op::bit_xor, a, b); }
+  friend inline V operator<<(Left a, Right b) { return bitwise(Op::shift_left, a, b); }
+  friend inline V operator>>(Left a, Right b) { return bitwise(Op::shift_right, a, b); }
+  friend inline V operator~(Left a) { return unary(Op::bit_not, a); }
 
   /// A template, to be a better match than C++'s own `!` on the conversion below.
   template <std::derived_from<Operators> X>
@@ -163,16 +168,22 @@ class Operators {
     return unary(Op::bit_not, a);
   }
 
-  friend auto operator==(Left a, Right b) { return compare(Op::equal, a.bundle, b.bundle, a.here); }
-  friend auto operator!=(Left a, Right b) {
+  friend inline auto operator==(Left a, Right b) {
+    return compare(Op::equal, a.bundle, b.bundle, a.here);
+  }
+  friend inline auto operator!=(Left a, Right b) {
     return compare(Op::not_equal, a.bundle, b.bundle, a.here);
   }
-  friend auto operator<(Left a, Right b) { return compare(Op::less, a.bundle, b.bundle, a.here); }
-  friend auto operator>(Left a, Right b) { return compare(Op::less, b.bundle, a.bundle, a.here); }
-  friend auto operator<=(Left a, Right b) {
+  friend inline auto operator<(Left a, Right b) {
+    return compare(Op::less, a.bundle, b.bundle, a.here);
+  }
+  friend inline auto operator>(Left a, Right b) {
+    return compare(Op::less, b.bundle, a.bundle, a.here);
+  }
+  friend inline auto operator<=(Left a, Right b) {
     return compare(Op::less_equal, a.bundle, b.bundle, a.here);
   }
-  friend auto operator>=(Left a, Right b) {
+  friend inline auto operator>=(Left a, Right b) {
     return compare(Op::less_equal, b.bundle, a.bundle, a.here);
   }
 
