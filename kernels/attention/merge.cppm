@@ -1,11 +1,12 @@
 // Joins results that were computed over different keys.
 module;
 #include <optional>
+#include <vector>
 
 module cubist.kernels.attention:merge;
 
-import cubist.kernels.attention;
 import :parts;
+import :problem;
 
 namespace cubist::attend {
 

@@ -3,10 +3,11 @@ module;
 #include <functional>
 #include <numbers>
 #include <optional>
+#include <vector>
 
 module cubist.kernels.attention:parts;
 
-import cubist.kernels.attention;
+import :problem;
 
 namespace cubist::attend {
 

@@ -1,6 +1,7 @@
 module;
 #include <algorithm>
 #include <optional>
+#include <vector>
 
 module cubist.kernels.attention;
 

@@ -6,6 +6,7 @@ module;
 #include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 module cubist.kernels.common;
 

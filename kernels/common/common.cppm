@@ -5,6 +5,7 @@ module;
 #include <mutex>
 #include <string>
 #include <utility>
+#include <vector>
 
 export module cubist.kernels.common;
 

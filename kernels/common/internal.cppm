@@ -3,6 +3,7 @@ module;
 #include <cmath>
 #include <initializer_list>
 #include <optional>
+#include <vector>
 
 export module cubist.kernels.internal;
 

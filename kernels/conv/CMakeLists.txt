@@ -1,5 +1,5 @@
 cubist_add_kernel_module(conv
-  INTERFACES conv.cppm signature.cppm sources.cppm
+  INTERFACES conv.cppm problem.cppm signature.cppm sources.cppm
   SOURCES call.cpp candidates.cpp direct.cpp gathered.cpp halo.cpp pick.cpp pipelined.cpp
           problem.cpp
   IMPORTS cubist::components cubist::dispatch_key cubist::kernels_common

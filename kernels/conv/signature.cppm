@@ -8,7 +8,7 @@ module;
 
 module cubist.kernels.conv:signature;
 
-import cubist.kernels.conv;
+import :problem;
 
 namespace cubist::conv {
 

@@ -1,5 +1,5 @@
 cubist_add_kernel_module(matmul
-  INTERFACES matmul.cppm signature.cppm
+  INTERFACES matmul.cppm problem.cppm signature.cppm
   SOURCES any_m.cpp buffered.cpp call.cpp candidates.cpp cost_model.cpp layouts.cpp pick.cpp
           pipelined.cpp problem.cpp
   IMPORTS cubist::kernels_common cubist::components cubist::dispatch_key

@@ -8,7 +8,7 @@ module;
 
 module cubist.kernels.matmul:signature;
 
-import cubist.kernels.matmul;
+import :problem;
 
 namespace cubist {
 

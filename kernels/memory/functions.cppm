@@ -7,6 +7,7 @@ module;
 #include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 export module cubist.kernels.memory:functions;
 

@@ -2,6 +2,7 @@ module;
 #include <concepts>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.kernels.components:buffer_loader;
 

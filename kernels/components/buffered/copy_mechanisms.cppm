@@ -1,6 +1,7 @@
 // How copies into a stage's buffer start and end. Each buffer has a mechanism of its own.
 module;
 #include <concepts>
+#include <vector>
 
 export module cubist.kernels.components:copy_mechanisms;
 

@@ -3,6 +3,7 @@ module;
 #include <concepts>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.kernels.components:stage;
 

@@ -29,7 +29,7 @@ class EpilogueInput {
   using Wanted = std::function<Value<bool>()>;
 
   template <Scalar T, int Rank>
-  EpilogueInput(const In<T, Rank>& tensor, Wanted wanted = [] { return Value<bool>{true}; }) {
+  EpilogueInput(const In<T, Rank>& tensor, Wanted wanted = always) {
     const InMatrices<T> matrices = tensor;
     const auto varies = [&](int axis) {
       return !matrices.extent(axis).is(1) && !matrices.stride(axis).is(0);
@@ -98,6 +98,9 @@ class EpilogueInput {
   }
 
  private:
+  // Not a lambda in the default argument, on which GCC 15 crashes.
+  static Value<bool> always() { return Value<bool>{true}; }
+
   std::function<Request(const TilePosition&, int, int, bool)> request_;
   std::function<void(SlotLoads&, const SharedTile<u8>&, const TilePosition&, int)> load_;
   std::function<Tile(const SharedTile<u8>&, const Value<i32>&, int, int)> read_;

@@ -5,6 +5,7 @@ module;
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.kernels.components:packing;
 
