@@ -2,6 +2,7 @@
 //
 // A sum climbs the hardware one level at a time: a thread's variable, a warp's shuffles, a block's
 // shared memory, and last the grid, whose blocks can wait for each other only by ending a kernel.
+#include <functional>
 #include <numeric>
 #include <string>
 #include <vector>

@@ -4,6 +4,7 @@
 // epilogue it works on the f32 sums while they are still in registers, and only its result is
 // rounded.
 #include <cmath>
+#include <functional>
 #include <string>
 
 import cubist;

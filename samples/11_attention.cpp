@@ -4,6 +4,7 @@
 // never stored. A block keeps its queries, and streams the keys and values past them. Each row
 // keeps its highest score so far, and when that rises, what it has summed is scaled down to match.
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <string>
 
