@@ -147,6 +147,12 @@ struct SafetensorsFile::State {
 SafetensorsFile::SafetensorsFile(const std::string& path)
     : state_(naming_file("read", path, [&] { return std::make_shared<State>(path); })) {}
 
+SafetensorsFile::SafetensorsFile(const SafetensorsFile& other) = default;
+SafetensorsFile::SafetensorsFile(SafetensorsFile&& other) noexcept = default;
+SafetensorsFile& SafetensorsFile::operator=(const SafetensorsFile& other) = default;
+SafetensorsFile& SafetensorsFile::operator=(SafetensorsFile&& other) noexcept = default;
+SafetensorsFile::~SafetensorsFile() = default;
+
 std::vector<std::string> SafetensorsFile::names() const {
   std::vector<std::string> names;
   names.reserve(state_->header.entries.size());

@@ -19,6 +19,13 @@ class SafetensorsFile {
   /// Reads the header, and checks it against the size of the file.
   explicit SafetensorsFile(const std::string& path);
 
+  // Declared, since GCC 15 leaves the implicit ones undefined in importers.
+  SafetensorsFile(const SafetensorsFile& other);
+  SafetensorsFile(SafetensorsFile&& other) noexcept;
+  SafetensorsFile& operator=(const SafetensorsFile& other);
+  SafetensorsFile& operator=(SafetensorsFile&& other) noexcept;
+  ~SafetensorsFile();
+
   /// In alphabetical order.
   [[nodiscard]] std::vector<std::string> names() const;
 
