@@ -2,7 +2,8 @@
 set(kernel "${PROJECT_SOURCE_DIR}/samples/gemm_kernel.cppm")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${kernel}")
 file(READ "${kernel}" text)
-string(REGEX REPLACE "\nexport (module [^\n]*)?" "\n" text "${text}")
+string(REGEX REPLACE "^.*\nexport module [^\n]*" "" text "${text}")
+string(REPLACE "\nexport " "\n" text "${text}")
 file(CONFIGURE OUTPUT own_gemm.cpp @ONLY CONTENT [[@text@
 void cubist_exports(cubist::Exports& exports) {
   const cubist::TensorSpec square = cubist::shape(4096, 4096);
