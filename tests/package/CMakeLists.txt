@@ -19,6 +19,8 @@ set_tests_properties(${tests} PROPERTIES LABELS package SKIP_RETURN_CODE 4)
 # Once a program has linked this, it is the library that dlopen("libcuda.so.1") finds. Such a program
 # cannot use a real GPU, so it stays out of build/bin.
 add_library(fake_driver SHARED fake_driver.cpp)
+# Callers declare the driver's types for themselves. As with the real one, UBSan must not compare them.
+target_compile_options(fake_driver PRIVATE $<$<C_COMPILER_ID:Clang>:-fno-sanitize=function>)
 target_link_libraries(fake_driver PRIVATE cubist_cuda_headers)
 cubist_set_flags(fake_driver)
 # A Python that loads it may have loaded an older C++ library already.

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <source_location>
 #include <utility>
@@ -70,11 +71,9 @@ auto allocating(CUdeviceptr* address, std::size_t bytes) {
   return [=] { *address = reinterpret_cast<CUdeviceptr>(take_memory(bytes)); };
 }
 
+/// The host's memory goes even if the call is made to fail, or LeakSanitizer would report it.
 auto freeing(void* memory) {
-  return [memory] {
-    std::free(memory);
-    destroying();
-  };
+  return [owner = std::shared_ptr<void>(memory, std::free)] { destroying(); };
 }
 
 char* host(CUdeviceptr address) {

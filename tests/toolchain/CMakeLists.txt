@@ -16,6 +16,8 @@ cubist_add_test(toolchain SOURCES command.cpp reference.cpp safetensors.cpp
 add_dependencies(test-toolchain cubist)
 
 add_library(cubist_old_driver MODULE old_driver.c)
+# Callers declare the driver's types for themselves. As with the real one, UBSan must not compare them.
+target_compile_options(cubist_old_driver PRIVATE $<$<C_COMPILER_ID:Clang>:-fno-sanitize=function>)
 add_dependencies(test-toolchain cubist_old_driver)
 set_source_files_properties(command.cpp PROPERTIES COMPILE_DEFINITIONS
                             "CUBIST_OLD_DRIVER=\"$<TARGET_FILE:cubist_old_driver>\"")
