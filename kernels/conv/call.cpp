@@ -86,11 +86,7 @@ void describe_call(detail::CallForm& form, const TensorView& x, const TensorView
   form.pass(options.beta, options.beta != 0);
   form.pass(options.scales);
   form.pass(options.pixel_scales);
-  if (options.beta != 0) {
-    form.pass(options.c);
-  } else {
-    form.note(options.c);
-  }
+  form.pass(options.c, options.beta != 0);
   form.pass(options.bias);
   form.pass(options.residual);
 }

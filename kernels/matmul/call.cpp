@@ -36,11 +36,7 @@ void describe_call(detail::CallForm& form, const TensorView& a, const TensorView
   form.pass(options.row_scales);
   form.pass(options.column_scales);
   form.pass(options.beta, options.beta != 0);
-  if (options.beta != 0) {
-    form.pass(options.c);
-  } else {
-    form.note(options.c);
-  }
+  form.pass(options.c, options.beta != 0);
   form.pass(options.bias);
   form.pass(options.residual);
 }

@@ -68,8 +68,8 @@ void CallForm::pass(const TensorView& view) {
   passed_.push_back(reinterpret_cast<u64>(view.data()));
 }
 
-void CallForm::pass(const std::optional<TensorView>& view) {
-  if (view) {
+void CallForm::pass(const std::optional<TensorView>& view, bool is_read) {
+  if (view && is_read) {
     pass(*view);
   } else {
     note(view);

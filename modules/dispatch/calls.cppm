@@ -38,7 +38,7 @@ class CallForm {
   /// Notes what becomes the kernel's next argument, if it is present. A view may be reshaped on the
   /// way, but must keep its address.
   void pass(const TensorView& view);
-  void pass(const std::optional<TensorView>& view);
+  void pass(const std::optional<TensorView>& view, bool is_read = true);
   void pass(f32 factor, bool is_present);
 
   /// What was kept for this form, with the passed addresses and f32 factors put in; or null.

@@ -26,8 +26,11 @@ class Body {
         usage_(&usage),
         names_(&names),
         values_(kernel.values.size()) {
+    if (!line_directives) {
+      return;
+    }
     ir::walk(kernel.body, [&](const ir::Operation& operation) {
-      if (line_directives && directive_.empty()) {
+      if (directive_.empty()) {
         direct_to(operation.location);
       }
     });
