@@ -41,7 +41,7 @@ std::string hex(u64 value) {
 }
 
 /// A string literal with exactly these bytes.
-std::string quoted(std::string_view text) {
+std::string string_literal(std::string_view text) {
   std::string literal = "\"";
   for (const char c : text) {
     const bool may_start_trigraph = c == '?' && literal.back() == '?';

@@ -160,7 +160,7 @@ class Body {
       std::string file = location.file;
       std::ranges::replace_if(
           file, [](char c) { return !is_printable(c) || c == '"' || c == '\\'; }, '_');
-      directive_ = concat("#line ", location.line, ' ', quoted(file), '\n');
+      directive_ = concat("#line ", location.line, ' ', string_literal(file), '\n');
     }
   }
 

@@ -69,7 +69,7 @@ std::string asm_statement(Motion motion, std::string_view ptx,
                                      motion == Motion::free ? "asm(" : "asm volatile(");
   std::vector<std::string> lines;
   for (const std::string_view line : split(ptx, "\n")) {
-    lines.push_back(quoted(line));
+    lines.push_back(string_literal(line));
   }
   std::vector<std::string> sections{join(outputs), join(inputs)};
   if (motion != Motion::free) {

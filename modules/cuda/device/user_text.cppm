@@ -48,7 +48,7 @@ extern "C" __device__ int printf(const char* format, ...);
     format += i <= values.size() ? add_printed(prelude, values[i - 1], arguments) : "{}";
     format += format_text(pieces[i]);
   }
-  arguments.front().text = quoted(format + '\n');
+  arguments.front().text = string_literal(format + '\n');
   return call("printf", DType::i32, arguments);
 }
 
@@ -82,8 +82,9 @@ std::string inline_ptx(const ir::InlinePtx& ptx, const std::vector<Code>& output
   if (outputs.empty() && inputs.empty()) {
     read.emplace_back("\"n\"(0)");  // with no operand at all, NVRTC leaves percent signs doubled
   }
-  return concat(ptx.has_effects ? "asm volatile(" : "asm(", quoted(asm_template(ptx.text)), " : ",
-                join(written), " : ", join(read), ptx.has_effects ? " : \"memory\");" : ");");
+  return concat(ptx.has_effects ? "asm volatile(" : "asm(", string_literal(asm_template(ptx.text)),
+                " : ", join(written), " : ", join(read),
+                ptx.has_effects ? " : \"memory\");" : ");");
 }
 
 }  // namespace cubist::cuda

@@ -171,7 +171,7 @@ void claim_symbol(std::set<std::string>& symbols, const std::string& name) {
                        (name.starts_with("cubist_") && has_word(shared_declarations));
   if (name.empty() || is_digit(name[0]) || name[0] == '_' ||
       !std::ranges::all_of(name, is_letter) || is_reserved(name) || is_ours) {
-    throw InputError(concat("cannot export ", quoted(name),
+    throw InputError(concat("cannot export ", string_literal(name),
                             ": a name is a letter, then letters, digits and underscores, and is "
                             "not one that C, C++ or Cubist has taken"));
   }
@@ -248,8 +248,9 @@ std::string definitions(const Function& function, std::size_t number) {
   std::vector<std::string> values;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const ir::Argument& argument = function.arguments[i];
-    rows.push_back(concat('{', quoted(argument.name), ", ", quoted(name_of(argument.type)), ", ",
-                          size_of(argument.type), ", ", argument.rank, ", ",
+    rows.push_back(concat('{', string_literal(argument.name), ", ",
+                          string_literal(name_of(argument.type)), ", ", size_of(argument.type),
+                          ", ", argument.rank, ", ",
                           argument.access == Access::in ? "false" : "true", ", ",
                           argument.in_place_with.value_or(-1), '}'));
     values.push_back(passed(argument, names[i]));
@@ -265,8 +266,8 @@ std::string definitions(const Function& function, std::size_t number) {
       "\n/* ", function.name, ". */\n", parameters.definition, programs.definition,
       "\nstatic const struct cbt_function ", name, " = {\n    ", parameters.name, ", ", rows.size(),
       ", ", programs.name, ", ", function.programs.size(), ", ",
-      quoted(join(function.architectures)), "};\n\n", prototype(function, false), " {\n", arguments,
-      "\n  return cbt_call(&", name,
+      string_literal(join(function.architectures)), "};\n\n", prototype(function, false), " {\n",
+      arguments, "\n  return cbt_call(&", name,
       ",\n      (struct cbt_request){arguments, workspace, workspace_bytes, stream, NULL});\n}\n\n",
       prototype(function, true), " {\n", arguments, "\n  return cbt_measure(&", name,
       ", arguments, bytes);\n}\n");
@@ -319,7 +320,7 @@ std::string prefix_of(std::string_view library) {
   std::string prefix(library);
   for (char& c : prefix) {
     if (!is_alphanumeric(c) && std::string_view("_-+.").find(c) == std::string_view::npos) {
-      throw InputError(concat("a library cannot be called ", quoted(library),
+      throw InputError(concat("a library cannot be called ", string_literal(library),
                               ": use letters, digits and the characters _ - + ."));
     }
     c = is_alphanumeric(c) ? c : '_';

@@ -105,7 +105,8 @@ std::string refusal(const ir::Check& check) {
   }
   return concat(
       "  if (!", value_of(check.condition), ") {\n",
-      wrapped(concat("return cbt_fail(CUBIST_BAD_ARGUMENT, ", quoted(format), values, ");"), 4),
+      wrapped(concat("return cbt_fail(CUBIST_BAD_ARGUMENT, ", string_literal(format), values, ");"),
+              4),
       "\n  }\n");
 }
 
@@ -139,7 +140,7 @@ int driver_type(DType type) {
 std::string map_row(const ir::TensorMapRecipe& map) {
   // The driver numbers swizzles and promotions from 0, each twice the one before.
   std::string row =
-      concat("{.name = ", quoted(map.name), ", .type = ", driver_type(map.type),
+      concat("{.name = ", string_literal(map.name), ", .type = ", driver_type(map.type),
              ", .element_bytes = ", size_of(map.type), ", .rank = ", map.extents.size(),
              ", .swizzle = ", std::countr_zero(static_cast<u32>(map.swizzle) / 16),
              ", .promotion = ", std::bit_width(static_cast<u32>(map.l2_promotion_bytes) / 64),
@@ -156,8 +157,8 @@ std::string map_row(const ir::TensorMapRecipe& map) {
 
 std::string kernel_row(const ir::Kernel& kernel, const ir::Launch& launch,
                        std::string_view entry_point, std::size_t first_map) {
-  return concat("{.entry_point = ", quoted(entry_point), ", .block_size = ", kernel.block_size,
-                ", .cluster_size = ", kernel.cluster_size,
+  return concat("{.entry_point = ", string_literal(entry_point),
+                ", .block_size = ", kernel.block_size, ", .cluster_size = ", kernel.cluster_size,
                 ", .shared_bytes = ", kernel.shared_bytes(),
                 ", .is_dependent = ", launch.dependent ? "true" : "false",
                 ", .blocks = ", ir::index(launch.blocks), ", .first_map = ", first_map,

@@ -53,7 +53,7 @@ std::string signature_literal(const std::string& library,
              R"(", "functions": [)", join(functions, ","), "]}");
   std::string literal;
   for (const std::string_view line : split(json, "\n")) {
-    literal += concat("\n      ", quoted(concat(line, '\n')));
+    literal += concat("\n      ", string_literal(concat(line, '\n')));
   }
   return literal;
 }
