@@ -73,9 +73,10 @@ class RegisterTile : public detail::Immutable<RegisterTile<T>, T> {
     const detail::Bundle shape = detail::tile_shape(rows, columns);
     const detail::Bundle row = detail::row_indices(shape);
     const detail::Bundle column = detail::column_indices(shape);
-    return RegisterTile{shape.generate([&](int r, int c) {
+    const auto element_at = [&](int r, int c) {
       return Value<T>{make(Value<i32>{row.at(r, c)}, Value<i32>{column.at(r, c)})}.any();
-    })};
+    };
+    return RegisterTile{shape.generate(element_at)};
   }
 
   /// From each thread's own elements, in the order of `fragment_layout`.
@@ -150,8 +151,10 @@ class RegisterTile : public detail::Immutable<RegisterTile<T>, T> {
     using U = ElementOf<std::invoke_result_t<Function, Value<T>>>;
     const CallSite site{here};
     const detail::Bundle& tile = this->bundle();
-    return RegisterTile<U>{tile.generate(
-        [&](int r, int c) { return Value<U>{function(Value<T>{tile.at(r, c)})}.any(); })};
+    const auto element_at = [&](int r, int c) {
+      return Value<U>{function(Value<T>{tile.at(r, c)})}.any();
+    };
+    return RegisterTile<U>{tile.generate(element_at)};
   }
 };
 
@@ -172,9 +175,10 @@ namespace detail {
 
 template <class T, class Function>
 auto on_any_values(const Function& combine) {
-  return [&combine](const AnyValue& a, const AnyValue& b) {
+  auto untyped = [&combine](const AnyValue& a, const AnyValue& b) {
     return Value<T>{combine(Value<T>{a}, Value<T>{b})}.any();
   };
+  return untyped;
 }
 
 }  // namespace detail
@@ -197,22 +201,26 @@ SnapshotOf<X> column_reduce(const X& tile, const Combine& combine, Here here = {
 
 template <StagedTile X>
 SnapshotOf<X> row_sum(const X& tile, Here here = {}) {
-  return row_reduce(tile, [](const auto& a, const auto& b) { return a + b; }, here);
+  const auto add = [](const auto& a, const auto& b) { return a + b; };
+  return row_reduce(tile, add, here);
 }
 
 template <StagedTile X>
 SnapshotOf<X> row_max(const X& tile, Here here = {}) {
-  return row_reduce(tile, [](const auto& a, const auto& b) { return max(a, b); }, here);
+  const auto greater = [](const auto& a, const auto& b) { return max(a, b); };
+  return row_reduce(tile, greater, here);
 }
 
 template <StagedTile X>
 SnapshotOf<X> column_sum(const X& tile, Here here = {}) {
-  return column_reduce(tile, [](const auto& a, const auto& b) { return a + b; }, here);
+  const auto add = [](const auto& a, const auto& b) { return a + b; };
+  return column_reduce(tile, add, here);
 }
 
 template <StagedTile X>
 SnapshotOf<X> column_max(const X& tile, Here here = {}) {
-  return column_reduce(tile, [](const auto& a, const auto& b) { return max(a, b); }, here);
+  const auto greater = [](const auto& a, const auto& b) { return max(a, b); };
+  return column_reduce(tile, greater, here);
 }
 
 }  // namespace cubist

@@ -99,17 +99,21 @@ class Ring : public AnyRing {
   /// Waits for a free slot, and starts loading one source into each of its tiles. Each goes by TMA
   /// if it can, and else by the team's threads.
   void load(const TensorTile<T>&... sources, Here here = {}) const {
-    fill([&](SlotLoads& slot, const SharedTile<T>&... tiles) { (slot.load(tiles, sources), ...); },
-         here);
+    const auto load_all = [&](SlotLoads& slot, const SharedTile<T>&... tiles) {
+      (slot.load(tiles, sources), ...);
+    };
+    fill(load_all, here);
   }
 
   /// The same, for a slot made of several loads: `describe(loads, tiles...)` lists them.
   template <class Describe>
   void fill(const Describe& describe, Here here = {}) const {
     const CallSite site{here};
-    fill_slot([&](SlotLoads& loads, const Tiles& tiles) {
-      std::apply([&](const auto&... each) { describe(loads, each...); }, typed(tiles));
-    });
+    const auto describe_slot = [&](SlotLoads& loads, const Tiles& tiles) {
+      const auto describe_each = [&](const auto&... each) { describe(loads, each...); };
+      std::apply(describe_each, typed(tiles));
+    };
+    fill_slot(describe_slot);
   }
 
   /// Runs `body(tiles...)`, or `body(step, tiles...)`, on each of the next `count` slots. MMAs that
@@ -117,15 +121,18 @@ class Ring : public AnyRing {
   template <class Body>
   void consume(const Value<i32>& count, const Body& body, Here here = {}) const {
     const CallSite site{here};
-    consume_slots(count, [&](const Value<i32>& step, const Tiles& tiles) {
-      site.call_back([&] {
+    const auto consume_slot = [&](const Value<i32>& step, const Tiles& tiles) {
+      const auto run_body = [&] {
         if constexpr (std::invocable<Body, SharedTile<T>...>) {
           std::apply(body, typed(tiles));
         } else {
-          std::apply([&](const auto&... each) { body(step, each...); }, typed(tiles));
+          const auto with_step = [&](const auto&... each) { body(step, each...); };
+          std::apply(with_step, typed(tiles));
         }
-      });
-    });
+      };
+      site.call_back(run_body);
+    };
+    consume_slots(count, consume_slot);
   }
 
   /// A full slot, for schedules that `consume` cannot express.

@@ -98,11 +98,16 @@ template <class... Bodies>
 void roles(detail::ScopeAt s, const Role<Bodies>&... all) {
   const CallSite site{s.here};
   const auto called_back = [&](const auto& role) {
-    return [&](const Value<i32>& team) { site.call_back([&] { role(team); }); };
+    auto for_team = [&](const Value<i32>& team) {
+      const auto run_role = [&] { role(team); };
+      site.call_back(run_role);
+    };
+    return for_team;
   };
-  [&](const auto&... bodies) {
+  const auto run_all = [&](const auto&... bodies) {
     detail::run_roles(std::array{detail::AnyRole{all.shape, bodies}...});
-  }(called_back(all)...);
+  };
+  run_all(called_back(all)...);
 }
 
 }  // namespace cubist

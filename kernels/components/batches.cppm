@@ -12,6 +12,25 @@ import cubist;
 
 export namespace cubist {
 
+namespace detail {
+
+inline Size product_of(const std::vector<Size>& extents) {
+  return std::accumulate(extents.begin(), extents.end(), Size{1}, std::multiplies{});
+}
+
+template <Scalar T, int Rank, Access Rights>
+TensorRef<T, Rank, Rights> transposed_if(bool swap, const TensorRef<T, Rank, Rights>& tensor) {
+  return swap ? tensor.transposed() : tensor;
+}
+
+/// `corner`, moved within its matrix.
+inline TilePosition moved(const TilePosition& corner, const Value<i32>& down,
+                          const Value<i32>& across) {
+  return {.batch = corner.batch, .row = corner.row + down, .column = corner.column + across};
+}
+
+}  // namespace detail
+
 template <Scalar T>
 using InMatrices = In<T, any_rank>;
 
@@ -28,27 +47,23 @@ std::vector<Size> batch_extents(const TensorRef<T, any_rank, Rights>& tensor) {
   return extents;
 }
 
-inline Size product_of(const std::vector<Size>& extents) {
-  return std::accumulate(extents.begin(), extents.end(), Size{1}, std::multiplies{});
-}
-
 template <Scalar T, Access Rights>
 Size batch_count(const TensorRef<T, any_rank, Rights>& tensor) {
-  return product_of(batch_extents(tensor));
+  return detail::product_of(batch_extents(tensor));
 }
 
 /// Checks that an input has one matrix, or one for each of the output's: along the same axes, or
 /// along a single one.
 inline void require_batches(Scope& s, const std::vector<Size>& input,
                             const std::vector<Size>& output) {
-  Condition same = product_of(input) == product_of(output);
+  Condition same = detail::product_of(input) == detail::product_of(output);
   for (std::size_t axis = 0; input.size() == output.size() && axis < input.size(); ++axis) {
     same = same & (input[axis] == output[axis]);
   }
   s.require(
-      same | (product_of(input) == 1),
+      same | (detail::product_of(input) == 1),
       "an input's {} matrices do not match the output's {}; broadcast it to the same batch axes",
-      product_of(input), product_of(output));
+      detail::product_of(input), detail::product_of(output));
 }
 
 /// Matrix number `batch`, counting through the batch axes in row-major order. The count wraps, so a
@@ -74,11 +89,6 @@ bool has_aligned_rows(const TensorRef<T, Rank, Rights>& tensor) {
   return tensor.any().row_alignment() >= 16;
 }
 
-template <Scalar T, int Rank, Access Rights>
-TensorRef<T, Rank, Rights> transposed_if(bool swap, const TensorRef<T, Rank, Rights>& tensor) {
-  return swap ? tensor.transposed() : tensor;
-}
-
 /// Checks that `out` can hold `a * b`, with `halves` columns of the product for each of its own.
 template <Scalar T, Scalar U>
 void require_product(Scope& s, const InMatrices<T>& a, const InMatrices<T>& b,
@@ -89,12 +99,6 @@ void require_product(Scope& s, const InMatrices<T>& a, const InMatrices<T>& b,
             a.extent(-1), b.extent(-2), b.extent(-1), out.extent(-2), out.extent(-1));
   require_batches(s, batch_extents(a), batch_extents(out));
   require_batches(s, batch_extents(b), batch_extents(out));
-}
-
-/// `corner`, moved within its matrix.
-inline TilePosition moved(const TilePosition& corner, const Value<i32>& down,
-                          const Value<i32>& across) {
-  return {.batch = corner.batch, .row = corner.row + down, .column = corner.column + across};
 }
 
 }  // namespace cubist

@@ -111,7 +111,7 @@ ProductTile<f32> multiply(Scope& s, const Conv2dProblem& problem, const Stage& s
     }
   }
   const GridPosition own = Level::corner(stage);
-  ProductTile<f32> product{.corner = moved(tile, own.row, own.column),
+  ProductTile<f32> product{.corner = detail::moved(tile, own.row, own.column),
                            .output_columns = output_columns};
   for (const Accumulator<f32>& sum : sums) {
     product.halves.push_back(sum.read());

@@ -1,7 +1,6 @@
 // How the dispatch table files a convolution, and which of its winners a problem takes.
 module;
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -51,11 +50,10 @@ std::string variant_of(const Conv2dProblem& problem) {
     return concat(problem.window.down.*member, "x", problem.window.across.*member);
   };
   const auto word = [](bool is_so, const char* text) { return is_so ? text : ""; };
-  constexpr std::array activations{"linear", "relu", "gelu", "silu", "swiglu"};
   return concat(name_of(conv::stage_type(problem)), " to ", name_of(problem.out.dtype), ", filter ",
                 both(&Sweep::taps), ", stride ", both(&Sweep::stride), ", padding ",
                 both(&Sweep::padding), ", dilation ", both(&Sweep::dilation), ", groups ",
-                problem.groups, ", ", activations.at(static_cast<int>(problem.activation)),
+                problem.groups, ", ", name_of(problem.activation),
                 word(problem.has_alpha, ", alpha"), word(problem.c.has_value(), ", c"),
                 word(problem.bias.has_value(), ", bias"),
                 word(problem.scales.has_value(), ", scales"),

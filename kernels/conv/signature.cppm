@@ -97,7 +97,7 @@ In<To, 4> in_runs(Scope& s, const std::string& name, const In<From, 4>& source,
   const Size runs = source.extent(3) / channels * (padded / run);
   const InOut<To, 4> copy =
       s.workspace<To>(name, source.extent(0), source.extent(1), source.extent(2), runs * run);
-  s.kernel("pack_" + name, [&] {
+  const auto pack = [&] {
     const Size pixels = source.extent(0) * source.extent(1) * source.extent(2);
     s.grid(ceil_div(pixels * runs, threads), threads);
     s.wait_for_previous_kernel();
@@ -118,7 +118,8 @@ In<To, 4> in_runs(Scope& s, const std::string& name, const In<From, 4>& source,
                             0);
     });
     copy.store_if(at(first), cast<To>(elements));
-  });
+  };
+  s.kernel("pack_" + name, pack);
   return copy;
 }
 

@@ -61,6 +61,8 @@ struct ConvWindow {
   friend auto operator<=>(const ConvWindow&, const ConvWindow&) = default;
 };
 
+namespace detail {
+
 /// One step of K, which takes a slice of one tap's channels. Its config's `step_bytes` must be 128.
 template <Scalar T>
 struct ConvStep {
@@ -81,6 +83,8 @@ struct ConvStep {
   }
 };
 
+}  // namespace detail
+
 /// The patches of `x` [N, H, W, groups * channels], by im2col TMA, which cannot be multicast. With
 /// several groups, `channels` must be whole slices.
 template <Scalar T>
@@ -96,15 +100,16 @@ TileSource<T> patch_source(const In<T, 4>& x, const ConvWindow& window, int chan
          .channels = to.columns()},
         SwizzleWidth::b128};
     const ConvWindow::Origin first = window.origin(corner.row);
-    const auto step = ConvStep<T>::at(window, channels, corner.column);
-    loads.load(map.box_bytes(), [=](const MBarrier& landed) {
+    const auto step = detail::ConvStep<T>::at(window, channels, corner.column);
+    const auto fetch = [=](const MBarrier& landed) {
       map.load(to.pointer(0, 0),
                {first.image, first.row, first.column, corner.batch * channels + step.channel},
                {step.tap_row * window.down.dilation, step.tap_column * window.across.dilation},
                landed);
-    });
+    };
+    loads.load(map.box_bytes(), fetch);
   };
-  return {.depth = ConvStep<T>::depth(window, channels), .load = load};
+  return {.depth = detail::ConvStep<T>::depth(window, channels), .load = load};
 }
 
 /// The filters of `weight` [groups * filters, R, S, channels].
@@ -112,15 +117,18 @@ template <Scalar T>
 TileSource<T> filter_source(const In<T, 4>& weight, const ConvWindow& window, int channels,
                             int filters) {
   const auto tile_at = [=](const TilePosition& corner) {
-    const auto step = ConvStep<T>::at(window, channels, corner.column);
+    const auto step = detail::ConvStep<T>::at(window, channels, corner.column);
     return weight.permuted({1, 2, 0, 3})
         .at(step.tap_row, step.tap_column, corner.batch * filters + corner.row, step.channel);
   };
-  return {.depth = ConvStep<T>::depth(window, channels),
-          .load = [=](SlotLoads& loads, const SharedTile<T>& to,
-                      const TilePosition& corner) { loads.load(to, tile_at(corner)); },
-          .prefetch = [=](const SharedTile<T>& like,
-                          const TilePosition& corner) { prefetch(like, tile_at(corner)); }};
+  const auto load = [=](SlotLoads& loads, const SharedTile<T>& to, const TilePosition& corner) {
+    loads.load(to, tile_at(corner));
+  };
+  const auto prefetch = [=](const SharedTile<T>& like, const TilePosition& corner) {
+    cubist::prefetch(like, tile_at(corner));
+  };
+  return {
+      .depth = detail::ConvStep<T>::depth(window, channels), .load = load, .prefetch = prefetch};
 }
 
 }  // namespace cubist

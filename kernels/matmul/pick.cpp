@@ -19,8 +19,9 @@ namespace {
 
 using detail::concat;
 
-/// Another shape's winner may fill this one's last wave of tiles badly, which the model sees.
-constexpr f64 most_modelled_slowdown = 1.1;
+/// Another shape's winner may fill this one's last wave of tiles badly, which the model sees. So it
+/// only breaks the model's near ties: on an H100, more trust than that made picks worse.
+constexpr f64 most_modelled_slowdown = 1.02;
 constexpr int farthest_class = 2;
 
 std::vector<std::string> names_of(const std::vector<MatmulConfig>& configs) {
@@ -53,11 +54,9 @@ std::string variant_of(const Target& target, const MatmulProblem& problem) {
                   needs_packing(problem, ident) ? " packed" : "");
   };
   const auto word = [](bool is_so, const char* text) { return is_so ? text : ""; };
-  constexpr std::array activations{"linear", "relu", "gelu", "silu", "swiglu"};
   return concat(name_of(target), ", ", name_of(problem.tf32 ? DType::tf32 : problem.a.dtype),
                 " to ", name_of(problem.out.dtype), ", a ", operand(InputIdent::lhs), ", b ",
-                operand(InputIdent::rhs), ", ",
-                activations.at(static_cast<int>(problem.activation)),
+                operand(InputIdent::rhs), ", ", name_of(problem.activation),
                 word(problem.batches() > 1, ", batched"), word(problem.has_alpha, ", alpha"),
                 word(problem.c.has_value(), ", c"), word(problem.bias.has_value(), ", bias"),
                 word(problem.row_scales.has_value(), ", row scales"),

@@ -62,7 +62,7 @@ InMatrices<T> loadable(Scope& s, const MatmulProblem& problem, InputIdent ident,
   }
   const bool turned = stage_major(problem, ident) == Major::mn;
   const char* name = ident == InputIdent::lhs ? "a" : "b";
-  return transposed_if(turned, packed(s, name, transposed_if(turned, operand)));
+  return detail::transposed_if(turned, packed(s, name, detail::transposed_if(turned, operand)));
 }
 
 /// For a tensor whose axis `m_axis`, counted from the end, follows M unless it is broadcast.

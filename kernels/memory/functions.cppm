@@ -48,10 +48,11 @@ class Elementwise {
   template <class Result, class... Parameters>
   static Elementwise erased(std::function<Result(Parameters...)> function) {
     const auto apply = [function](std::span<const UntypedLine> elements) {
-      return [&]<std::size_t... I>(std::index_sequence<I...>) {
+      const auto call = [&]<std::size_t... I>(std::index_sequence<I...>) {
         return UntypedLine{Value<ElementOf<Result>>{
             function(elements[I].template value<ElementOf<std::remove_cvref_t<Parameters>>>()...)}};
-      }(std::index_sequence_for<Parameters...>{});
+      };
+      return call(std::index_sequence_for<Parameters...>{});
     };
     return {sizeof...(Parameters), apply};
   }
@@ -69,13 +70,14 @@ class Elementwise {
 class Operator {
  public:
   template <Scalar T, class Combine>
-  Operator(T identity, Combine combine)
-      : dtype_(dtype_of<T>),
-        identity_([identity] { return UntypedLine{Value<T>{identity}}; }),
-        combine_([combine](const UntypedLine& a, const UntypedLine& b) {
-          return UntypedLine{Value<T>{combine(a.value<T>(), b.value<T>())}};
-        }) {
+  Operator(T identity, Combine combine) : dtype_(dtype_of<T>) {
     static_assert(sizeof(T) >= 4, "an operator works on a type of 4 or 8 bytes, such as f32");
+    const auto untyped_identity = [identity] { return UntypedLine{Value<T>{identity}}; };
+    const auto untyped_combine = [combine](const UntypedLine& a, const UntypedLine& b) {
+      return UntypedLine{Value<T>{combine(a.value<T>(), b.value<T>())}};
+    };
+    identity_ = untyped_identity;
+    combine_ = untyped_combine;
   }
 
   [[nodiscard]] DType dtype() const { return dtype_; }

@@ -1,3 +1,6 @@
+module;
+#include <optional>
+
 export module cubist.kernels.tuning;
 
 export import cubist.dispatch;

@@ -18,14 +18,16 @@ template <class Result, class... Arguments>
 class FunctionRef<Result(Arguments...)> {
  public:
   template <std::invocable<Arguments...> Function>
-  FunctionRef(const Function& function)
-      : function_(&function), call_([](const void* erased, Arguments... arguments) -> Result {
-          return (*static_cast<const Function*>(erased))(arguments...);
-        }) {}
+  FunctionRef(const Function& function) : function_(&function), call_(&call_as<Function>) {}
 
   Result operator()(Arguments... arguments) const { return call_(function_, arguments...); }
 
  private:
+  template <class Function>
+  static Result call_as(const void* erased, Arguments... arguments) {
+    return (*static_cast<const Function*>(erased))(arguments...);
+  }
+
   const void* function_;
   Result (*call_)(const void*, Arguments...);
 };

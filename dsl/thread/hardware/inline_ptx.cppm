@@ -55,10 +55,10 @@ class InlinePtx<Result(Inputs...)> {
 
   template <class Meaning>
   InlinePtx(std::string text, Meaning meaning) : InlinePtx(std::move(text)) {
-    instruction_.meaning = std::make_shared<const ir::PtxMeaning>(
-        [meaning](std::span<const u64> inputs, std::span<u64> outputs) {
-          interpret(meaning, inputs, outputs, std::index_sequence_for<Inputs...>{});
-        });
+    const auto on_bits = [meaning](std::span<const u64> inputs, std::span<u64> outputs) {
+      interpret(meaning, inputs, outputs, std::index_sequence_for<Inputs...>{});
+    };
+    instruction_.meaning = std::make_shared<const ir::PtxMeaning>(on_bits);
   }
 
   /// Keeps every use in place, even where its results are unused or its inputs repeat.
@@ -95,8 +95,8 @@ class InlinePtx<Result(Inputs...)> {
       meaning(from_bits<Inputs>(inputs[I])...);
     } else {
       auto output = outputs.begin();
-      std::apply([&](auto... results) { ((*output++ = to_bits(results)), ...); },
-                 Outputs{static_cast<Result>(meaning(from_bits<Inputs>(inputs[I])...))});
+      const auto write_all = [&](auto... results) { ((*output++ = to_bits(results)), ...); };
+      std::apply(write_all, Outputs{static_cast<Result>(meaning(from_bits<Inputs>(inputs[I])...))});
     }
   }
 

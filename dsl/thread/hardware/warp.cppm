@@ -26,7 +26,8 @@ void check_group_width(int width);
 template <class X>
 auto shuffle_all(ir::ShuffleMode mode, const X& x, const Value<i32>& lane, Here here) {
   const CallSite site{here};
-  return map_bundles(snapshot(x), [&](const Bundle& part) { return shuffle(mode, part, lane); });
+  const auto shuffle_part = [&](const Bundle& part) { return shuffle(mode, part, lane); };
+  return map_bundles(snapshot(x), shuffle_part);
 }
 
 }  // namespace detail
@@ -77,22 +78,26 @@ auto warp_reduce(const X& x, const Combine& combine, int width = warp_size, Here
 
 template <Staged X>
 auto warp_sum(const X& x, int width = warp_size, Here here = {}) {
-  return warp_reduce(x, [](const auto& a, const auto& b) { return a + b; }, width, here);
+  const auto add = [](const auto& a, const auto& b) { return a + b; };
+  return warp_reduce(x, add, width, here);
 }
 
 template <Staged X>
 auto warp_product(const X& x, int width = warp_size, Here here = {}) {
-  return warp_reduce(x, [](const auto& a, const auto& b) { return a * b; }, width, here);
+  const auto multiply = [](const auto& a, const auto& b) { return a * b; };
+  return warp_reduce(x, multiply, width, here);
 }
 
 template <Staged X>
 auto warp_min(const X& x, int width = warp_size, Here here = {}) {
-  return warp_reduce(x, [](const auto& a, const auto& b) { return min(a, b); }, width, here);
+  const auto lesser = [](const auto& a, const auto& b) { return min(a, b); };
+  return warp_reduce(x, lesser, width, here);
 }
 
 template <Staged X>
 auto warp_max(const X& x, int width = warp_size, Here here = {}) {
-  return warp_reduce(x, [](const auto& a, const auto& b) { return max(a, b); }, width, here);
+  const auto greater = [](const auto& a, const auto& b) { return max(a, b); };
+  return warp_reduce(x, greater, width, here);
 }
 
 /// Lane `i` gets lanes 0 to `i`, combined in order.

@@ -55,21 +55,24 @@ class VirtualTensor : public TensorRef<T, Rank, Rights> {
 
   template <class Function, class... Last>
   static auto call_at(const Function& function, Position position, const Last&... last) {
-    return [&]<std::size_t... Axis>(std::index_sequence<Axis...>) {
+    const auto call = [&]<std::size_t... Axis>(std::index_sequence<Axis...>) {
       return function(position[Axis]..., last...);
-    }(std::make_index_sequence<Rank>{});
+    };
+    return call(std::make_index_sequence<Rank>{});
   }
 
   template <class Read>
   static auto reader(Read read) {
-    return [read](Position position) { return Value<T>{call_at(read, position)}.any(); };
+    auto read_at = [read](Position position) { return Value<T>{call_at(read, position)}.any(); };
+    return read_at;
   }
 
   template <class Write>
   static auto writer(Write write) {
-    return [write](Position position, const detail::AnyValue& value) {
+    auto write_at = [write](Position position, const detail::AnyValue& value) {
       call_at(write, position, Value<T>{value});
     };
+    return write_at;
   }
 
   template <class Function>

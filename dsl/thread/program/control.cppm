@@ -58,9 +58,9 @@ auto branch_with_value(const Value<bool>& condition, const Then& if_true, const 
     return *known ? V(snapshot(if_true())) : V(snapshot(if_false()));
   }
   std::optional<Storage<V>> result;
-  branch(
-      condition, [&] { result.emplace(V(snapshot(if_true())), "", 1); },
-      [&] { result->write(V(snapshot(if_false()))); }, here);
+  const auto take_true = [&] { result.emplace(V(snapshot(if_true())), "", 1); };
+  const auto take_false = [&] { result->write(V(snapshot(if_false()))); };
+  branch(condition, take_true, take_false, here);
   return result->read();
 }
 

@@ -53,8 +53,8 @@ struct KernelTraits<void (*)(Scope&, Parameters...)> {
     const boost::hana::tuple<std::remove_cvref_t<Parameters>...> parameters{
         Parameter<std::remove_cvref_t<Parameters>>::make(signature)...};
     signature.finish();
-    boost::hana::unpack(parameters,
-                        [&](const auto&... each) { kernel(Scope::current(), each...); });
+    const auto run = [&](const auto&... each) { kernel(Scope::current(), each...); };
+    boost::hana::unpack(parameters, run);
   }
 };
 

@@ -120,19 +120,22 @@ class Scope {
     } else if constexpr ((std::invocable<Rest> && ...)) {
       return if_(chosen, first.body, rest..., selector.here);
     } else {
-      return if_(chosen, first.body, [&] { return switch_(selector, rest...); }, selector.here);
+      const auto try_rest = [&] { return switch_(selector, rest...); };
+      return if_(chosen, first.body, try_rest, selector.here);
     }
   }
 
   /// `first && second()`: the second runs only where the first is true.
   template <std::invocable Second>
   Value<bool> and_then(const Value<bool>& first, const Second& second, Here here = {}) {
-    return if_(first, second, [] { return false; }, here);
+    const auto no = [] { return false; };
+    return if_(first, second, no, here);
   }
 
   template <std::invocable Second>
   Value<bool> or_else(const Value<bool>& first, const Second& second, Here here = {}) {
-    return if_(first, [] { return true; }, second, here);
+    const auto yes = [] { return true; };
+    return if_(first, yes, second, here);
   }
 
   /// From `start` while below `stop`, by a positive `step`.

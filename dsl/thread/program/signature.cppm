@@ -122,8 +122,10 @@ struct Parameter<std::optional<T>> {
 template <HasFields T>
 struct Parameter<T> {
   static T make(Signature& signature) {
-    return make_from_fields<T>(
-        [&]<class Field>(std::type_identity<Field>) { return Parameter<Field>::make(signature); });
+    const auto make_field = [&]<class Field>(std::type_identity<Field>) {
+      return Parameter<Field>::make(signature);
+    };
+    return make_from_fields<T>(make_field);
   }
 };
 

@@ -75,7 +75,8 @@ template <class T>
 Line<T, 8> unpack_nibbles(const Value<u32>& word, Here here = {}) {
   const CallSite site{here};
   const auto bits = cast<std::conditional_t<std::is_signed_v<T>, i32, u32>>(word);
-  return Line<T, 8>::generate([&](int i) { return cast<T>(extract_bits(bits, 4 * i, 4)); });
+  const auto nibble = [&](int i) { return cast<T>(extract_bits(bits, 4 * i, 4)); };
+  return Line<T, 8>::generate(nibble);
 }
 
 /// The low four bits of each element, lowest first.

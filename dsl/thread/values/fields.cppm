@@ -82,11 +82,13 @@ void zip_bundles(T& a, const T& b, FunctionRef<void(Bundle&, const Bundle&)> vis
                   "a struct that is copied as a whole holds Values, not Vars");
     visit(a.bundle(), b.bundle());
   } else if constexpr (HasFields<T>) {
-    boost::hana::for_each(T::fields, [&](auto field) { zip_bundles(a.*field, b.*field, visit); });
+    const auto zip_field = [&](auto field) { zip_bundles(a.*field, b.*field, visit); };
+    boost::hana::for_each(T::fields, zip_field);
   } else if constexpr (TupleLike<T>) {
-    [&]<std::size_t... I>(std::index_sequence<I...>) {
+    const auto zip_elements = [&]<std::size_t... I>(std::index_sequence<I...>) {
       (zip_bundles(std::get<I>(a), std::get<I>(b), visit), ...);
-    }(std::make_index_sequence<std::tuple_size_v<T>>{});
+    };
+    zip_elements(std::make_index_sequence<std::tuple_size_v<T>>{});
   } else if constexpr (is_optional<T>) {
     check_host_parts_agree(a.has_value() == b.has_value());
     if (a.has_value()) {
@@ -112,16 +114,18 @@ void zip_bundles(T& a, const T& b, FunctionRef<void(Bundle&, const Bundle&)> vis
 template <class T>
 T map_bundles(const T& source, FunctionRef<Bundle(const Bundle&)> transform) {
   T result = source;
-  zip_bundles(result, source, [&](Bundle& to, const Bundle& from) { to = transform(from); });
+  const auto replace = [&](Bundle& to, const Bundle& from) { to = transform(from); };
+  zip_bundles(result, source, replace);
   return result;
 }
 
 /// Builds a `T` from `make(std::type_identity<Field>)` for each field in order.
 template <HasFields T, class Make>
 T make_from_fields(const Make& make) {
-  return boost::hana::unpack(T::fields, [&]<class... Fields>(Fields T::*... /*fields*/) {
+  const auto make_all = [&]<class... Fields>(Fields T::*... /*fields*/) {
     return T{make(std::type_identity<Fields>{})...};
-  });
+  };
+  return boost::hana::unpack(T::fields, make_all);
 }
 
 }  // namespace detail
@@ -131,9 +135,10 @@ template <HasFields T>
 T select(const Value<bool>& condition, const T& if_true, const T& if_false, Here here = {}) {
   const CallSite site{here};
   T result = if_true;
-  detail::zip_bundles(result, if_false, [&](detail::Bundle& a, const detail::Bundle& b) {
+  const auto choose_part = [&](detail::Bundle& a, const detail::Bundle& b) {
     a = detail::choose(condition.bundle(), a, b);
-  });
+  };
+  detail::zip_bundles(result, if_false, choose_part);
   return result;
 }
 

@@ -43,7 +43,8 @@ class Line : public detail::Immutable<Line<T, N>, T> {
 
   /// Element `i` is `make(i)`.
   static Line generate(FunctionRef<Value<T>(int)> make) {
-    return Line{detail::Bundle{.columns = N}.generate([&](int, int i) { return make(i).any(); })};
+    const auto element_at = [&](int, int i) { return make(i).any(); };
+    return Line{detail::Bundle{.columns = N}.generate(element_at)};
   }
 
   Line& operator=(const detail::Operand<Line>& other) & {
@@ -79,10 +80,11 @@ class Line : public detail::Immutable<Line<T, N>, T> {
     const CallSite site{index.here};
     check_index(index);
     const Value<i32> position{index.as(DType::i32)};
-    return generate([&](int i) {
+    const auto element_at = [&](int i) {
       return Value<T>{
           detail::choose((position == i).bundle(), element.bundle(), (*this)[i].bundle())};
-    });
+    };
+    return generate(element_at);
   }
 
   /// Combines the elements in order.
@@ -106,7 +108,8 @@ class Line : public detail::Immutable<Line<T, N>, T> {
 template <Scalar T, int N>
 Value<T> sum(const Line<T, N>& line, Here here = {}) {
   const CallSite site{here};
-  return line.reduce([](const Value<T>& a, const Value<T>& b) { return a + b; });
+  const auto add = [](const Value<T>& a, const Value<T>& b) { return a + b; };
+  return line.reduce(add);
 }
 
 template <Scalar T, int N>

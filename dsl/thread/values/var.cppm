@@ -27,20 +27,24 @@ template <class V>
 class Storage {
  public:
   Storage(V initial, std::string_view name, int levels_up = 0) : host_parts_(std::move(initial)) {
-    zip_bundles(host_parts_, host_parts_, [&](Bundle& part, const Bundle& /*same*/) {
+    const auto declare = [&](Bundle& part, const Bundle& /*same*/) {
       variables_.emplace_back(part, name, levels_up).write(part);
-    });
+    };
+    zip_bundles(host_parts_, host_parts_, declare);
   }
 
   [[nodiscard]] V read() const {
     std::size_t next = 0;
-    return map_bundles(host_parts_, [&](const Bundle&) { return variables_[next++].read(); });
+    const auto read_next = [&](const Bundle&) { return variables_[next++].read(); };
+    return map_bundles(host_parts_, read_next);
   }
 
   void write(const V& source) {
     std::size_t next = 0;
-    zip_bundles(host_parts_, source,
-                [&](Bundle& /*shape*/, const Bundle& part) { variables_[next++].write(part); });
+    const auto write_next = [&](Bundle& /*shape*/, const Bundle& part) {
+      variables_[next++].write(part);
+    };
+    zip_bundles(host_parts_, source, write_next);
   }
 
   [[nodiscard]] const AnyVariable& first() const { return variables_.front(); }

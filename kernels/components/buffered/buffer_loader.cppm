@@ -73,10 +73,10 @@ class AsyncBufferLoader {
     const CallSite site{here};
     const StageBuffer<InStage> cleared = buffer(id);
     const Line<InStage, StageBuffer<InStage>::run> zeros{InStage{}};
-    for_each_run(cleared.outer(), cleared.inner(), zeros.size, 1,
-                 [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
-                   cleared.at(outer, inner, further).store(zeros);
-                 });
+    const auto clear_run = [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
+      cleared.at(outer, inner, further).store(zeros);
+    };
+    for_each_run(cleared.outer(), cleared.inner(), zeros.size, 1, clear_run);
   }
 
  private:

@@ -79,7 +79,7 @@ void multiply_tile(Global& global, const BufferedOperands<MP>& operands, const T
   }
   const WarpSums<typename MP::Accumulator> warp = global.run(job);
 
-  ProductTile<C> product{.corner = moved(tile, warp.corner.row, warp.corner.column),
+  ProductTile<C> product{.corner = detail::moved(tile, warp.corner.row, warp.corner.column),
                          .output_columns = operands.out.extent(-1)};
   for (const auto& sums : warp.sums) {
     product.halves.push_back(cast<C>(sums));
@@ -104,7 +104,7 @@ void buffered_matmul(Scope& s, const S& config, const BufferedOperands<MP>& oper
   }
   require_product(s, operands.a, operands.b, operands.out, halves);
   operands.epilogue.require_fits(s, operands.out);
-  s.kernel("matmul", [&] {
+  const auto body = [&] {
     const Batch batch{s, TileGrid{.rows = operands.out.extent(-2),
                                   .columns = operands.out.extent(-1),
                                   .tile_rows = stage_extent(config, InputIdent::lhs),
@@ -113,10 +113,14 @@ void buffered_matmul(Scope& s, const S& config, const BufferedOperands<MP>& oper
     s.wait_for_previous_kernel();
     const auto work = [&] {
       Global global{s, config};
-      batch.for_each_tile([&](const TilePosition& tile) { multiply_tile(global, operands, tile); });
+      const auto multiply = [&](const TilePosition& tile) {
+        multiply_tile(global, operands, tile);
+      };
+      batch.for_each_tile(multiply);
     };
     roles(s, consumers(config.tile_count().m * config.tile_count().n, work).with_warps(1));
-  });
+  };
+  s.kernel("matmul", body);
 }
 
 }  // namespace cubist

@@ -61,19 +61,23 @@ class DoubleBuffered {
     Scope& s = Scope::current();
     const int tile_depth = config_.tile_shape().k;
     start(job);
-    s.if_(depth_ > 0, [&] {
+    const auto multiply_all = [&] {
       fill(BufferId::a, 0);
       for (const auto k : s.range(0, depth_, 2 * tile_depth)) {
         step(BufferId::a, k);
+        const auto second_half = [&] {
+          advance(2 * tile_depth);
+          step(BufferId::b, k + tile_depth);
+        };
         s.if_(depth_.is_multiple_of(2 * tile_depth) ? Value<bool>{true} : k < depth_ - tile_depth,
-              [&] {
-                advance(2 * tile_depth);
-                step(BufferId::b, k + tile_depth);
-              });
+              second_half);
       }
+      const auto wait_first = [&] { first_.wait(); };
+      const auto wait_second = [&] { second_.wait(); };
       // The last step's fill lies past the end, but must land before the buffer has another use.
-      s.if_(ceil_div(depth_, tile_depth) % 2 == 0, [&] { first_.wait(); }, [&] { second_.wait(); });
-    });
+      s.if_(ceil_div(depth_, tile_depth) % 2 == 0, wait_first, wait_second);
+    };
+    s.if_(depth_ > 0, multiply_all);
     return result();
   }
 
@@ -98,13 +102,14 @@ class DoubleBuffered {
     const int tile_depth = config_.tile_shape().k;
     // Stale rows and columns only reach sums that are never stored, but a stale K would reach all.
     if (!L::zeroes_overhang && !depth_.is_multiple_of(tile_depth)) {
-      s.if_((k > depth_ - tile_depth) & (k < depth_), [&] {
+      const auto clear_tail = [&] {
         for (const Loader& loader : loaders_) {
           loader.clear_stage(id);
         }
         mechanism(id).release();
         s.sync_block();
-      });
+      };
+      s.if_((k > depth_ - tile_depth) & (k < depth_), clear_tail);
     }
     for (const Loader& loader : loaders_) {
       loader.fill_stage(mechanism(id), id);

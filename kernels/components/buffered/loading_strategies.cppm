@@ -113,10 +113,11 @@ struct AsyncSliceLoading {
     const Value<i32> count = min(job.source.extent(1) - job.inner, job.buffer.inner());
     for (const auto slice : s.range(s.thread_index(), job.buffer.outer(), s.block_size())) {
       const Value<i32> row = job.outer + slice;
-      s.if_(job.source.contains({row, job.inner}), [&] {
+      const auto copy_row = [&] {
         mechanism.copy(job.buffer.at(slice, 0), job.source.unchecked().pointer(row, job.inner),
                        cast<u32>(count * sizeof(Input)));
-      });
+      };
+      s.if_(job.source.contains({row, job.inner}), copy_row);
     }
   }
 };
@@ -134,11 +135,12 @@ struct TmaLoading {
         .type = dtype_of<InStage>, .rows = job.buffer.outer(), .columns = job.buffer.inner()};
     const TensorMap map{
         job.source, {format.rows, format.slab_width()}, {.swizzle = format.swizzle()}};
-    s.if_(s.thread_index() == 0, [&] {
+    const auto start_copy = [&] {
       for (int first = 0; first < format.columns; first += format.slab_width()) {
         mechanism.copy(job.buffer.at(0, first), map, job.outer, job.inner + first);
       }
-    });
+    };
+    s.if_(s.thread_index() == 0, start_copy);
   }
 };
 

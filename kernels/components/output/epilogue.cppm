@@ -37,17 +37,20 @@ class EpilogueInput {
     const bool by_row = varies(-2);
     const bool by_column = varies(-1);
     const auto tile_at = [=](const TilePosition& corner, bool transposed) {
-      const auto matrix = transposed_if(transposed, matrix_of(matrices, corner.batch));
+      const auto matrix = detail::transposed_if(transposed, matrix_of(matrices, corner.batch));
       const Value<i32> row = (transposed ? by_column : by_row) ? corner.row : Value<i32>{0};
       const Value<i32> column = (transposed ? by_row : by_column) ? corner.column : Value<i32>{0};
       return matrix.at(select(wanted(), row, Value<i32>{matrix.extent(0)}), column);
     };
-    request_ = [=](const TilePosition& corner, int rows, int columns, bool transposed) -> Request {
+    const auto request = [=](const TilePosition& corner, int rows, int columns,
+                             bool transposed) -> Request {
       const RegisterTile<T> loaded =
           to_registers(tile_at(corner, transposed), (transposed ? by_column : by_row) ? rows : 1,
                        (transposed ? by_row : by_column) ? columns : 1);
-      return [loaded] { return cast<C>(loaded); };
+      auto converted = [loaded] { return cast<C>(loaded); };
+      return converted;
     };
+    request_ = request;
     batches_ = batch_extents(matrices);
     rows_ = by_row ? std::optional{matrices.extent(-2)} : std::nullopt;
     columns_ = by_column ? std::optional{matrices.extent(-1)} : std::nullopt;
@@ -55,14 +58,17 @@ class EpilogueInput {
     if (by_row && by_column && sizeof(T) > 1 && tma_can_load(matrices)) {
       tma_element_bytes_ = sizeof(T);
     }
-    load_ = [=](SlotLoads& loads, const SharedTile<u8>& room, const TilePosition& corner,
-                int columns) {
+    const auto load = [=](SlotLoads& loads, const SharedTile<u8>& room, const TilePosition& corner,
+                          int columns) {
       loads.load(room.reused_as(TileSpec<T>{room.rows(), columns}), tile_at(corner, false));
     };
-    read_ = [](const SharedTile<u8>& room, const Value<i32>& first_row, int rows, int columns) {
+    load_ = load;
+    const auto read = [](const SharedTile<u8>& room, const Value<i32>& first_row, int rows,
+                         int columns) {
       const SharedTile<T> tile = room.reused_as(TileSpec<T>{room.rows(), columns});
       return cast<C>(to_registers(tile.rows(first_row, rows)));
     };
+    read_ = read;
   }
 
   void require_fits(Scope& s, const std::vector<Size>& batches, const Size& rows,
@@ -183,9 +189,11 @@ class Epilogue {
 
   template <class Function, std::size_t... I>
   static auto spread(Function function, std::index_sequence<I...> /*inputs*/) {
-    return [function](const Tile& x, [[maybe_unused]] std::span<const Tile> tiles) -> Tile {
+    auto on_tiles = [function](const Tile& x,
+                               [[maybe_unused]] std::span<const Tile> tiles) -> Tile {
       return function(x, tiles[I]...);
     };
+    return on_tiles;
   }
 
   std::vector<EpilogueInput<C>> inputs_;

@@ -1,10 +1,16 @@
 module;
+#include <array>
 #include <functional>
 #include <numbers>
 #include <span>
 #include <vector>
 
 module cubist.kernels.components;
+
+const char* cubist::name_of(Activation activation) {
+  constexpr std::array names{"linear", "relu", "gelu", "silu", "swiglu"};
+  return names.at(static_cast<int>(activation));
+}
 
 namespace cubist::epilogues {
 namespace {

@@ -15,11 +15,14 @@ export namespace cubist {
 /// the columns. A NaN stays a NaN in all of them.
 enum class Activation : u8 { linear, relu, gelu, silu, swiglu };
 
+const char* name_of(Activation activation);
+
 namespace epilogues {
 
 template <Scalar C>
 Epilogue<C> scale(const Value<C>& alpha) {
-  return Epilogue<C>{[alpha](const RegisterTile<C>& x) { return x * alpha; }};
+  const auto scaled = [alpha](const RegisterTile<C>& x) { return x * alpha; };
+  return Epilogue<C>{scaled};
 }
 
 /// Adds `beta * c`. `c` may be the output, and is not read if `beta` is 0.
@@ -32,7 +35,8 @@ Epilogue<C> add_scaled(const Value<C>& beta, const In<T, Rank>& c) {
       return fma(addend, beta, x);
     }
   };
-  return Epilogue<C>{add, EpilogueInput<C>{c, [beta] { return beta != 0; }}};
+  const auto is_needed = [beta] { return beta != 0; };
+  return Epilogue<C>{add, EpilogueInput<C>{c, is_needed}};
 }
 
 template <Scalar C = f32, Scalar T, int Rank>
@@ -59,7 +63,8 @@ Epilogue<> column_scales(const In<T>& scales) {
 
 template <Scalar C = f32>
 Epilogue<C> relu() {
-  return Epilogue<C>{[](const RegisterTile<C>& x) { return max(x, 0); }};
+  const auto rectify = [](const RegisterTile<C>& x) { return max(x, 0); };
+  return Epilogue<C>{rectify};
 }
 
 Epilogue<> gelu();

@@ -58,11 +58,12 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
 
   const auto request = [&](const Chunk& chunk, int half) {
     const TilePosition corner =
-        moved(product.corner, 0, half * product.output_columns + chunk.first);
+        detail::moved(product.corner, 0, half * product.output_columns + chunk.first);
     Requests requests;
     for (const EpilogueInput<C>& input : epilogue.inputs()) {
       if (routed && routed->index == requests.size()) {
-        requests.emplace_back([&routed, chunk] { return routed->read(chunk); });
+        const auto read_routed = [&routed, chunk] { return routed->read(chunk); };
+        requests.emplace_back(read_routed);
       } else {
         requests.push_back(input.request(corner, rows, chunk.count, product.transposed));
       }
@@ -100,11 +101,12 @@ void finish_and_store(const ProductTile<C>& product, const Epilogue<C>& epilogue
                       const OutMatrices<T>& out) {
   const std::vector<Chunk> chunks = chunks_of(product.halves.front().columns(), 16);
   const Out<T, 2> matrix = matrix_of(out, product.corner.batch);
-  finish_tile<C>(product, epilogue, chunks, [&](int i, const RegisterTile<C>& result) {
+  const auto store_chunk = [&](int i, const RegisterTile<C>& result) {
     // The limit keeps TMA, and its buffers, out of so small a copy.
     const auto place = matrix.at(product.corner.row, product.corner.column + chunks[i].first);
     copy(place.rows_below(matrix.extent(0)), cast<T>(result));
-  });
+  };
+  finish_tile<C>(product, epilogue, chunks, store_chunk);
 }
 
 }  // namespace cubist

@@ -77,7 +77,8 @@ class TileStore {
   /// Shared memory must outlast the stores that read it.
   void drain(Here here = {}) const {
     const CallSite site{here};
-    in_issuers([] { bulk_wait_for_reads(); });
+    const auto wait = [] { bulk_wait_for_reads(); };
+    in_issuers(wait);
   }
 
  private:
@@ -93,18 +94,20 @@ class TileStore {
 
   void in_issuers(FunctionRef<void()> body) const {
     Scope& s = Scope::current();
-    s.if_(executor_.issues(current_team().warp), [&] { s.if_(elect(), body); });
+    const auto in_one_lane = [&] { s.if_(elect(), body); };
+    s.if_(executor_.issues(current_team().warp), in_one_lane);
   }
 
   void wait_for_buffer(int pending_groups) const {
-    in_issuers([&] { bulk_wait_for_reads(pending_groups); });
+    const auto wait = [&] { bulk_wait_for_reads(pending_groups); };
+    in_issuers(wait);
     sync_team();
   }
 
   void send(const TilePosition& corner, int first_stage, int stages) const {
     proxy_fence();
     sync_team();
-    in_issuers([&] {
+    const auto issue = [&] {
       const Value<i32> tile_m = corner.row / config().bm();
       const Value<i32> tile_n = corner.column / config().mma_n;
       for (int stage = first_stage; stage < first_stage + stages; ++stage) {
@@ -112,7 +115,8 @@ class TileStore {
                           {config(), tile_m, tile_n, corner.batch, stage, current_team().warp});
       }
       bulk_commit();
-    });
+    };
+    in_issuers(issue);
   }
 
   TMAStoreExecutor executor_;

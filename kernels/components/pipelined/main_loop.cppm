@@ -50,11 +50,15 @@ class MainLoop {
 
   void load(const TileJob& job) const {
     for (const auto step : Scope::current().range(job.steps)) {
-      ring_.fill([&](SlotLoads& loads, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
-        for_each_part(job, step, lhs, rhs,
-                      [&](const TileSource<T>& source, const SharedTile<T>& tile,
-                          const TilePosition& corner) { source.load(loads, tile, corner); });
-      });
+      const auto load_step = [&](SlotLoads& loads, const SharedTile<T>& lhs,
+                                 const SharedTile<T>& rhs) {
+        const auto load_part = [&](const TileSource<T>& source, const SharedTile<T>& tile,
+                                   const TilePosition& corner) {
+          source.load(loads, tile, corner);
+        };
+        for_each_part(job, step, lhs, rhs, load_part);
+      };
+      ring_.fill(load_step);
     }
   }
 
@@ -62,13 +66,13 @@ class MainLoop {
   void prefetch(const TileJob& job) const {
     Scope& s = Scope::current();
     for (const auto step : s.range(min(job.steps, config_.stage_count(s.target())))) {
-      for_each_part(
-          job, step, ring_.template model<0>(), ring_.template model<1>(),
-          [](const TileSource<T>& source, const SharedTile<T>& tile, const TilePosition& corner) {
-            if (source.prefetch) {
-              source.prefetch(tile, corner);
-            }
-          });
+      const auto prefetch_part = [](const TileSource<T>& source, const SharedTile<T>& tile,
+                                    const TilePosition& corner) {
+        if (source.prefetch) {
+          source.prefetch(tile, corner);
+        }
+      };
+      for_each_part(job, step, ring_.template model<0>(), ring_.template model<1>(), prefetch_part);
     }
   }
 
@@ -86,16 +90,17 @@ class MainLoop {
     if (needs_promotion(dtype_of<T>)) {
       partial.emplace(RegisterTile<Sum>::filled(rows, promoted_columns(), 0), "partial");
     }
-    ring_.consume(job.steps,
-                  [&](const Value<i32>& step, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
-                    if (partial) {
-                      add_promoted(sum, *partial, lhs.rows(first_row, rows), rhs);
-                    } else {
-                      mma_async(sum, lhs.rows(first_row, rows), rhs.transposed(),
-                                {.accumulate = discards ? step > 0 : Value<bool>{true}});
-                    }
-                    meanwhile(step);
-                  });
+    const auto multiply_step = [&](const Value<i32>& step, const SharedTile<T>& lhs,
+                                   const SharedTile<T>& rhs) {
+      if (partial) {
+        add_promoted(sum, *partial, lhs.rows(first_row, rows), rhs);
+      } else {
+        mma_async(sum, lhs.rows(first_row, rows), rhs.transposed(),
+                  {.accumulate = discards ? step > 0 : Value<bool>{true}});
+      }
+      meanwhile(step);
+    };
+    ring_.consume(job.steps, multiply_step);
   }
 
   // A slot can carry something other than operands, in the memory of its left tile, unless that
@@ -104,7 +109,8 @@ class MainLoop {
   static constexpr int room_bytes = 128;
 
   void send_other(FunctionRef<void(SlotLoads&, const SharedTile<u8>&)> describe) const {
-    ring_.fill([&](SlotLoads& loads, const SharedTile<T>& lhs, const SharedTile<T>& rhs) {
+    const auto describe_room = [&](SlotLoads& loads, const SharedTile<T>& lhs,
+                                   const SharedTile<T>& rhs) {
       describe(loads, room_of(lhs));
       if (config_.cluster_rows > 1) {
         // A few zeros from past the end of K keep the cluster's blocks in the same lap of the ring.
@@ -112,7 +118,8 @@ class MainLoop {
         rhs_.load(loads, rhs_.major == Major::k ? rhs.rows(0, count) : rhs.columns(0, count),
                   {.batch = 0, .row = 0, .column = steps() * step_depth()});
       }
-    });
+    };
+    ring_.fill(describe_room);
   }
 
   void receive_other(FunctionRef<void(const SharedTile<u8>&)> read) const {

@@ -45,7 +45,7 @@ InMatrices<T> packed(Scope& s, const std::string& name, const InMatrices<T>& sou
   const auto lanes = static_cast<int>(std::bit_ceil<u64>(std::clamp<i64>(runs, 2, warp_size)));
   const int across = is_column_major(source) ? 2 : lanes;
   const int down = threads / across;
-  s.kernel("pack_" + name, [&] {
+  const auto pack = [&] {
     s.grid({ceil_div(columns, across * run), ceil_div(rows, down * rows_per_thread), batches},
            threads);
     s.wait_for_previous_kernel();
@@ -59,7 +59,8 @@ InMatrices<T> packed(Scope& s, const std::string& name, const InMatrices<T>& sou
       copies.store_if({batch, row, column},
                       matrix.template load_or<run>({row, column}, Line<T, run>{T{}}));
     }
-  });
+  };
+  s.kernel("pack_" + name, pack);
   return copies.slice(2, 0, columns);
 }
 

@@ -32,7 +32,7 @@ class PipelinedKernel {
                   const Epilogue<C>& epilogue)
       : config_(config),
         epilogue_(epilogue),
-        plan_(config, transposed_if(config.swapped, out), epilogue.halves()),
+        plan_(config, detail::transposed_if(config.swapped, out), epilogue.halves()),
         schedule_(make_schedule(s)),
         loop_(s, config, config.swapped ? b : a, config.swapped ? a : b, plan_.out.extent(-2),
               epilogue.gate() ? std::optional{out.extent(-1)} : std::nullopt),
@@ -40,8 +40,9 @@ class PipelinedKernel {
         routed_(input_for_the_ring()) {}
 
   void run(Scope& s) const {
-    roles(s, producer([&] { produce(s); }).with_warps(1),
-          consumers(config_.consumers, [&](const Value<i32>& team) { consume(s, team); }));
+    const auto load = [&] { produce(s); };
+    const auto multiply = [&](const Value<i32>& team) { consume(s, team); };
+    roles(s, producer(load).with_warps(1), consumers(config_.consumers, multiply));
   }
 
  private:
@@ -69,9 +70,10 @@ class PipelinedKernel {
       return std::nullopt;
     }
     const auto& inputs = epilogue_.inputs();
-    const auto found = std::ranges::find_if(inputs, [&](const EpilogueInput<C>& input) {
+    const auto is_routable = [&](const EpilogueInput<C>& input) {
       return input.fits_slot(chunks_.front().count, MainLoop<Stage>::room_bytes);
-    });
+    };
+    const auto found = std::ranges::find_if(inputs, is_routable);
     return found == inputs.end() ? std::nullopt
                                  : std::optional<std::size_t>{found - inputs.begin()};
   }
@@ -99,10 +101,11 @@ class PipelinedKernel {
     for (const auto tile : schedule_.tiles()) {
       loop_.load(job_for(tile));
       for (std::size_t i = 0; routed_ && i < chunks_.size(); ++i) {
-        loop_.send_other([&](SlotLoads& loads, const SharedTile<u8>& room) {
-          epilogue_.inputs()[*routed_].load(loads, room, moved(tile, 0, chunks_[i].first),
+        const auto load_input = [&](SlotLoads& loads, const SharedTile<u8>& room) {
+          epilogue_.inputs()[*routed_].load(loads, room, detail::moved(tile, 0, chunks_[i].first),
                                             chunks_[i].count);
-        });
+        };
+        loop_.send_other(load_input);
       }
     }
   }
@@ -113,10 +116,11 @@ class PipelinedKernel {
     TileWriter<Output> writer{s, plan_, config_.defers_stores && steps > 0};
     auto sum = accumulator<Sum>(config_.team_rows(), config_.tile_columns);
     const auto work_on = [&](const TilePosition& tile) {
-      // By the third step, the stores that filled the staging buffers have left them.
-      loop_.multiply(sum, job_for(tile), first_row, [&](const Value<i32>& step) {
+      const auto after_step = [&](const Value<i32>& step) {
         writer.catch_up(step == std::min<i64>(2, steps - 1));
-      });
+      };
+      // By the third step, the stores that filled the staging buffers have left them.
+      loop_.multiply(sum, job_for(tile), first_row, after_step);
       finish(s, writer, tile, first_row, sum.read());
     };
 
@@ -137,7 +141,7 @@ class PipelinedKernel {
               const Value<i32>& first_row, const RegisterTile<Sum>& own_sums) const {
     const RegisterTile<C> sums =
         cast<C>(config_.cluster_layers > 1 ? add_across_cluster(s, own_sums) : own_sums);
-    ProductTile<C> product{.corner = moved(tile, first_row, tile.layer * plan_.columns),
+    ProductTile<C> product{.corner = detail::moved(tile, first_row, tile.layer * plan_.columns),
                            .output_columns = plan_.out.extent(-1),
                            .transposed = config_.swapped};
     for (int half = 0; half < epilogue_.halves(); ++half) {
@@ -145,17 +149,17 @@ class PipelinedKernel {
     }
     const auto read_routed = [&](const Chunk& chunk) {
       std::optional<RegisterTile<C>> values;
-      loop_.receive_other([&](const SharedTile<u8>& room) {
+      const auto read_chunk = [&](const SharedTile<u8>& room) {
         values.emplace(epilogue_.inputs()[*routed_].read(room, first_row, plan_.rows, chunk.count));
-      });
+      };
+      loop_.receive_other(read_chunk);
       return *values;
     };
-    finish_tile<C>(
-        product, epilogue_, chunks_,
-        [&](int chunk, const RegisterTile<C>& result) {
-          writer.put(product.corner, chunk, cast<Output>(result));
-        },
-        routed_ ? std::optional{RoutedInput<C>{*routed_, read_routed}} : std::nullopt);
+    const auto write_chunk = [&](int chunk, const RegisterTile<C>& result) {
+      writer.put(product.corner, chunk, cast<Output>(result));
+    };
+    finish_tile<C>(product, epilogue_, chunks_, write_chunk,
+                   routed_ ? std::optional{RoutedInput<C>{*routed_, read_routed}} : std::nullopt);
   }
 
   PipelineConfig config_;
@@ -184,15 +188,20 @@ void pipelined_matmul(Scope& s, const PipelineConfig& config,
   s.require(a.depth == b.depth, "the operands' K differ: {} and {}", a.depth, b.depth);
   epilogue.require_fits(s, out);
   if (config.splits == 1) {
-    s.kernel("matmul", [&] { PipelinedKernel{s, config, a, b, out, epilogue}.run(s); });
+    const auto whole = [&] { PipelinedKernel{s, config, a, b, out, epilogue}.run(s); };
+    s.kernel("matmul", whole);
     return;
   }
   // Rows of whole 32-byte sectors, which TMA can store.
   const Size columns = ceil_div(out.extent(-1) * epilogue.halves(), 8) * 8;
   const InOut<Sum, 3> parts =
       s.workspace<Sum>("partial sums", batch_count(out) * config.splits, out.extent(-2), columns);
-  s.kernel("matmul", [&] { PipelinedKernel<Stage, Sum, Sum>{s, config, a, b, parts, {}}.run(s); });
-  s.kernel("add_splits", [&] { add_splits<Sum>(s, parts, config.splits, epilogue, out); });
+  const auto in_parts = [&] {
+    PipelinedKernel<Stage, Sum, Sum>{s, config, a, b, parts, {}}.run(s);
+  };
+  s.kernel("matmul", in_parts);
+  const auto add_parts = [&] { add_splits<Sum>(s, parts, config.splits, epilogue, out); };
+  s.kernel("add_splits", add_parts);
 }
 
 /// The same for tensors: `a` [..., M, K] and `b` [..., K, N], with the batch axes of `out` or with

@@ -31,12 +31,14 @@ RegisterTile<T> add_across_cluster(Scope& s, const RegisterTile<T>& sums) {
   for (int owner = 0; owner < blocks; ++owner) {
     const std::vector<Value<T>> share = sums.columns(owner * columns, columns).elements();
     for (int line = 0; line < lines; ++line) {
+      const auto element_at = [&](int i) { return share[4 * line + i]; };
       inbox.on_peer(owner).store({s.cluster_rank(), team.index, line, team.thread * 4},
-                                 Line<T, 4>::generate([&](int i) { return share[4 * line + i]; }));
+                                 Line<T, 4>::generate(element_at));
     }
   }
   sync_team();
-  s.if_(team.thread < blocks, [&] { delivered.on_peer(team.thread).arrive(MemoryScope::cluster); });
+  const auto announce = [&] { delivered.on_peer(team.thread).arrive(MemoryScope::cluster); };
+  s.if_(team.thread < blocks, announce);
   delivered.wait(0, MemoryScope::cluster);
 
   std::vector<Value<T>> total;
@@ -69,7 +71,7 @@ void add_splits(Scope& s, const In<Sum, 3>& parts, int splits, const Epilogue<C>
                                     .column = s.block_index(0) * columns},
                          .output_columns = out.extent(-1)};
   for (int half = 0; half < epilogue.halves(); ++half) {
-    const TilePosition corner = moved(product.corner, 0, half * out.extent(-1));
+    const TilePosition corner = detail::moved(product.corner, 0, half * out.extent(-1));
     auto total = accumulator<Sum>(rows, columns);
     for (const auto split : s.range(splits).unroll(32)) {
       total += to_registers(parts.at(corner.batch * splits + split, corner.row, corner.column),

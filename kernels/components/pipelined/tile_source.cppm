@@ -33,13 +33,16 @@ struct TileSource {
         return tile.rounded_to_tf32();
       }
     };
-    return {
-        .depth = matrices.extent(-1),
-        .major = is_column_major(matrices) ? Major::mn : Major::k,
-        .load = [=](SlotLoads& loads, const SharedTile<T>& to,
-                    const TilePosition& corner) { loads.load(to, tile_at(corner)); },
-        .prefetch = [=](const SharedTile<T>& like,
-                        const TilePosition& corner) { cubist::prefetch(like, tile_at(corner)); }};
+    const auto load = [=](SlotLoads& loads, const SharedTile<T>& to, const TilePosition& corner) {
+      loads.load(to, tile_at(corner));
+    };
+    const auto prefetch = [=](const SharedTile<T>& like, const TilePosition& corner) {
+      cubist::prefetch(like, tile_at(corner));
+    };
+    return {.depth = matrices.extent(-1),
+            .major = is_column_major(matrices) ? Major::mn : Major::k,
+            .load = load,
+            .prefetch = prefetch};
   }
 };
 

@@ -18,6 +18,8 @@ import :tile_store;
 
 export namespace cubist {
 
+namespace detail {
+
 /// The last chunks of a tile, kept two elements to a register until there is time to store them.
 template <Scalar T>
 class HeldChunks {
@@ -39,8 +41,8 @@ class HeldChunks {
   void hold(const TilePosition& corner, int chunk, const RegisterTile<T>& values) {
     const std::vector<Value<T>> elements = values.elements();
     for (std::size_t word = 0; word < words_[chunk].size(); ++word) {
-      words_[chunk][word] =
-          bit_cast<u32>(Word::generate([&](int i) { return elements[word * per_word + i]; }));
+      const auto element_at = [&](int i) { return elements[word * per_word + i]; };
+      words_[chunk][word] = bit_cast<u32>(Word::generate(element_at));
     }
     batch_ = corner.batch;
     row_ = corner.row;
@@ -49,12 +51,13 @@ class HeldChunks {
 
   /// Stores what was held last, if anything ever was.
   void release(const TileStore<T>& store, const Value<bool>& now) const {
-    Scope::current().if_(now & (row_ >= 0), [&] {
+    const auto store_all = [&] {
       for (std::size_t chunk = first_; chunk < chunks_.size(); ++chunk) {
         store.put({.batch = batch_, .row = row_, .column = column_}, static_cast<int>(chunk),
                   unpacked(chunk));
       }
-    });
+    };
+    Scope::current().if_(now & (row_ >= 0), store_all);
   }
 
  private:
@@ -81,6 +84,8 @@ class HeldChunks {
   Var<i32> column_{0, "held_column"};
 };
 
+}  // namespace detail
+
 /// What the producer and the consumers both know of a tile's way out.
 template <Scalar T>
 struct OutputPlan {
@@ -96,7 +101,7 @@ struct OutputPlan {
     const bool transposes = is_column_major(out);
     const bool is_pair = config.cluster_rows == 2 && config.teams_per_tile() == 1;
     const int group = is_pair && columns % 16 == 0 ? 2 : 1;
-    if (tma_can_store(transposed_if(transposes, out))) {
+    if (tma_can_store(detail::transposed_if(transposes, out))) {
       executor = TMAStoreExecutor::fitted(
           {.mma_m = rows * group, .mma_n = columns, .cta_group = group, .transpose_c = transposes},
           sizeof(T), TileStore<T>::buffer_bytes);
@@ -120,7 +125,8 @@ class TileWriter {
       staging_.emplace(s, "staging", tile_of(out_, plan.rows, chunks_.front().count));
       return;
     }
-    store_.emplace(s, *plan.executor, transposed_if(plan.executor->config.transpose_c, out_));
+    store_.emplace(s, *plan.executor,
+                   detail::transposed_if(plan.executor->config.transpose_c, out_));
     if (defers && sizeof(T) == 2 && std::ssize(chunks_) > store_->buffered_chunks()) {
       held_.emplace(plan.rows, chunks_, store_->buffered_chunks());
     }
@@ -158,7 +164,7 @@ class TileWriter {
   OutMatrices<T> out_;
   std::vector<Chunk> chunks_;
   std::optional<TileStore<T>> store_;
-  std::optional<HeldChunks<T>> held_;
+  std::optional<detail::HeldChunks<T>> held_;
   std::optional<SharedTile<T>> staging_;
 };
 
