@@ -1,3 +1,6 @@
+module;
+#include <optional>
+
 export module cubist.kernels.attention;
 
 export import cubist.kernels.common;

@@ -147,6 +147,21 @@ struct QueryTile {
   Value<i32> steps;   ///< over the keys; at least 1
 };
 
+/// The order in which a prefill's clusters take tiles of queries.
+struct QueryOrder {
+  int cluster_heads;  ///< a cluster takes several heads if they share keys, and else more rows
+  int cluster_rows;
+  int row_tiles;
+  int streams;   ///< of row tiles: one for each batch, slice and cluster's heads
+  int band = 1;  ///< the streams that go through their row tiles together
+
+  QueryOrder(const Sizes& sizes, const AttentionTiling& tiling, bool causal);
+};
+
+/// The keys that the busiest block of a causal prefill goes through, with some for each tile's
+/// start.
+f64 busiest_causal_block(const Target& target, const Sizes& sizes, const AttentionTiling& tiling);
+
 /// Deals tiles of queries to a persistent grid, so that the blocks get equal work and the tiles in
 /// flight share their keys in L2. It sets the grid and the cluster size.
 class QuerySchedule {
@@ -159,11 +174,7 @@ class QuerySchedule {
   [[nodiscard]] QueryTile tile(const Value<i32>& item) const;
 
   const Plan* plan_;
-  int cluster_heads_;  ///< a cluster takes several heads if they share keys, and else more rows
-  int cluster_rows_;
-  int row_tiles_;
-  int streams_;  ///< of row tiles: one for each batch, slice and cluster's heads
-  int band_;
+  QueryOrder order_;
 };
 
 template <class T>

@@ -6,6 +6,7 @@ module;
 #include <cmath>
 #include <optional>
 #include <string>
+#include <vector>
 
 module cubist.kernels.attention;
 
@@ -26,18 +27,21 @@ int prefill_bytes(const Target& target, const Sizes& sizes, const AttentionTilin
   return barrier_bytes + staging + queries + (tiling.stages * stage);
 }
 
-/// The time that a block with this many teams takes for its tiles, in no particular unit.
-f64 prefill_cost(const Target& target, const AttentionProblem& problem, int teams) {
+/// The time that the busiest block takes for its tiles, in no particular unit.
+f64 prefill_cost(const Target& target, const AttentionProblem& problem,
+                 const AttentionTiling& tiling) {
   // A block's rough speed, which grows with the teams that can hide each other's softmax.
   constexpr std::array speeds{0.6, 0.9, 0.96, 1.0};
   const Sizes sizes = Sizes::of(problem);
-  const int rows = 64 * teams;
-  const i64 tiles = ceil_div(sizes.queries, rows) * sizes.batch * sizes.heads * sizes.slices();
-  const f64 waves = static_cast<f64>(tiles) / target.sm_count;
-  const f64 longest = sizes.keys + 1;
-  const f64 average = longest - (0.5 * std::min(sizes.queries, sizes.keys)) + rows;
-  const f64 keys = problem.causal ? std::max(waves * average, longest) : std::ceil(waves) * longest;
-  return keys * teams / speeds[teams - 1];
+  const f64 per_key = tiling.teams / speeds[tiling.teams - 1];
+  if (problem.causal) {
+    // Some bands keep giving the same blocks the long tiles. Wide ones miss L2 more often.
+    const f64 misses = 1 + 0.03 * std::log2(tiling.band_megabytes);
+    return attend::busiest_causal_block(target, sizes, tiling) * per_key * misses;
+  }
+  const i64 tiles =
+      ceil_div(sizes.queries, 64 * tiling.teams) * sizes.batch * sizes.heads * sizes.slices();
+  return static_cast<f64>(ceil_div(tiles, target.sm_count)) * (sizes.keys + 1) * per_key;
 }
 
 /// Registers set the limit.
@@ -51,15 +55,11 @@ int most_teams(const Target& target, const AttentionProblem& problem, int width)
   return width <= 256 ? 2 : 1;
 }
 
-AttentionTiling choose_prefill(const Target& target, const AttentionProblem& problem) {
+/// It may be too large for shared memory.
+AttentionTiling prefill_with(const Target& target, const AttentionProblem& problem, int teams) {
   const Sizes sizes = Sizes::of(problem);
   const int width = sizes.width();
-  AttentionTiling tiling{.teams = 1};
-  for (int teams = 2; teams <= most_teams(target, problem, width); ++teams) {
-    if (prefill_cost(target, problem, teams) <= prefill_cost(target, problem, tiling.teams)) {
-      tiling.teams = teams;
-    }
-  }
+  AttentionTiling tiling{.teams = teams};
   if (target.has(Feature::wgmma)) {
     tiling.keys = width <= 128 && tiling.teams < 4 ? 128 : 64;
     tiling.stages = tiling.teams < 4 ? 2 : 4;
@@ -82,11 +82,29 @@ AttentionTiling choose_prefill(const Target& target, const AttentionProblem& pro
   while (!fits() && tiling.keys > 16) {
     tiling.keys /= 2;
   }
-  if (!fits()) {
+  return tiling;
+}
+
+AttentionTiling choose_prefill(const Target& target, const AttentionProblem& problem) {
+  const Sizes sizes = Sizes::of(problem);
+  std::vector<AttentionTiling> tilings;
+  for (int teams = most_teams(target, problem, sizes.width()); teams >= 1; --teams) {
+    AttentionTiling tiling = prefill_with(target, problem, teams);
+    if (prefill_bytes(target, sizes, tiling) > target.shared_bytes) {
+      continue;
+    }
+    for (const int megabytes : {4, 6, 8, 12, 16, 24, 32}) {
+      tiling.band_megabytes = megabytes;
+      tilings.push_back(tiling);
+    }
+  }
+  if (tilings.empty()) {
     throw InputError(concat("heads as deep as those of ", problem.q.view().describe(),
                             " do not fit in the shared memory of ", name_of(target)));
   }
-  return tiling;
+  return std::ranges::min(tilings, {}, [&](const AttentionTiling& tiling) {
+    return prefill_cost(target, problem, tiling);
+  });
 }
 
 /// The fewest parts of each sequence that keep most SMs busy to the end.

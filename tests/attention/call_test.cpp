@@ -68,6 +68,13 @@ TEST_CASE("prefill needs no workspace, and decode's does not grow with the keys"
   CHECK(workspace(1, 1 << 20) == workspace(1, 1 << 24));
 }
 
+TEST_CASE("a causal prefill avoids a band that gives the same blocks all the long tiles") {
+  // On an H100, bands of 4 and of 8 MB take over 1.5 times as long.
+  const TensorView x{nullptr, DType::f16, {1, 32, 2048, 128}};
+  const auto problem = AttentionProblem::of(x, x, x, x, {.causal = true});
+  CHECK(AttentionTiling::choose(sm_90a, problem).band_megabytes > 8);
+}
+
 TEST_CASE("mismatched shapes are refused with both shapes") {
   const TensorView q = layout({2, 4, 9, 64});
   const auto [k, cause] =
