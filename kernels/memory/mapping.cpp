@@ -63,9 +63,9 @@ void map_lines(Scope& s, const MapLayout& layout, const MapOperands& operands,
 /// A block's tile of the last two axes. Making one sets the launch.
 class Plane {
  public:
-  Plane(Scope& s, const UntypedTensor& out, int height, int width, int threads) {
+  Plane(Scope& s, const UntypedTensor& out, int height, int width, int threads, int overhang = 0) {
     std::vector<i64> extents = extents_of(out);
-    const i64 across = ceil_div(extents.back(), width);
+    const i64 across = ceil_div(extents.back() + overhang, width);
     const i64 down = ceil_div(extents[extents.size() - 2], height);
     is_narrow_ = across * width * down * height < i64{1} << 30;
     extents.resize(extents.size() - 2);
@@ -151,45 +151,60 @@ void map_patches(Scope& s, const MapLayout& layout, const MapOperands& operands,
 }
 
 constexpr int tile_side = 64;
+constexpr int sector_bytes = 32;
+
+/// Whether its rows are contiguous, and some may start within a sector.
+bool splits_sectors(const TensorView& out) {
+  return out.stride(-1) == 1 && (!TensorForm::of(out).has_aligned_rows() ||
+                                 out.stride(-2) * size_of(out.dtype()) % sector_bytes != 0);
+}
 
 /// Without vectors, neighbouring lanes must take neighbouring elements, so turned inputs pass
-/// through shared memory.
+/// through shared memory. Each row of a tile starts early, at a sector of `out`, since memory is
+/// slow to take a sector in two parts.
 void map_tiles(Scope& s, const MapLayout& layout, const MapOperands& operands) {
   constexpr int threads = 256;
-  constexpr int steps = tile_side * tile_side / threads;
-  const Plane plane{s, operands.out, tile_side, tile_side, threads};
-  const Value<i32> along = s.thread_index() % tile_side;
-  const auto other = [&](int step) {
-    return s.thread_index() / tile_side + step * (threads / tile_side);
-  };
+  const TensorView& out = layout.views.front();
+  const int skew = splits_sectors(out) ? sector_bytes / size_of(out.dtype()) : 1;
+  const Plane plane{s, operands.out, tile_side, tile_side, threads, skew - 1};
+  const Value<i32> thread = s.thread_index();
+  std::vector<GridPosition> places;
+  for (int first = 0; first < tile_side * tile_side; first += threads) {
+    const Value<i32> row = thread / tile_side + first / tile_side;
+    const Value<u64> address = operands.out.address(plane.at(row, 0)).bits();
+    const Value<i32> early = cast<i32>(cast<u32>(address) / size_of(out.dtype())) & (skew - 1);
+    places.push_back({.row = row, .column = thread % tile_side - early});
+  }
 
-  std::vector<Lines> by_step(steps);
+  std::vector<Lines> by_step(places.size());
   for (std::size_t input = 0; input < operands.inputs.size(); ++input) {
     const UntypedTensor& x = operands.inputs[input];
-    const bool turned = layout.turned[input];
-    Lines elements;
-    for (int step = 0; step < steps; ++step) {
-      elements.push_back(turned ? load(x.transposed(), plane.at(along, other(step), 1, true), 1)
-                                : load(x, plane.at(other(step), along), 1));
-    }
-    if (!turned) {
-      for (int step = 0; step < steps; ++step) {
-        by_step[step].push_back(elements[step]);
+    if (!layout.turned[input]) {
+      for (std::size_t step = 0; step < places.size(); ++step) {
+        by_step[step].push_back(load(x, plane.at(places[step].row, places[step].column), 1));
       }
       continue;
     }
+    const int columns = tile_side + skew - 1;
     const int padding = std::max(4 / size_of(x.dtype()), 1);  // moves each row on by a bank
-    const auto tile = UntypedTensor::shared(s, "tile", x.dtype(), {tile_side, tile_side + padding});
-    for (int step = 0; step < steps; ++step) {
-      tile.store_if({other(step), along}, elements[step]);
+    const auto tile = UntypedTensor::shared(s, "tile", x.dtype(), {columns, tile_side + padding});
+    const Value<i32> row = thread % tile_side;
+    Lines elements;
+    for (int first = 0; first < columns; first += threads / tile_side) {
+      const Value<i32> column = thread / tile_side + (first - (skew - 1));
+      elements.push_back(load(x.transposed(), plane.at(row, column, 1, true), 1));
+    }
+    for (int step = 0; step < std::ssize(elements); ++step) {
+      tile.store_if({thread / tile_side + step * (threads / tile_side), row}, elements[step]);
     }
     s.sync_block();
-    for (int step = 0; step < steps; ++step) {
-      by_step[step].push_back(load(tile, {along, other(step)}, 1));
+    for (std::size_t step = 0; step < places.size(); ++step) {
+      by_step[step].push_back(load(tile, {places[step].column + (skew - 1), places[step].row}, 1));
     }
   }
-  for (int step = 0; step < steps; ++step) {
-    operands.out.store_if(plane.at(other(step), along), apply(operands.function, by_step[step], 1));
+  for (std::size_t step = 0; step < places.size(); ++step) {
+    operands.out.store_if(plane.at(places[step].row, places[step].column),
+                          apply(operands.function, by_step[step], 1));
   }
 }
 
@@ -206,11 +221,17 @@ void map_elements(Scope& s, const MapLayout& layout, const MapOperands& operands
       tile_bytes += tile_side * tile_side * size_of(as_read.back().dtype());
     }
   }
-  const int side = std::min(full_width(layout.views), 8);
   if (as_read.size() == 1) {
     map_lines(s, layout, operands, tiling);
-  } else if (aligned_width(as_read, side) < side && 2 * tile_bytes <= s.target().shared_bytes &&
-             2 * std::min(out.extent(-1), out.extent(-2)) >= tile_side) {
+    return;
+  }
+  const int side = std::min(full_width(layout.views), 8);
+  // With many inputs, the stores count for little, and a tile's elements would not fit in
+  // registers.
+  const bool is_unaligned =
+      aligned_width(as_read, side) < side || (splits_sectors(out) && operands.inputs.size() <= 4);
+  if (is_unaligned && 2 * tile_bytes <= s.target().shared_bytes &&
+      2 * std::min(out.extent(-1), out.extent(-2)) >= tile_side) {
     map_tiles(s, layout, operands);
   } else {
     map_patches(s, layout, operands, side, tiling);

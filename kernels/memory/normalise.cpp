@@ -5,8 +5,10 @@ module;
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.kernels.memory;
@@ -55,11 +57,11 @@ CrewShape sharing_crew(const Target& target, i64 rows, i64 row_bytes, const Memo
   return {.threads = threads, .members = threads, .cluster = cluster};
 }
 
-Plan make_plan(const Target& target, const TensorView& x, const TensorView& out,
+Plan make_plan(const Target& target, const Norm& norm, const TensorView& x, const TensorView& out,
                const MemoryTiling& tiling) {
-  Plan plan{.vectors = Vectors::along({x, out})};
+  Plan plan{.vectors = Vectors::along({x, out}, Vectors::Lie::trimmed)};
   plan.rows = plan.vectors.strips(x);
-  const i64 count = plan.vectors.per_strip(x);
+  const i64 count = plan.vectors.per_strip(x.extent(-1));
   const int vector_bytes = plan.vectors.width * size_of(x.dtype());
   const int depth = given_or(tiling.vectors, vector_bytes >= 8 ? 4 : 16);
 
@@ -80,9 +82,12 @@ Plan make_plan(const Target& target, const TensorView& x, const TensorView& out,
     return plan;
   }
 
-  const int threads = given_or(tiling.threads, 128);
+  // With few vectors for each thread, less is in flight, and L2 still has a part when it is read
+  // again. A long summary takes more instructions to merge than so few vectors can pay for.
+  const bool merges_slowly = norm.of_nothing.size() > 2;
+  const int threads = given_or(tiling.threads, merges_slowly ? 256 : 512);
+  plan.depth = merges_slowly ? depth : plan.depth;
   plan.crew = {.threads = threads, .members = threads};
-  plan.depth = depth;
   plan.parts = ceil_div(count, plan.batch_vectors());
   const i64 running = i64{target.sm_count} * target.threads_per_sm / threads / 2;
   plan.lag = std::min(plan.parts + running, plan.parts * plan.rows);
@@ -106,7 +111,20 @@ class RowWork {
         plan_(plan),
         operands_(operands),
         member_(crew.member()),
-        strip_(operands.x, plan.vectors, row) {}
+        strip_(operands.x, plan.vectors, row),
+        depth_(plan.depth) {}
+
+  /// The work on the ends of a trimmed row, which are all in batch 0.
+  [[nodiscard]] std::optional<RowWork> ends() const {
+    const std::optional<Strip> ends = strip_.ends();
+    if (!ends) {
+      return std::nullopt;
+    }
+    RowWork work = *this;
+    work.strip_ = *ends;
+    work.depth_ = static_cast<int>(ceil_div(ends->count(), plan_.crew.size()));
+    return work;
+  }
 
   [[nodiscard]] Share load(const Value<i64>& batch) const {
     return share_of(batch, [&](int step) {
@@ -140,8 +158,8 @@ class RowWork {
     share.summarised = plan_.batches == 1 && plan_.parts == 1;
     const auto length = static_cast<f32>(*operands_.x.extent(-1).known());
     const Floats normal = norm_.finish(share, row, length, operands_.eps);
-    const int width = plan_.vectors.width;
-    for (int step = 0; step < plan_.depth; ++step) {
+    const int width = strip_.width();
+    for (int step = 0; step < depth_; ++step) {
       const Value<i64> at = vector(batch, step);
       const auto common = [&](const std::optional<UntypedIn>& tensor) {
         return tensor ? strip_.load_common(*tensor, at).values<f32>() : Floats{};
@@ -163,15 +181,15 @@ class RowWork {
 
  private:
   [[nodiscard]] Value<i64> vector(const Value<i64>& batch, int step) const {
-    return batch * plan_.batch_vectors() + cast<i64>(member_ + step * plan_.crew.size());
+    return batch * (depth_ * plan_.crew.size()) + cast<i64>(member_ + step * plan_.crew.size());
   }
 
   [[nodiscard]] Share share_of(const Value<i64>& batch, FunctionRef<UntypedLine(int)> line) const {
     Share share{.precise = operands_.out.dtype() == DType::f32};
     std::vector<UntypedLine> lines;
-    for (int step = 0; step < plan_.depth; ++step) {
+    for (int step = 0; step < depth_; ++step) {
       lines.push_back(line(step));
-      for (int element = 0; element < plan_.vectors.width; ++element) {
+      for (int element = 0; element < strip_.width(); ++element) {
         share.inside.push_back(strip_.holds(vector(batch, step), element));
       }
     }
@@ -184,11 +202,46 @@ class RowWork {
   const Operands& operands_;
   Value<i32> member_;
   Strip strip_;
+  int depth_;
 };
 
 State summary_of_nothing(const Norm& norm) {
   return State::of(Floats(norm.of_nothing.begin(), norm.of_nothing.end()));
 }
+
+/// What a thread keeps of one batch of a row in registers, from its summary to its results.
+class Held {
+ public:
+  Held(const Norm& norm, const Value<i64>& batch,
+       std::initializer_list<std::optional<RowWork>> works)
+      : norm_(norm), batch_(batch) {
+    for (const std::optional<RowWork>& work : works) {
+      if (work) {
+        shares_.emplace_back(*work, work->load(batch));
+      }
+    }
+  }
+
+  [[nodiscard]] State summary() const {
+    std::vector<State> summaries;
+    summaries.reserve(shares_.size());
+    for (const auto& [work, share] : shares_) {
+      summaries.push_back(norm_.summarise(share));
+    }
+    return summaries.empty() ? summary_of_nothing(norm_) : combine_all(summaries, norm_.merge);
+  }
+
+  void finish(const State& row) const {
+    for (const auto& [work, share] : shares_) {
+      work.finish(batch_, share, row);
+    }
+  }
+
+ private:
+  const Norm& norm_;
+  Value<i64> batch_;
+  std::vector<std::pair<RowWork, Share>> shares_;
+};
 
 void whole_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& operands) {
   const int crews = plan.crew.crews();
@@ -197,12 +250,13 @@ void whole_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& op
   const RowWork work{norm, plan, operands, crew,
                      cast<i64>(s.cluster_index()) * crews + cast<i64>(crew.index())};
   if (plan.batches == 1) {
-    const Share share = work.load(0);
-    work.finish(0, share, crew.reduce(norm.summarise(share), norm.merge));
+    const Held held{norm, 0, {work, work.ends()}};
+    held.finish(crew.reduce(held.summary(), norm.merge));
     return;
   }
+  const Held ends{norm, 0, {work.ends()}};
   const UntypedTensor shared = work.stash(s);
-  Var<State> own{summary_of_nothing(norm)};
+  Var<State> own{ends.summary()};
   for (const auto batch : s.range(plan.batches)) {
     const State summary = norm.summarise(work.recall(s, shared, batch));
     own = norm.merge(own.read(), summary);
@@ -211,6 +265,7 @@ void whole_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& op
   for (const auto batch : s.range(plan.batches)) {
     work.finish(cast<i64>(batch), work.recall(s, shared, batch), row);
   }
+  ends.finish(row);
 }
 
 /// Even blocks sum up a part each. Odd ones finish a part whose row has all been handed out.
@@ -226,22 +281,21 @@ void rows_in_parts(Scope& s, const Norm& norm, const Plan& plan, const Operands&
 
   s.if_(sums_up & (turn < all_parts), [&] {
     const RowWork work{norm, plan, operands, crew, cast<i64>(turn / plan.parts)};
-    const Share share = work.load(cast<i64>(turn % plan.parts));
-    const State summary = crew.reduce(norm.summarise(share), norm.merge);
+    const Held held{norm, cast<i64>(turn % plan.parts), {work, work.ends()}};
+    const State summary = crew.reduce(held.summary(), norm.merge);
     s.if_(crew.member() == 0, [&] { summaries.post(cast<i64>(turn), summary); });
   });
   s.if_((!sums_up) & (turn >= plan.lag), [&] {
     const Value<i32> number = max(turn - plan.lag, 0);
     const Value<i64> row = cast<i64>(number / plan.parts);
-    const Value<i64> part = cast<i64>(number % plan.parts);
     const RowWork work{norm, plan, operands, crew, row};
-    const Share share = work.load(part);
+    const Held held{norm, cast<i64>(number % plan.parts), {work, work.ends()}};
     Var<State> heard{nothing};
     for (const auto other : s.range(crew.member(), plan.parts, plan.crew.size())) {
       const State summary = summaries.wait(row * plan.parts + cast<i64>(other));
       heard = norm.merge(heard.read(), summary);
     }
-    work.finish(part, share, crew.reduce(heard.read(), norm.merge));
+    held.finish(crew.reduce(heard.read(), norm.merge));
   });
 }
 
@@ -288,7 +342,7 @@ MemoryJob norm_job(const Norm& norm, const TensorView& x, const TensorView& out,
   }
   const auto program = [&norm, rows, options, in_place](const ExpandOptions& request,
                                                         const MemoryTiling& tiling) {
-    const Plan plan = make_plan(request.target, rows[0], rows[1], tiling);
+    const Plan plan = make_plan(request.target, norm, rows[0], rows[1], tiling);
     const auto kernel = [&](Scope& s, UntypedIn from, UntypedOut to, Value<f32> eps,
                             std::optional<UntypedIn> weight, std::optional<UntypedIn> bias) {
       const Operands operands{from, weight, bias, to, eps};

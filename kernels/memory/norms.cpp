@@ -1,5 +1,4 @@
 module;
-#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <limits>
@@ -102,12 +101,7 @@ Floats finish_softmax(const Share& share, const State& row, f32 /*length*/,
 /// Works from one of its own elements, so that a row far from zero loses no digits.
 State summarise_layer(const Share& share) {
   const Floats& x = share.values;
-  // A row that starts off a vector's boundary has padding before its first element.
-  constexpr std::size_t longest_vector = 16;
-  Value<f32> pivot = x.back();
-  for (std::size_t i = std::min(x.size(), longest_vector); i-- > 0;) {
-    pivot = select(share.inside[i], x[i], pivot);
-  }
+  const Value<f32>& pivot = x.front();  // padding only follows the elements
   const Value<f32> count =
       total(each(x, [&](const auto&, int i) { return cast<f32>(share.inside[i]); }));
   const Floats offsets = each(

@@ -3,6 +3,7 @@
 module;
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -30,9 +31,9 @@ struct Plan {
 };
 
 Plan make_plan(const Target& target, const TensorView& x, const MemoryTiling& tiling) {
-  Plan plan{.vectors = Vectors::along_or_across({x})};
+  Plan plan{.vectors = Vectors::along_or_across({x}, Vectors::Lie::trimmed)};
   const int most_depth = given_or(tiling.vectors, 8);
-  const i64 count = std::max<i64>(plan.vectors.per_strip(x), 1);
+  const i64 count = std::max<i64>(plan.vectors.per_strip(x.extent(-1)), 1);
   plan.crew = plan.vectors.crews(x, tiling, most_depth, 256);
   plan.strips = plan.vectors.strips(x);
   const i64 steps = ceil_div(count, plan.crew.members);
@@ -76,18 +77,29 @@ class Reducer {
   [[nodiscard]] int rows() const { return plan_.vectors.rows(); }
   [[nodiscard]] Combine combine() const { return side_by_side(fold_.combine, rows()); }
 
-  /// What this thread makes of `depth` vectors, from `first`.
-  [[nodiscard]] State one_trip(const Strip& strip, const Value<i64>& first) const {
+  /// Vectors that a thread has asked for.
+  struct Trip {
+    Strip strip;
+    Value<i64> first;
     std::vector<UntypedLine> lines;
-    lines.reserve(plan_.depth);
-    for (int step = 0; step < plan_.depth; ++step) {
-      lines.push_back(strip.load(x_, first + step * plan_.crew.members, 0));
+  };
+
+  /// The crew's trips over a strip take `depth` vectors for each member.
+  [[nodiscard]] Trip load(const Strip& strip, const Crew& crew, const Value<i64>& number,
+                          i64 depth) const {
+    Trip trip{strip, number * (depth * plan_.crew.members) + cast<i64>(crew.member()), {}};
+    for (int step = 0; step < depth; ++step) {
+      trip.lines.push_back(strip.load(x_, trip.first + step * plan_.crew.members, 0));
     }
+    return trip;
+  }
+
+  [[nodiscard]] State total_of(const Trip& trip) const {
     std::vector<State> states;
-    for (int step = 0; step < plan_.depth; ++step) {
-      const Value<i64> vector = first + step * plan_.crew.members;
-      states.push_back(rows() > 1 ? State::joined(fold_.lift(strip, vector, lines[step]))
-                                  : fold_.total(strip, vector, lines[step]));
+    for (int step = 0; step < std::ssize(trip.lines); ++step) {
+      const Value<i64> vector = trip.first + step * plan_.crew.members;
+      states.push_back(rows() > 1 ? State::joined(fold_.lift(trip.strip, vector, trip.lines[step]))
+                                  : fold_.total(trip.strip, vector, trip.lines[step]));
     }
     return combine_all(states, combine());
   }
@@ -99,12 +111,18 @@ class Reducer {
     const Value<i64> number =
         cast<i64>(s.block_index() % plan_.blocks()) * plan_.crew.crews() + cast<i64>(crew.index());
     const Strip strip{x_, plan_.vectors, number};
+    std::optional<Trip> of_ends;  // used last, so that nothing waits for it alone
+    if (const std::optional<Strip> ends = strip.ends()) {
+      of_ends.emplace(load(*ends, crew, part, ceil_div(ends->count(), plan_.crew.members)));
+    }
     Var<State> own{fold_.identities(rows())};
     for (const auto trip : s.range(plan_.trips).unrolled(plan_.trips == 1)) {
-      const Value<i64> first =
-          (part * plan_.trips + cast<i64>(trip)) * (plan_.depth * plan_.crew.members);
-      const State more = one_trip(strip, first + cast<i64>(crew.member()));
+      const State more =
+          total_of(load(strip, crew, part * plan_.trips + cast<i64>(trip), plan_.depth));
       own = combine()(own.read(), more);
+    }
+    if (of_ends) {
+      own = combine()(own.read(), total_of(*of_ends));
     }
     const State total = crew.reduce(own.read(), combine());
     s.if_(crew.member() == 0, [&] { deliver(number, part, total); });

@@ -30,15 +30,16 @@ struct Plan {
 };
 
 Plan make_plan(const Views& views, bool exclusive, const MemoryTiling& tiling) {
-  Plan plan{.vectors = Vectors::along_or_across(views), .exclusive = exclusive};
+  Plan plan{.vectors = Vectors::along_or_across(views, Vectors::Lie::shifted),
+            .exclusive = exclusive};
   const TensorView& x = views.front();
   const int most_depth =
       given_or(tiling.vectors, plan.across() ? 8 : std::min(64 / plan.vectors.width, 8));
   // Blocks that look back spend time waiting, so they are small enough for several to share an SM.
-  const int threads = plan.vectors.per_strip(x) * plan.vectors.width > 8192 ? 128 : 256;
+  const int threads = plan.vectors.per_strip(x.extent(-1)) * plan.vectors.width > 8192 ? 128 : 256;
   plan.crew = plan.vectors.crews(x, tiling, given_or(tiling.vectors, 4), threads);
   plan.blocks = ceil_div(plan.vectors.strips(x), plan.crew.crews());
-  const i64 steps = ceil_div(plan.vectors.per_strip(x), plan.crew.members);
+  const i64 steps = ceil_div(plan.vectors.per_strip(x.extent(-1)), plan.crew.members);
   plan.parts = ceil_div(steps, most_depth);
   plan.depth = static_cast<int>(ceil_div(steps, plan.parts));
   return plan;

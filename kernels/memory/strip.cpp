@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <utility>
@@ -46,6 +47,23 @@ bool are_in_step(const Views& views, int width) {
   });
 }
 
+/// Half of a line's elements, from `start`, which is in its first half.
+UntypedLine first_half_from(const UntypedLine& line, const Value<i32>& start) {
+  std::vector<Value<u32>> words = State::of(line).words;
+  const int half = static_cast<int>(words.size()) / 2;
+  const Value<u32> bytes = cast<u32>(start) * size_of(line.dtype());
+  for (int jump = half / 2; jump >= 1; jump /= 2) {
+    for (int i = 0; i < half + jump; ++i) {
+      words[i] = select((bytes & (4 * jump)) != 0, words[i + jump], words[i]);
+    }
+  }
+  State moved;
+  for (int i = 0; i < half; ++i) {
+    moved.words.push_back(permute_bytes(words[i], words[i + 1], 0x3210 + 0x1111 * (bytes & 3)));
+  }
+  return moved.as(line.dtype());
+}
+
 }  // namespace
 
 void begin_kernel(Scope& s, i64 blocks, int threads, int cluster) {
@@ -75,21 +93,22 @@ Indices unravel(const Value<i64>& flat, std::vector<i64> extents, const std::vec
                                  : unravel_as(flat, extents, all_steps);
 }
 
-Vectors Vectors::along(const Views& views) {
+Vectors Vectors::along(const Views& views, Lie unaligned) {
   const int full = full_width(views);
   const int aligned = aligned_width(views, full);
-  // A shifted row moves its two ends element by element, which a short one cannot afford.
-  if (aligned < full && views.front().extent(-1) >= 16 * full && are_in_step(views, full)) {
-    return {Lie::shifted, full};
+  // The row's two ends then move element by element, which a short one cannot afford.
+  const int fewest = unaligned == Lie::trimmed && aligned == 1 ? 4 : 16;
+  if (aligned < full && views.front().extent(-1) >= fewest * full && are_in_step(views, full)) {
+    return {unaligned, full};
   }
   return {Lie::along, aligned};
 }
 
-Vectors Vectors::along_or_across(const Views& views) {
+Vectors Vectors::along_or_across(const Views& views, Lie unaligned) {
   const TensorView& lead = views.front();
   const bool rows_are_closer = lead.stride(-2) != 0 && lead.stride(-2) < lead.stride(-1);
   if (lead.extent(-2) == 1 || !(rows_are_closer || lead.extent(-1) == 1)) {
-    return along(views);
+    return along(views, unaligned);
   }
   return {Lie::across, aligned_width({lead.transposed()}, std::min(full_width(views), 8))};
 }
@@ -102,13 +121,16 @@ i64 Vectors::strips(const TensorView& view) const {
   return count;
 }
 
-i64 Vectors::per_strip(const TensorView& view) const {
-  return ceil_div(view.extent(-1) + (lie == Lie::shifted ? width - 1 : 0), positions());
+i64 Vectors::per_strip(i64 length) const {
+  if (lie == Lie::trimmed) {
+    return length / width;
+  }
+  return ceil_div(length + (lie == Lie::shifted ? width - 1 : 0), positions());
 }
 
 CrewShape Vectors::crews(const TensorView& view, const MemoryTiling& tiling, int depth,
                          int threads) const {
-  const i64 count = per_strip(view);
+  const i64 count = per_strip(view.extent(-1));
   CrewShape shape;
   if (lie == Lie::across) {
     shape.threads = given_or(tiling.threads, std::max(256, tiling.row_threads));
@@ -129,41 +151,63 @@ CrewShape Vectors::crews(const TensorView& view, const MemoryTiling& tiling, int
 }
 
 Strip::Strip(const UntypedTensor& x, const Vectors& vectors, const Value<i64>& number)
-    : vectors_(vectors), length_(*x.extent(-1).known()) {
+    : vectors_(vectors), length_(*x.extent(-1).known()), count_(vectors.per_strip(length_)) {
   std::vector<i64> outer = extents_of(x);
   outer.pop_back();
   row_ = unravel(number, outer, {vectors.rows()});
-  if (vectors.lie == Lie::shifted) {
-    Indices start = row_;
-    start.emplace_back(0);
-    shift_ = cast<i64>(x.address(start).bits() / size_of(x.dtype())) & (vectors.width - 1);
+  if (vectors.lie == Lie::shifted || vectors.lie == Lie::trimmed) {
+    Indices first = row_;
+    first.emplace_back(0);
+    const Value<i32> offset = cast<i32>(x.address(first).bits() / size_of(x.dtype()));
+    const int mask = vectors.width - 1;
+    start_ = vectors.lie == Lie::shifted ? -(offset & mask) : (-(offset & mask)) & mask;
   }
 }
 
+std::optional<Strip> Strip::ends() const {
+  if (vectors_.lie != Lie::trimmed) {
+    return std::nullopt;
+  }
+  Strip ends = *this;
+  ends.vectors_ = {};
+  ends.count_ = length_ - (length_ - (width() - 1)) / width() * width();
+  ends.start_ = 0;
+  ends.gap_.emplace(Gap{start_, (length_ - cast<i64>(start_)) & -width()});
+  return ends;
+}
+
 Value<i64> Strip::position(const Value<i64>& vector, int element) const {
-  return vector * vectors_.positions() - shift_ + (vectors_.lie == Lie::across ? 0 : element);
+  if (gap_) {
+    return vector + select(vector < cast<i64>(gap_->start), 0, gap_->length);
+  }
+  const int further = vectors_.lie == Lie::across ? 0 : element;
+  return vector * vectors_.positions() + cast<i64>(start_) + further;
 }
 
 Index Strip::column(const Value<i64>& vector, int element) const {
   const int factor = vectors_.lie == Lie::along && element == 0 ? vectors_.width : 1;
-  if (length_ < narrow_limit) {
-    const Value<i32> first = cast<i32>(vector) * vectors_.positions() - cast<i32>(shift_);
+  if (length_ < narrow_limit && !gap_) {
+    const Value<i32> first = cast<i32>(vector) * vectors_.positions() + start_;
     return (first + element).assume_multiple_of(factor);
   }
   return position(vector, element).assume_multiple_of(factor);
 }
 
 Value<bool> Strip::holds(const Value<i64>& vector, int element) const {
-  const bool all_alike = vectors_.lie != Lie::shifted && length_ % vectors_.positions() == 0;
-  const int further = all_alike ? 0 : element;
+  int further = element;
+  if (vectors_.lie == Lie::trimmed) {
+    further = width() - 1;
+  } else if (vectors_.lie != Lie::shifted && length_ % vectors_.positions() == 0) {
+    further = 0;
+  }
   const auto inside = [&](const auto& first) {
     return (first >= -further) & (first < length_ - further);
   };
   return length_ < narrow_limit ? inside(cast<i32>(position(vector))) : inside(position(vector));
 }
 
-Value<bool> Strip::is_whole(const Value<i64>& vector) const {
-  return holds(vector, 0) & holds(vector, vectors_.width - 1);
+Value<bool> Strip::is_whole(const UntypedTensor& x, const Value<i64>& vector) const {
+  return x.contains(indices(vector)) & x.contains(indices(vector, width() - 1));
 }
 
 Indices Strip::indices(const Value<i64>& vector, int element) const {
@@ -172,11 +216,15 @@ Indices Strip::indices(const Value<i64>& vector, int element) const {
   return at;
 }
 
+/// What a vector that is not whole holds.
 UntypedLine Strip::load_elements(const UntypedTensor& x, const Value<i64>& vector,
                                  f64 fallback) const {
+  if (vectors_.lie == Lie::trimmed) {
+    return UntypedLine::repeated(x.dtype(), width(), fallback);
+  }
   std::vector<UntypedLine> elements;
-  elements.reserve(vectors_.width);
-  for (int element = 0; element < vectors_.width; ++element) {
+  elements.reserve(width());
+  for (int element = 0; element < width(); ++element) {
     elements.push_back(
         x.load_or(indices(vector, element), UntypedLine::repeated(x.dtype(), 1, fallback)));
   }
@@ -185,54 +233,48 @@ UntypedLine Strip::load_elements(const UntypedTensor& x, const Value<i64>& vecto
 
 void Strip::stash(const UntypedTensor& shared, const Indices& slot, const UntypedTensor& x,
                   const Value<i64>& vector, f64 fallback) const {
-  const int bytes = vectors_.width * size_of(x.dtype());
+  const int bytes = width() * size_of(x.dtype());
   Scope::current().if_(
-      is_whole(vector) & x.contains(indices(vector)),
+      is_whole(x, vector),
       [&] { copy_async(shared.address(slot), x.address(indices(vector)), bytes); },
       [&] { shared.store_vector(slot, load_elements(x, vector, fallback)); });
 }
 
 UntypedLine Strip::load(const UntypedTensor& x, const Value<i64>& vector, f64 fallback) const {
-  const UntypedLine padding = UntypedLine::repeated(x.dtype(), vectors_.width, fallback);
-  if (vectors_.lie != Lie::shifted) {
+  if (vectors_.lie == Lie::along || vectors_.lie == Lie::across) {
+    const UntypedLine padding = UntypedLine::repeated(x.dtype(), width(), fallback);
     return (vectors_.lie == Lie::across ? x.transposed() : x).load_or(indices(vector), padding);
   }
-  Scope& s = Scope::current();
-  const auto whole = [&] {
-    return s.if_(
-        x.contains(indices(vector)),
-        [&] { return State::of(x.load_vector(indices(vector), vectors_.width)); },
-        [&] { return State::of(padding); });
-  };
+  const auto whole = [&] { return State::of(x.load_vector(indices(vector), width())); };
   const auto by_element = [&] { return State::of(load_elements(x, vector, fallback)); };
-  return s.if_(is_whole(vector), whole, by_element).as(x.dtype());
+  return Scope::current().if_(is_whole(x, vector), whole, by_element).as(x.dtype());
 }
 
 void Strip::store(const UntypedTensor& out, const Value<i64>& vector,
                   const UntypedLine& line) const {
-  if (vectors_.lie != Lie::shifted) {
+  if (vectors_.lie == Lie::along || vectors_.lie == Lie::across) {
     (vectors_.lie == Lie::across ? out.transposed() : out).store_if(indices(vector), line);
     return;
   }
-  Scope& s = Scope::current();
-  const auto whole = [&] {
-    s.if_(out.contains(indices(vector)), [&] { out.store_vector(indices(vector), line); });
-  };
-  s.if_(is_whole(vector), whole, [&] {
-    for (int element = 0; element < vectors_.width; ++element) {
+  const auto whole = [&] { out.store_vector(indices(vector), line); };
+  Scope::current().if_(is_whole(out, vector), whole, [&] {
+    for (int element = 0; element < width() && vectors_.lie == Lie::shifted; ++element) {
       out.store_if(indices(vector, element), line.at(element));
     }
   });
 }
 
 UntypedLine Strip::load_common(const UntypedTensor& common, const Value<i64>& vector) const {
-  const int count = vectors_.lie == Lie::shifted ? 1 : vectors_.width;
-  std::vector<UntypedLine> parts;
-  for (int element = 0; element < vectors_.width; element += count) {
-    parts.push_back(
-        common.load_or({column(vector, element)}, UntypedLine::repeated(common.dtype(), count, 0)));
+  const UntypedLine zeros = UntypedLine::repeated(common.dtype(), width(), 0);
+  if (vectors_.lie == Lie::along) {
+    return common.load_or({column(vector, 0)}, zeros);
   }
-  return UntypedLine::joined(parts);
+  // The two vectors that this one straddles cost L1 a quarter of what its elements would.
+  const auto aligned = [&](const Value<i64>& number) {
+    return common.load_or({(cast<i32>(number) * width()).assume_multiple_of(width())}, zeros);
+  };
+  return first_half_from(UntypedLine::joined(std::array{aligned(vector), aligned(vector + 1)}),
+                         start_);
 }
 
 }  // namespace cubist::memory

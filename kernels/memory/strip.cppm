@@ -26,22 +26,24 @@ struct Vectors {
   enum class Lie : u8 {
     along,    ///< from the start of a row
     shifted,  ///< along a row, from the aligned address at or before its start
+    trimmed,  ///< along a row, from the aligned address at or after it; `Strip::ends` has the rest
     across,   ///< at one position of neighbouring rows
   };
 
   Lie lie = Lie::along;
   int width = 1;
 
-  /// For views that are accessed alike. The first one's layout counts most.
-  static Vectors along(const Views& views);
-  static Vectors along_or_across(const Views& views);
+  /// For views that are accessed alike. The first one's layout counts most. Rows that start
+  /// anywhere are `trimmed`, or `shifted` if their elements must come in order.
+  static Vectors along(const Views& views, Lie unaligned);
+  static Vectors along_or_across(const Views& views, Lie unaligned);
 
   /// The positions, and the rows, that one vector covers.
   [[nodiscard]] int positions() const { return lie == Lie::across ? 1 : width; }
   [[nodiscard]] int rows() const { return lie == Lie::across ? width : 1; }
 
   [[nodiscard]] i64 strips(const TensorView& view) const;
-  [[nodiscard]] i64 per_strip(const TensorView& view) const;
+  [[nodiscard]] i64 per_strip(i64 length) const;
 
   /// Crews that give each thread about `depth` vectors, or as few as `threads` allow.
   [[nodiscard]] CrewShape crews(const TensorView& view, const MemoryTiling& tiling, int depth,
@@ -52,6 +54,14 @@ struct Vectors {
 class Strip {
  public:
   Strip(const UntypedTensor& x, const Vectors& vectors, const Value<i64>& number);
+
+  /// Of a trimmed row, the elements before and after its vectors, as a strip of single elements.
+  [[nodiscard]] std::optional<Strip> ends() const;
+
+  [[nodiscard]] int width() const { return vectors_.width; }
+
+  /// The most vectors that it may hold.
+  [[nodiscard]] i64 count() const { return count_; }
 
   /// The position of an element of a vector, which may lie before the row or after it.
   [[nodiscard]] Value<i64> position(const Value<i64>& vector, int element = 0) const;
@@ -65,7 +75,7 @@ class Strip {
   void stash(const UntypedTensor& shared, const Indices& slot, const UntypedTensor& x,
              const Value<i64>& vector, f64 fallback) const;
 
-  /// From a tensor of one axis that every row shares.
+  /// From a tensor of one axis that every row shares, for vectors that are `along` or `trimmed`.
   [[nodiscard]] UntypedLine load_common(const UntypedTensor& common,
                                         const Value<i64>& vector) const;
 
@@ -74,12 +84,20 @@ class Strip {
   [[nodiscard]] Indices indices(const Value<i64>& vector, int element = 0) const;
   [[nodiscard]] UntypedLine load_elements(const UntypedTensor& x, const Value<i64>& vector,
                                           f64 fallback) const;
-  [[nodiscard]] Value<bool> is_whole(const Value<i64>& vector) const;
+  [[nodiscard]] Value<bool> is_whole(const UntypedTensor& x, const Value<i64>& vector) const;
 
   Vectors vectors_;
   i64 length_;
+  i64 count_;
   Indices row_;
-  Value<i64> shift_ = 0;
+  Value<i32> start_ = 0;  ///< the position of the first vector
+
+  /// Positions that the ends of a row leave out.
+  struct Gap {
+    Value<i32> start;
+    Value<i64> length;
+  };
+  std::optional<Gap> gap_;
 };
 
 }  // namespace cubist::memory

@@ -113,6 +113,15 @@ TEST_CASE("every reduction is exact along and across rows") {
   }
 }
 
+TEST_CASE("the ends of a row count once, for every start and every length") {
+  for (i64 length = 32; length < 40; ++length) {
+    const Placed x = Placed::integers(DType::bf16, {{8, length}, Extents{41, 1}});
+    check_reduce(Reduction::sum, x, 1);
+    check_reduce(Reduction::argmin, x, 1);
+  }
+  check_reduce(Reduction::sum, Placed::integers(DType::f16, {{2, 150'001}}), 1);
+}
+
 TEST_CASE("sums take any axis of any layout") {
   for (const Placement& layout : layouts) {
     for (int axis = 0; axis < layout.extents.size(); ++axis) {

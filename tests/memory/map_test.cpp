@@ -102,6 +102,8 @@ TEST_CASE("transpose takes any extents") {
   const auto [from, to, extents] =
       GENERATE(table<DType, DType, Extents>({{DType::bf16, DType::bf16, {256, 136}},
                                              {DType::bf16, DType::bf16, {131, 77}},
+                                             {DType::bf16, DType::bf16, {120, 72}},
+                                             {DType::f32, DType::e4m3, {63, 65}},
                                              {DType::f32, DType::f16, {3, 40, 68}},
                                              {DType::e4m3, DType::e4m3, {144, 48}},
                                              {DType::f64, DType::f64, {33, 34}},
@@ -126,6 +128,21 @@ TEST_CASE("a transpose moves whole sectors") {
     sectors += static_cast<i64>(line.sectors_requested);
   }
   CHECK(sectors * 32 == 2 * x.size_bytes());
+}
+
+TEST_CASE("a transpose writes no sector in two parts, but where a row ends") {
+  const i64 length = GENERATE(501, 504);
+  constexpr i64 rows = 64;
+  const Tensor x = reference::random_normal(DType::bf16, {length, rows}, 1);
+  const Tensor out = reference::random_normal(DType::bf16, {rows, length}, 2);
+  const MemoryJob job = convert_job(x.transposed(), out);
+  const Verdict verdict = simulate(job.program(sm_90a), {}, std::span{job.arguments()});
+  // The stores are the kernel's last line.
+  const auto stores = std::ranges::max_element(verdict.lines, {}, [](const auto& line) {
+    return line.sectors_requested > 0 ? line.lines.front().line : 0;
+  });
+  CHECK(stores->sectors_requested >= out.size_bytes() / 32);
+  CHECK(stores->sectors_requested <= out.size_bytes() / 32 + rows);
 }
 
 TEST_CASE("map and transpose reach past 2^32 bytes") {

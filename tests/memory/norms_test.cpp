@@ -2,6 +2,7 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
 #include <optional>
@@ -92,6 +93,10 @@ TEST_CASE("softmax and the norms match f64 on rows that start anywhere") {
   check_all(DType::bf16, {{9, 1001}});
   check_all(DType::f32, {{5, 4099}});
   check_all(DType::f16, {{3, 50257}});
+}
+
+TEST_CASE("the ends of a row are right for every start and every length") {
+  check_all(DType::bf16, {{8, GENERATE(range<i64>(32, 40))}, Extents{41, 1}});
 }
 
 TEST_CASE("softmax and the norms match f64 on long rows, with and without clusters") {
