@@ -171,23 +171,38 @@ void Scratch::reset(Copy& copy, const Program& next, u8 filler, Stream stream) c
   }
 }
 
+Output Scratch::download(const Buffer& buffer, const Tensor& memory, Stream stream) const {
+  const TensorView view = view_in(memory.data(), buffer);
+  Output output{.name = buffer.use.name,
+                .arguments = buffer.arguments,
+                .dtype = number_type(view.dtype()),
+                .bytes = std::vector<std::byte>(view.size_bytes())};
+  const TensorView elements{output.bytes.data(), view.dtype(), view.extents()};
+  // A large output is mostly dense, and then only its guards need to be read beside it.
+  if (view.is_dense()) {
+    device_.download(view, elements, stream);
+    const auto has_changed = [&](i64 first, i64 end) {
+      return !std::ranges::equal(
+          device_.download_bytes(memory.slice(0, first, end - first), stream),
+          std::span(buffer.image).subspan(first, end - first));
+    };
+    output.has_strays = has_changed(0, buffer.offset) ||
+                        has_changed(buffer.offset + view.span_bytes(), memory.size());
+    return output;
+  }
+  const std::vector<std::byte> after = device_.download_bytes(memory, stream);
+  copy_on_host(elements, view_in(after.data(), buffer));
+  copy_on_host(view_in(after.data(), buffer), view_in(buffer.image.data(), buffer));
+  output.has_strays = std::memcmp(after.data(), buffer.image.data(), after.size()) != 0;
+  return output;
+}
+
 std::vector<Output> Scratch::download(const Copy& copy, Stream stream) const {
   std::vector<Output> outputs;
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
-    const Buffer& buffer = buffers_[i];
-    if (!buffer.use.is_written) {
-      continue;
+    if (buffers_[i].use.is_written) {
+      outputs.push_back(download(buffers_[i], copy.memory[i], stream));
     }
-    std::vector<std::byte> after = device_.download_bytes(copy.memory[i], stream);
-    const TensorView view = view_in(after.data(), buffer);
-    Output output{.name = buffer.use.name,
-                  .arguments = buffer.arguments,
-                  .dtype = number_type(view.dtype()),
-                  .bytes = std::vector<std::byte>(view.size_bytes())};
-    copy_on_host({output.bytes.data(), view.dtype(), view.extents()}, view);
-    copy_on_host(view, view_in(buffer.image.data(), buffer));
-    output.has_strays = std::memcmp(after.data(), buffer.image.data(), after.size()) != 0;
-    outputs.push_back(std::move(output));
   }
   return outputs;
 }
@@ -233,20 +248,28 @@ std::optional<Mismatch> first_mismatch(const Output& found, const Output& expect
   // An f64 cannot tell all 64-bit integers apart.
   const bool is_exact = tolerance == 0 && !is_float(found.dtype);
   const i64 size = size_of(found.dtype);
-  for (i64 start = 0;;) {
-    const auto differs = std::mismatch(found.bytes.begin() + start, found.bytes.end(),
-                                       expected.bytes.begin() + start);
-    if (differs.first == found.bytes.end()) {
-      return std::nullopt;
+  constexpr i64 stretch = 1024;  // of elements; most are the same to the bit
+  const auto differ = [&](i64 first, i64 count) {
+    return std::memcmp(&found.bytes[first * size], &expected.bytes[first * size], count * size) !=
+           0;
+  };
+  for (i64 first = 0; first < found.size(); first += stretch) {
+    const i64 end = std::min(first + stretch, found.size());
+    if (!differ(first, end - first)) {
+      continue;
     }
-    const i64 element = (differs.first - found.bytes.begin()) / size;
-    const Mismatch mismatch{element, found.at(element), expected.at(element)};
-    if (is_exact ||
-        !is_near(found.dtype, mismatch.found, mismatch.expected, typical_size, tolerance)) {
-      return mismatch;
+    for (i64 element = first; element < end; ++element) {
+      if (!differ(element, 1)) {
+        continue;
+      }
+      const Mismatch mismatch{element, found.at(element), expected.at(element)};
+      if (is_exact ||
+          !is_near(found.dtype, mismatch.found, mismatch.expected, typical_size, tolerance)) {
+        return mismatch;
+      }
     }
-    start = (element + 1) * size;
   }
+  return std::nullopt;
 }
 
 bool is_filled(const Output& output, u8 filler, i64 element) {
@@ -256,7 +279,14 @@ bool is_filled(const Output& output, u8 filler, i64 element) {
 }
 
 std::optional<i64> first_filled(const Output& output, u8 filler, i64 start) {
-  for (i64 element = start, count = output.size(); element < count; ++element) {
+  const i64 size = size_of(output.dtype);
+  for (i64 element = start; element < output.size(); ++element) {
+    const auto rest = std::span(output.bytes).subspan(element * size);
+    const void* const next = std::memchr(rest.data(), filler, rest.size());
+    if (next == nullptr) {
+      break;
+    }
+    element += (static_cast<const std::byte*>(next) - rest.data()) / size;
     if (is_filled(output, filler, element)) {
       return element;
     }

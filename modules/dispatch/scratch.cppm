@@ -70,6 +70,7 @@ class Scratch {
   };
 
   void fill(Buffer& buffer, bool random_inputs, Stream stream) const;
+  [[nodiscard]] Output download(const Buffer& buffer, const Tensor& memory, Stream stream) const;
   [[nodiscard]] TensorView view_in(const void* memory, const Buffer& buffer) const;
   void place(const void* memory, const Buffer& buffer, std::vector<KernelArgument>& into) const;
 

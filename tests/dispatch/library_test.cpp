@@ -188,3 +188,24 @@ TEST_CASE("a matmul's winner carries over only to near shapes that it suits") {
   plant(key, candidate(4096, 4096, 0), Standing::wrong);
   CHECK(pick(4096, 4096) == second);
 }
+
+TEST_CASE("the shipped table is for today's candidates, and names one that each problem has") {
+  const Device device = Device::simulator({.sm_count = 132});
+  const DispatchTable table = DispatchTable::load("modules/dispatch/shipped.json");
+  REQUIRE(!table.entries().empty());
+  for (const TableEntry& entry : table.entries()) {
+    const i64 m = entry.key.shape.at(1);
+    const i64 n = entry.key.shape.at(2);
+    const i64 k = entry.key.shape.at(3);
+    CAPTURE(m, n, k);
+    const auto problem =
+        MatmulProblem::of(layout({m, k}), layout({n, k}).transposed(), layout({m, n}));
+    TableKey key = detail::matmul_key(device, device.target(), problem);
+    key.card = entry.key.card;
+    CHECK(key == entry.key);
+    REQUIRE(entry.winner() != nullptr);
+    CHECK(std::ranges::any_of(matmul_candidates(device.target(), problem), [&](const auto& config) {
+      return describe(config) == entry.winner()->name;
+    }));
+  }
+}
