@@ -35,9 +35,13 @@ cubist_add_lesson(13_graph cubist::lowering)
 
 add_subdirectory(models)
 cubist_add_sample(scale_rows)
-cubist_add_sample(grouped_fp8 cubist::sample_timing cubist::reference)
-cubist_add_sample(int4_gemm cubist::sample_timing cubist::reference)
-cubist_add_sample(rope_rms_norm cubist::sample_timing cubist::reference)
+
+# These keep their kernels in modules, which tests/mutation imports too.
+foreach(name IN ITEMS grouped_fp8 int4_gemm rope_rms_norm)
+  cubist_add_module(sample_${name} INTERFACES ${name}_kernel.cppm IMPORTS cubist::cubist)
+  set_source_files_properties(${name}_kernel.cppm PROPERTIES COMPILE_OPTIONS -O0)
+  cubist_add_sample(${name} cubist::sample_${name} cubist::sample_timing cubist::reference)
+endforeach()
 
 cubist_add_program(cubist-demo SOURCES demo.cpp IMPORTS cubist::matmul cubist::reference)
 add_test(NAME "samples: demo" COMMAND cubist-demo)

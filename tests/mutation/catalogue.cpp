@@ -20,6 +20,10 @@ std::vector<Subject> catalogue(std::string_view names) {
   enrol_attention(enrol);
   enrol_convolutions(enrol);
   enrol_memory(enrol);
+  enrol_lowering(enrol);
+  enrol_grouped_fp8(enrol);
+  enrol_int4_gemm(enrol);
+  enrol_rope_rms_norm(enrol);
   if (subjects.empty()) {
     throw InputError(detail::concat("there is no kernel '", names, "': see cubist-mutate list"));
   }

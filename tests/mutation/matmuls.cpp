@@ -25,6 +25,7 @@ struct Gemm {
   bool tf32 = false;
   bool has_epilogue = false;
   int shortfall = 0;  ///< further elements missing from N and K, which spoils their alignment
+  bool any_m = false;
 };
 
 struct Sizes {
@@ -112,12 +113,23 @@ Subject problem_for(const Gemm& gemm, const Sizes& whole) {
   return subject;
 }
 
+/// A program for any M is expanded for fewer rows than it then gets.
+MatmulProblem expanded_for(Operands given, bool any_m) {
+  const i64 m = any_m ? 16 : given.out.extent(0);
+  if (given.options.c) {
+    given.options.c = given.options.c->slice(0, 0, m);
+  }
+  MatmulProblem problem =
+      MatmulProblem::of(given.a.slice(0, 0, m), given.b, given.out.slice(0, 0, m), given.options);
+  problem.any_m = any_m;
+  return problem;
+}
+
 Subject library_matmul(const Gemm& gemm, const MatmulConfig& config) {
   Subject subject = problem_for(
       gemm, std::visit([&](const auto& either) { return sizes_for(gemm, either); }, config));
-  const Operands given{gemm, views_of(subject.tensors)};
   subject.program = matmul_program(
-      gemm.target, MatmulProblem::of(given.a, given.b, given.out, given.options), config);
+      gemm.target, expanded_for({gemm, views_of(subject.tensors)}, gemm.any_m), config);
   subject.arguments = [=](Subject::Views views) {
     const Operands operands{gemm, views};
     return matmul_arguments(operands.a, operands.b, operands.out, operands.options);
@@ -160,6 +172,10 @@ void enrol_pipelined(Enrol enrol) {
   add("fp8", solo, {.type = DType::e4m3});
   add("tf32", solo, {.type = DType::f32, .tf32 = true});
   add("i8", solo, {.type = DType::i8});
+  add("any-m-pair", {.tile_columns = 64, .stages = 3, .cluster_rows = 2},
+      {.has_epilogue = true, .any_m = true});
+  add("any-m-splits", {.tile_columns = 64, .stages = 2, .splits = 2}, {.any_m = true});
+  add("any-m-packed", solo, {.shortfall = 1, .any_m = true});
 }
 
 void enrol_buffered(Enrol enrol) {
@@ -172,9 +188,21 @@ void enrol_buffered(Enrol enrol) {
   add("sync-strided", Loading::sync_strided, {.target = sm_89, .shortfall = 1});
   add("f32-tma", Loading::tma, {.type = DType::f32});
   add("f32-slices", Loading::async_slices, {.type = DType::f32});
+  add("any-m-sm80", Loading::async_cyclic, {.target = sm_80, .any_m = true});
 }
 
 }  // namespace
+
+Tensor dequantised(const TensorView& matrix, const TensorView& scales, i64 rows, i64 columns) {
+  std::vector<f64> values = reference::values_of(matrix);
+  const std::vector<f64> factors = reference::values_of(scales);
+  const i64 width = matrix.extent(1);
+  const i64 blocks_across = scales.extent(1);
+  for (i64 i = 0; i < std::ssize(values); ++i) {
+    values[i] *= factors[(i / width / rows * blocks_across) + (i % width / columns)];
+  }
+  return Device::simulator().upload(values, matrix.extents());
+}
 
 void enrol_matmuls(Enrol enrol) {
   enrol("sample-pair", [] { return sample_gemm(sm_90a); });

@@ -26,6 +26,7 @@ struct Subject {
   Program program;
   int sm_count = 0;
   std::vector<Tensor> tensors;  ///< on the host; the last is the output
+  bool is_in_place = false;     ///< whether the kernel reads the output too
   std::function<std::vector<KernelArgument>(Views)> arguments;
   std::function<bool(Views)> is_right;
 };
@@ -100,6 +101,9 @@ namespace mutation {
 bool matches(std::string_view pattern, std::string_view text);
 std::vector<TensorView> views_of(const std::vector<Tensor>& tensors);
 
+/// A matrix in f64, with each block of `rows` x `columns` multiplied by its scale.
+Tensor dequantised(const TensorView& matrix, const TensorView& scales, i64 rows, i64 columns);
+
 /// Each family of kernels lists its subjects here. Only those that are asked for are made.
 using Enrol = FunctionRef<void(const std::string& name, FunctionRef<Subject()> make)>;
 
@@ -107,5 +111,9 @@ void enrol_matmuls(Enrol enrol);
 void enrol_attention(Enrol enrol);
 void enrol_convolutions(Enrol enrol);
 void enrol_memory(Enrol enrol);
+void enrol_lowering(Enrol enrol);
+void enrol_grouped_fp8(Enrol enrol);
+void enrol_int4_gemm(Enrol enrol);
+void enrol_rope_rms_norm(Enrol enrol);
 
 }  // namespace mutation

@@ -11,13 +11,15 @@ module mutation;
 namespace mutation {
 namespace {
 
-/// The subject's tensors on a device, with an output of NaNs.
+/// The subject's tensors on a device, with an output of NaNs unless the kernel reads it.
 std::vector<Tensor> upload(const Device& device, const Subject& subject) {
   std::vector<Tensor> tensors;
   for (const Tensor& tensor : subject.tensors) {
     tensors.push_back(device.upload(tensor));
   }
-  device.fill_bytes(tensors.back(), 0xFF);
+  if (!subject.is_in_place) {
+    device.fill_bytes(tensors.back(), 0xFF);
+  }
   return tensors;
 }
 
