@@ -248,6 +248,15 @@ TEST_CASE("tune judges a problem once, and adds it to a table that can be shippe
                                                    ContainsSubstring(R"("kernel": "conv2d")"));
 }
 
+TEST_CASE("size-class prints a key in decimal") {
+  const Shell shell;
+  CHECK(shell.succeed("size-class elements 1000") == "9\n");
+  CHECK(shell.succeed("size-class elements 0") == "0\n");
+  CHECK(shell.succeed("size-class matmul 1 4096 1024") == "786442\n");
+  CHECK(shell.succeed("size-class matmul 4096 4096 4096") == "1575948\n");
+  CHECK(shell.succeed("size-class attention 32 2048 128") == "1510151\n");
+}
+
 TEST_CASE("bad input gets one message and status 2, and no file is touched") {
   const Shell shell;
   const Tensor square = random_integers(DType::bf16, {8, 8}, 1);
@@ -274,6 +283,12 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
   const std::map<std::string, std::string> causes{
       {"", "expected a command (run, emit"},
       {"walk matmul", "not 'walk'"},
+      {"size-class", "takes matmul M N K"},
+      {"size-class conv2d 1 2 3", "not 'conv2d 1 2 3'"},
+      {"size-class matmul 1 2", "not 'matmul 1 2'"},
+      {"size-class elements -1", "-1"},
+      {"size-class elements 1e3", "1e3"},
+      {"size-class elements 1 --fast", "--fast"},
       {"run", "expected an operation (matmul"},
       {"emit matmull --m 8", "not 'matmull'"},
       {run + "--inputs @absent", "No such file"},

@@ -1,7 +1,7 @@
 cubist_add_program(cubist
   SOURCES attention.cpp
           conv.cpp emit.cpp inputs.cpp inspect.cpp main.cpp matmul.cpp option.cpp rowwise.cpp run.cpp simulation.cpp
-          tune.cpp
+          size_class.cpp tune.cpp
   IMPORTS cubist::attention cubist::reference_attention
           cubist::files cubist::inspect cubist::kernels cubist::reference cubist::safetensors cubist::tuning
           cubist::conv cubist::reference_conv cubist::memory_kernels cubist::reference_memory CLI11::CLI11)

@@ -2,6 +2,7 @@
 module;
 #include <memory>
 #include <string>
+#include <vector>
 
 export module cubist.cli;
 
@@ -31,5 +32,9 @@ std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> emit_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> tune_command();
+
+/// `cubist size-class`, which takes no operation but one of these.
+inline constexpr const char* size_class_forms = "matmul M N K, attention HQ KLEN D or elements N";
+ExitStatus print_size_class(const std::vector<std::string>& words);
 
 }  // namespace cubist::cli

@@ -46,12 +46,14 @@ void declare(CLI::App& app, Command& command, Operation& operation, Source& sour
 
 /// The choice whose subcommand was given. CLI11's own complaint would not list the choices.
 const auto& chosen(const CLI::App& app, const std::string& kind, const auto& choices) {
-  std::vector<std::string> names;
   for (const auto& choice : choices) {
     if (app.got_subcommand(choice->name())) {
       return *choice;
     }
-    names.push_back(choice->name());
+  }
+  std::vector<std::string> names;
+  for (const CLI::App* subcommand : app.get_subcommands({})) {
+    names.push_back(subcommand->get_name());
   }
   const std::vector<std::string> words = app.remaining();
   throw InputError(detail::concat("expected ", kind, " (", detail::join(names), ")",
@@ -78,6 +80,9 @@ ExitStatus parse_and_execute(int argc, char** argv) {
       declare(leaf, *command, *operation, source);
     }
   }
+  std::vector<std::string> sizes;
+  CLI::App& size_class = *app.add_subcommand("size-class", "Print a size class's key, in decimal");
+  size_class.add_option("problem", sizes, size_class_forms);
 
   std::string stray;
   try {
@@ -89,6 +94,9 @@ ExitStatus parse_and_execute(int argc, char** argv) {
     stray = error.what();
   } catch (const CLI::ParseError& error) {
     throw InputError(error.what());
+  }
+  if (size_class.parsed()) {
+    return stray.empty() ? print_size_class(sizes) : throw InputError(stray + "; see --help");
   }
   const Command& command = chosen(app, "a command", commands);
   const Operation& operation =
