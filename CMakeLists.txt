@@ -7,6 +7,7 @@ option(CUBIST_WARNINGS_AS_ERRORS "Fail on a compiler warning in Cubist's own cod
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/toolchain/cmake")
 include(CubistTargets)
+include(CubistPrecompiled)
 include(CubistDependencies)
 include(CubistKernels)
 include(GNUInstallDirs)

@@ -1,28 +1,31 @@
-# `toolchain/do check fuzz` runs libFuzzer on each reader of files.
-if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
+# `toolchain/do check fuzz` runs libFuzzer on each reader of files, in the sanitizers' build.
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   return()
 endif()
 
 set(CUBIST_FUZZ_SECONDS 45 CACHE STRING "How long each fuzzer runs")
-add_custom_target(fuzz)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
+  add_custom_target(fuzz)
+endif()
 
 # cubist_add_fuzzer(name library SEEDS file... READER source...)
 # The reader's sources are compiled again, instrumented, and take the place of the library's own.
 function(cubist_add_fuzzer name library)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SEEDS;READER")
-  list(TRANSFORM arg_READER PREPEND "${PROJECT_SOURCE_DIR}/")
-  set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-  set_source_files_properties(${arg_READER} PROPERTIES
-                              COMPILE_OPTIONS "-O1;-g1;-D_GLIBCXX_ASSERTIONS;${sanitizers}")
 
   # Part of every build, so that it keeps up with the library.
   add_library(fuzz_${name} OBJECT ${name}.cpp)
   target_link_libraries(fuzz_${name} PUBLIC ${library})
   cubist_set_flags(fuzz_${name})
+  if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
+    return()
+  endif()
 
+  list(TRANSFORM arg_READER PREPEND "${PROJECT_SOURCE_DIR}/")
+  set_source_files_properties(${arg_READER} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer)
   cubist_add_program(fuzz-${name} SOURCES ${arg_READER}
                      IMPORTS fuzz_${name} cubist::files nlohmann_json::nlohmann_json)
-  target_link_options(fuzz-${name} PRIVATE ${sanitizers})
+  target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
   set_target_properties(fuzz-${name} PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF
                         RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 

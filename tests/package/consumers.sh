@@ -112,7 +112,9 @@ check_fetch_content() {
   cmake -S "$project" -B "$build" -G Ninja "-DREPOSITORY=file://$source_dir" "-DCOMMIT=$commit"
   cmake --build "$build"
   run_gemm
-  echo "FetchContent built and ran a GEMM"
+  # The checkout's precompiled headers hide a forgotten #include, so every library is built here.
+  cmake --build "$build" --target _deps/cubist-build/all
+  echo "FetchContent built every library, and ran a GEMM"
 }
 
 "$1"

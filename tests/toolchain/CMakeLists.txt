@@ -1,5 +1,5 @@
 # Each test_* function of these scripts is a test.
-foreach(script IN ITEMS do scripts)
+foreach(script IN ITEMS do precompiled scripts)
   set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
   file(STRINGS "${path}" functions REGEX "^test_[a-z_]+\\(\\)")

@@ -154,8 +154,8 @@ test_demo_builds_only_the_demo_and_runs_it() {
 
 test_test_keeps_its_cache_in_the_build_folder_and_reports_failure() {
   install micromamba
-  CUBIST_WARNINGS_AS_ERRORS=ON expect 0 "" toolchain/do test -L graph
-  calls 1 "-DCUBIST_WARNINGS_AS_ERRORS=ON"
+  CUBIST_WARNINGS_AS_ERRORS=ON CUBIST_PRECOMPILE_HEADERS=OFF expect 0 "" toolchain/do test -L graph
+  calls 1 "-DCUBIST_WARNINGS_AS_ERRORS=ON -DCUBIST_PRECOMPILE_HEADERS=OFF"
   calls 1 "^ctest .*--parallel .* -L graph \[cache $checkout/build/cache\]"
   touch "$scratch/fail-ctest"
   expect 1 "" toolchain/do test

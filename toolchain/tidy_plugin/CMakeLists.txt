@@ -1,6 +1,7 @@
 # toolchain/lint loads it if it was built, which takes Clang's own headers.
 find_path(CUBIST_CLANG_INCLUDE_DIR clang/Frontend/FrontendPluginRegistry.h)
 if(CUBIST_CLANG_INCLUDE_DIR)
+  set(CMAKE_CXX_FLAGS "${CUBIST_PLAIN_CXX_FLAGS}")
   add_library(cubist_tidy_plugin MODULE own_code.cpp)
   target_include_directories(cubist_tidy_plugin SYSTEM PRIVATE "${CUBIST_CLANG_INCLUDE_DIR}")
   # Clang may have been built without type information, and no sanitizer runs inside clang-tidy.
