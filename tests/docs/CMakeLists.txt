@@ -5,6 +5,9 @@ target_link_libraries(cubist_examples PRIVATE cubist::kernels cubist::safetensor
 cubist_set_flags(cubist_examples)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS
                             "-O0;-Wno-unused-variable;-Wno-unused-result;-Wno-shadow")
+add_library(cubist_c_example OBJECT shipping.c)
+target_link_libraries(cubist_c_example PRIVATE sums)
+cubist_set_flags(cubist_c_example)
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_test(NAME "docs: every example is compiled"

@@ -1,4 +1,4 @@
-"""Checks that every C++ example in the manual is code that the build compiles.
+"""Checks that every C or C++ example in the manual is code that the build compiles.
 
 An example's lines must all appear in one source file, in order. Comments and white space do not
 count, and neither does a `...` that stands for code left out.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SOURCE_FOLDERS = ("bench", "kernels", "samples", "tests")
-EXAMPLE = re.compile(r"^```cpp\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXAMPLE = re.compile(r"^```c(?:pp)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 ELISION = re.compile(r"(?:^|(?<=\s))\.\.\.(?=\s|$)")
 
 
@@ -41,7 +41,7 @@ def main(root: Path) -> int:
     sources = [
         squeezed(without_comments(path.read_text(encoding="utf-8")))
         for folder in SOURCE_FOLDERS
-        for pattern in ("*.cpp", "*.cppm")
+        for pattern in ("*.c", "*.cpp", "*.cppm")
         for path in (root / folder).rglob(pattern)
     ]
     examples = missing = 0

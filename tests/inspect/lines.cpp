@@ -31,7 +31,14 @@ Program small_program() {
   return expand(sm_90a, multiply, shape(32), shape(32), shape(32));
 }
 
+void require_toolchain() {
+  if (!testing::test_device().is_simulator()) {
+    SKIP("it needs the toolchain, not a GPU");
+  }
+}
+
 std::string sass_of(const Program& program, bool by_clang, bool line_info) {
+  require_toolchain();
   if (!by_clang) {
     return testing::disassemble(compile_to_cubin(program, {.line_info = line_info}).cubin);
   }
@@ -88,6 +95,7 @@ TEST_CASE("line information covers a whole GEMM, and keeps its products") {
 }
 
 TEST_CASE("line information is a part of the cache's key, and the environment can ask for it") {
+  require_toolchain();
   const testing::ScratchFolder cache;
   const testing::ScopedVariable folder("CUBIST_CACHE_DIR", cache.path().c_str());
   const testing::ScopedVariable off("CUBIST_LINE_INFO", "0");
