@@ -14,7 +14,7 @@ cubist_add_kernels(built_gemms SOURCES built_gemms.cpp ARCHITECTURES 90a IMPORTS
 cubist_add_kernel_module(bench_operations
   INTERFACES gemm.cppm gemm_peers.cppm SOURCES gemm.cpp gemm_peers.cpp
   IMPORTS cubist::bench_toolbox cubist::matmul cubist::sample_gemm
-  USES built_gemms)
+  USES built_gemms cubist::dispatch)
 
 cubist_add_kernel_module(bench_attention
   INTERFACES attention.cppm SOURCES attention.cpp
@@ -26,7 +26,8 @@ cubist_add_kernel_module(bench_memory
 
 cubist_add_kernel_module(bench_conv
   INTERFACES conv.cppm SOURCES conv.cpp
-  IMPORTS cubist::bench_toolbox cubist::conv cubist::untyped)
+  IMPORTS cubist::bench_toolbox cubist::conv cubist::untyped
+  USES cubist::dispatch)
 
 cubist_add_program(cubist-bench SOURCES main.cpp
                    IMPORTS cubist::bench_attention

@@ -99,10 +99,36 @@ Tensor exact_result(const Rig& rig, const Set& x, bool causal) {
   return out;
 }
 
+using NamedTilings = std::vector<std::pair<std::string, AttentionTiling>>;
+
+/// Other ways to split a decode's keys, or to deal a causal prefill's tiles.
+NamedTilings tilings_to_sweep(const Target& target, const AttentionProblem& problem) {
+  NamedTilings tilings;
+  AttentionTiling tiling = AttentionTiling::choose(target, problem);
+  if (!tiling.decodes) {
+    for (const int megabytes : {4, 8, 16, 32}) {
+      tiling.band_megabytes = megabytes;
+      if (problem.causal) {
+        tilings.emplace_back(detail::concat("band of ", megabytes, " MB"), tiling);
+      }
+    }
+    return tilings;
+  }
+  for (const int cluster : {1, 2, 4}) {
+    for (const int splits : {1, 2, 3, 4, 6}) {
+      if (cluster == 1 || splits == 1) {
+        tiling.cluster = cluster;
+        tiling.splits = splits;
+        tilings.emplace_back(detail::concat("cluster ", cluster, " splits ", splits), tiling);
+      }
+    }
+  }
+  return tilings;
+}
+
 }  // namespace
 
-Problem attention_problem(const Rig& rig, const Workload& workload,
-                          const std::vector<std::pair<std::string, AttentionTiling>>& tilings) {
+Problem attention_problem(const Rig& rig, const Workload& workload) {
   const auto layout = [&](const char* heads, const char* length) {
     return TensorView{nullptr,
                       workload.dtype(),
@@ -113,6 +139,8 @@ Problem attention_problem(const Rig& rig, const Workload& workload,
   const TensorView k = layout("hkv", "sk");
   const AttentionOptions options{.causal = workload.number("causal", 0) != 0, .stream = rig.stream};
   const auto form = AttentionProblem::of(q, k, k, q, options);
+  const NamedTilings tilings =
+      rig.sweeps ? tilings_to_sweep(rig.device.target(), form) : NamedTilings{};
   std::vector<std::shared_future<Executable>> kernels;
   kernels.reserve(tilings.size());
   for (const auto& named : tilings) {

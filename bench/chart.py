@@ -66,7 +66,7 @@ def chart(groups: Groups, card: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="what cubist-bench --json wrote")
-    parser.add_argument("--card", required=True, help="for the title, as in H200")
+    parser.add_argument("--card", required=True, help="for the title, as in H100")
     arguments = parser.parse_args()
     try:
         groups = ratios_by_group(arguments.results)

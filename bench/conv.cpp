@@ -3,6 +3,7 @@ module;
 #include <array>
 #include <functional>
 #include <future>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,6 +15,7 @@ module cubist.bench.conv;
 
 import cubist.bench.harness;
 import cubist.bench.toolbox;
+import cubist.dispatch;
 import cubist.kernels.conv;
 import cubist.untyped;
 
@@ -68,13 +70,13 @@ Tensor exact_result(const Rig& rig, const Tensors& tensors, const Conv2dOptions&
   return exact;
 }
 
-/// A column for each of the configs that the library likes best.
-void add_sweep(const Rig& rig, const std::function<Tensors(int)>& tensors_of,
-               const Conv2dOptions& options, Problem& problem) {
+/// The configs that the model likes best, each by its description.
+std::vector<Candidate> best_configs(const Rig& rig, const std::function<Tensors(int)>& tensors_of,
+                                    const Conv2dOptions& options, std::size_t most) {
   const Tensors first = tensors_of(0);
   const auto form = Conv2dProblem::of(first.x, first.weight, first.out, options);
   std::vector<Conv2dConfig> configs = conv2d_candidates(rig.device.target(), form);
-  configs.resize(std::min(configs.size(), most_swept));
+  configs.resize(std::min(configs.size(), most));
   std::vector<std::future<Executable>> kernels;
   kernels.reserve(configs.size());
   for (const Conv2dConfig& config : configs) {
@@ -86,15 +88,17 @@ void add_sweep(const Rig& rig, const std::function<Tensors(int)>& tensors_of,
     const auto [x, weight, out] = tensors_of(set);
     return conv2d_arguments(x, weight, out, options);
   };
+  std::vector<Candidate> candidates;
   for (std::size_t i = 0; i < configs.size(); ++i) {
     const Executable kernel = kernels[i].get();
     const auto workspace = std::make_shared<Tensor>(
         rig.device.allocate(DType::u8, {kernel.workspace_bytes(arguments(0))}));
-    problem.candidates.push_back({describe_conv2d(configs[i]), Side::extra, [=, &rig](int set) {
-                                    kernel.launch({.stream = rig.stream, .workspace = *workspace},
-                                                  arguments(set));
-                                  }});
+    candidates.push_back({describe_conv2d(configs[i]), Side::extra, [=, &rig](int set) {
+                            kernel.launch({.stream = rig.stream, .workspace = *workspace},
+                                          arguments(set));
+                          }});
   }
+  return candidates;
 }
 
 }  // namespace
@@ -129,17 +133,25 @@ Problem conv_problem(const Rig& rig, const Workload& workload) {
   memory->back() = rig.device.allocate(
       DType::u8, {conv2d_workspace_bytes(rig.device, first.x, first.weight, first.out, options)});
   options.workspace = memory->back();
-  problem.candidates.push_back({"cubist", Side::ours, [=, &rig](int set) {
-                                  const Tensors tensors = tensors_of(set);
-                                  conv2d(rig.device, tensors.x, tensors.weight, tensors.out,
-                                         options);
-                                }});
+  const auto library = [=, &rig](int set) {
+    const Tensors tensors = tensors_of(set);
+    conv2d(rig.device, tensors.x, tensors.weight, tensors.out, options);
+  };
+  const TableKey key =
+      detail::conv2d_key(rig.device, Conv2dProblem::of(first.x, first.weight, first.out, options));
+  if (table_for(rig.device)->find(key) != nullptr) {
+    problem.candidates = {{"cubist", Side::ours, best_configs(rig, tensors_of, options, 1)[0].run},
+                          {"tuned", Side::extra, library}};
+  } else {
+    problem.candidates = {{"cubist", Side::ours, library}};
+  }
   problem.judge = judge_against(rig, dtype, exact_result(rig, first, options));
   for (int set = 0; set < sets; ++set) {
     problem.outputs.push_back(tensors_of(set).out);
   }
   if (rig.sweeps) {
-    add_sweep(rig, tensors_of, options, problem);
+    std::ranges::move(best_configs(rig, tensors_of, options, most_swept),
+                      std::back_inserter(problem.candidates));
   }
   return problem;
 }

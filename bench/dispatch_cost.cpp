@@ -131,7 +131,8 @@ Gemm random_gemm(std::mt19937_64& engine, f64 largest) {
           .out = {nullptr, DType::bf16, {m, n}}};
 }
 
-/// The scores of one race, and then the untuned pick's again; none if a table has seen the shape.
+/// The scores of one race, and then again those of the cost model's first choice and of the
+/// untuned pick; none if a table has seen the shape.
 TableEntry race_the_pick(const Device& device, const Gemm& gemm, TuningOptions options) {
   const MatmulProblem problem = MatmulProblem::of(gemm.a, gemm.b, gemm.out);
   const TableKey key = detail::matmul_key(device, device.target(), problem);
@@ -146,7 +147,9 @@ TableEntry race_the_pick(const Device& device, const Gemm& gemm, TuningOptions o
   }
   options.shortlist = std::max(options.shortlist.value_or(1), place + 1);
   TableEntry entry = tune_matmul(device, gemm.a, gemm.b, gemm.out, {}, options);
-  entry.scores.push_back(*std::ranges::find(entry.scores, pick, &Score::name));
+  for (const std::string& name : {describe(configs.front()), pick}) {
+    entry.scores.push_back(*std::ranges::find(entry.scores, name, &Score::name));
+  }
   return entry;
 }
 
@@ -156,6 +159,7 @@ int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 
                   int shortlist) {
   std::mt19937_64 engine(seed);
   f64 logarithms = 0;
+  f64 model_logarithms = 0;
   int failures = 0;
   for (int done = 0; done < count;) {
     const Gemm gemm = random_gemm(engine, largest);
@@ -167,8 +171,8 @@ int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 
       continue;
     }
     if (done++ == 0) {
-      std::printf("%s\n%6s %6s %6s %10s %10s %6s  pick -> winner\n", entry.key.card.c_str(), "M",
-                  "N", "K", "pick us", "winner us", "ratio");
+      std::printf("%s\n%6s %6s %6s %10s %10s %6s %6s  pick -> winner\n", entry.key.card.c_str(),
+                  "M", "N", "K", "pick us", "winner us", "ratio", "model");
     }
     const Score& pick = entry.scores.back();
     if (pick.standing != Standing::ranked) {
@@ -176,10 +180,12 @@ int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 
                                  ", which is listed last, failed:\n", describe(entry)));
     }
     const Score& winner = *entry.winner();
+    const Score& of_model = entry.scores[entry.scores.size() - 2];
     logarithms += std::log(winner.us / pick.us);
-    std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f  %s -> %s\n", gemm.a.extent(0),
+    model_logarithms += std::log(winner.us / of_model.us);
+    std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f %6.3f  %s -> %s\n", gemm.a.extent(0),
                 gemm.b.extent(1), gemm.a.extent(1), pick.us, winner.us, winner.us / pick.us,
-                pick.name.c_str(), winner.name.c_str());
+                winner.us / of_model.us, pick.name.c_str(), winner.name.c_str());
     for (const Score& score : entry.scores) {
       if (score.standing != Standing::ranked) {
         std::printf("       %s", describe(TableEntry{.scores = {score}}).c_str());
@@ -188,7 +194,8 @@ int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 
     }
     std::fflush(stdout);
   }
-  std::printf("geometric mean of %d: %.3f\n", count, std::exp(logarithms / count));
+  std::printf("geometric mean of %d: %.3f; by the cost model alone: %.3f\n", count,
+              std::exp(logarithms / count), std::exp(model_logarithms / count));
   return failures;
 }
 

@@ -19,6 +19,7 @@ import :peers;
 import cubist.bench.cublas;
 import cubist.bench.harness;
 import cubist.bench.toolbox;
+import cubist.dispatch;
 import cubist.kernels.matmul;
 import samples.gemm;
 
@@ -26,6 +27,8 @@ namespace cubist::bench {
 namespace {
 
 using detail::concat;
+
+constexpr std::size_t most_swept = 32;
 GemmRow row_of(const Workload& workload) {
   const std::string epilogue = workload.word("epilogue");
   const bool relu = epilogue == "relu_beta_c" || epilogue == "bias_relu";
@@ -131,13 +134,20 @@ Call library_call(const Rig& rig, const GemmRow& row, const GemmTensors& model) 
   };
 }
 
+bool is_tuned(const Rig& rig, const GemmRow& row, const GemmTensors& model) {
+  const MatmulCall call{rig, row, model};
+  const TableKey key =
+      detail::matmul_key(rig.device, detail::matmul_target(rig.device, row.features),
+                         MatmulProblem::of(call.a, call.b, call.out, call.options));
+  return table_for(rig.device)->find(key) != nullptr;
+}
+
 /// The configs that the model likes best, each by its description.
-NamedCalls config_calls(const Rig& rig, const GemmRow& row, const GemmTensors& model) {
-  constexpr std::size_t most = 32;
+NamedCalls config_calls(const Rig& rig, const GemmRow& row, const GemmTensors& model,
+                        std::size_t most) {
   const MatmulCall first{rig, row, model};
   const MatmulProblem problem = MatmulProblem::of(first.a, first.b, first.out, first.options);
-  Target target = row.features.value_or(rig.device.target());
-  target.sm_count = rig.device.target().sm_count;
+  const Target target = detail::matmul_target(rig.device, row.features);
   std::vector<MatmulConfig> configs = matmul_candidates(target, problem);
   configs.resize(std::min(configs.size(), most));
 
@@ -218,7 +228,12 @@ Problem gemm_problem(const Rig& rig, const Cublas& cublas, const Workload& workl
         {name, side, [operands, call](int set) { call(operands->sets[set]); }});
   };
 
-  enter("cubist", Side::ours, library);
+  if (is_tuned(rig, shape, first)) {
+    enter("cubist", Side::ours, config_calls(rig, shape, first, 1).front().second);
+    enter("tuned", Side::extra, library);
+  } else {
+    enter("cubist", Side::ours, library);
+  }
   if (const auto built = shape.is_plain_bf16() ? built_call(rig, first) : std::nullopt) {
     enter("built", Side::extra, *built);
   }
@@ -226,7 +241,7 @@ Problem gemm_problem(const Rig& rig, const Cublas& cublas, const Workload& workl
     enter("sample", Side::extra, sample_call(rig, first));
   }
   if (rig.sweeps) {
-    for (const auto& [name, call] : config_calls(rig, shape, first)) {
+    for (const auto& [name, call] : config_calls(rig, shape, first, most_swept)) {
       enter(name, Side::extra, call);
     }
   }

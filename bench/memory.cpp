@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <numbers>
@@ -19,8 +20,8 @@ import cubist.kernels.memory;
 namespace cubist::bench {
 namespace {
 
-constexpr std::array operations{"copy",    "gelu", "layer_norm", "rms_norm",
-                                "softmax", "sum",  "transpose"};
+constexpr std::array operations{"argmax", "copy",    "gelu", "layer_norm",  "rms_norm",
+                                "scan",   "softmax", "sum",  "sum_columns", "transpose"};
 constexpr f64 eps = 1e-5;
 
 struct Tensors {
@@ -41,8 +42,14 @@ MemoryJob job_for(const std::string& op, const Tensors& tensors) {
   if (op == "rms_norm") {
     return rms_norm_job(x, out, {.weight = weight});
   }
-  if (op == "sum") {
-    return reduce_job(Reduction::sum, x, out.select(1, 0));
+  if (op == "sum" || op == "argmax") {
+    return reduce_job(op == "sum" ? Reduction::sum : Reduction::argmax, x, out.select(1, 0));
+  }
+  if (op == "sum_columns") {
+    return reduce_job(Reduction::sum, x, out.select(1, 0), 0);
+  }
+  if (op == "scan") {
+    return scan_job(Reduction::sum, x, out);
   }
   return op == "gelu" ? gelu_job(x, out) : convert_job(op == "copy" ? x : x.transposed(), out);
 }
@@ -51,11 +58,53 @@ Value<f64> element_of(const UntypedTensor& tensor, const Indices& at) {
   return tensor.load_or(at, Value<f32>{0}).value<f64>();
 }
 
+Extents results_of(const std::string& op, i64 rows, i64 columns) {
+  if (op == "sum" || op == "argmax" || op == "sum_columns") {
+    return {op == "sum_columns" ? columns : rows, 1};
+  }
+  return op == "transpose" ? Extents{columns, rows} : Extents{rows, columns};
+}
+
+/// A warp finds the place of its row's first greatest element.
+void argmax_exactly(Scope& s, const UntypedTensor& x, const Out<f64, 2>& out) {
+  const auto row = s.block_index();
+  Var<f64> peak = -infinity;
+  Var<i32> place = 0;
+  for (const auto column : s.range(s.lane(), x.extent(1), warp_size)) {
+    s.if_(element_of(x, {row, column}) > peak, [&] {
+      peak = element_of(x, {row, column});
+      place = column;
+    });
+  }
+  const Value<f64> greatest = warp_max(peak);
+  out(row, 0) = cast<f64>(warp_min(select(peak == greatest, place, Value<i32>{x.extent(1)})));
+}
+
+/// Each lane of a warp takes a stretch of the row.
+void scan_exactly(Scope& s, const UntypedTensor& x, const Out<f64, 2>& out) {
+  const auto row = s.block_index();
+  const Value<i32> stretch = ceil_div(x.extent(1), warp_size);
+  const auto columns = s.range(s.lane() * stretch, (s.lane() + 1) * stretch);
+  Var<f64> own = 0;
+  for (const auto column : columns) {
+    own += element_of(x, {row, column});
+  }
+  Var<f64> sum = warp_exclusive_scan(own.read(), 0.0, std::plus{});
+  for (const auto column : columns) {
+    sum += element_of(x, {row, column});
+    out.store_if({row, column}, sum.read());
+  }
+}
+
 /// The plain formulas in f64, with a warp for each row. It shares nothing with the library.
 void compute_exactly(Scope& s, std::string op, UntypedIn x, UntypedIn weight, UntypedIn bias,
                      Out<f64, 2> out) {
   using Term = FunctionRef<Value<f64>(const Value<f64>&)>;
   s.grid(x.extent(0), warp_size);
+  if (op == "argmax" || op == "scan") {
+    (op == "scan" ? scan_exactly : argmax_exactly)(s, x, out);
+    return;
+  }
   const auto row = s.block_index();
   const auto columns = s.range(s.lane(), x.extent(1), warp_size);
   const auto total = [&](Term term) {
@@ -90,7 +139,11 @@ void compute_exactly(Scope& s, std::string op, UntypedIn x, UntypedIn weight, Un
   }
 }
 
-Tensor exact_result(const Rig& rig, const std::string& op, const Tensors& tensors) {
+Tensor exact_result(const Rig& rig, std::string op, Tensors tensors) {
+  if (op == "sum_columns") {
+    op = "sum";
+    tensors.x = tensors.x.transposed();
+  }
   const auto spec = [](const TensorView& view) { return TypedSpec{view.dtype(), like(view)}; };
   Tensor exact = rig.device.allocate(DType::f64, tensors.out.extents());
   const Executable kernel = compile(rig.device, compute_exactly, op, spec(tensors.x),
@@ -98,6 +151,24 @@ Tensor exact_result(const Rig& rig, const std::string& op, const Tensors& tensor
   kernel.launch({.stream = rig.stream}, tensors.x, tensors.weight, tensors.bias, exact);
   rig.device.synchronize(rig.stream);
   return exact;
+}
+
+/// A column for each of some other tilings. They compile side by side.
+void add_sweep(const Rig& rig, const std::function<MemoryJob(int set)>& job, Problem& problem) {
+  for (const int threads : {128, 256, 512}) {
+    for (const int vectors : {2, 4, 8}) {
+      const MemoryTiling tiling{.threads = threads, .vectors = vectors};
+      const auto load = [&rig, job, tiling] {
+        return rig.device.load(job(0).program(rig.device.target(), tiling));
+      };
+      const std::shared_future kernel = std::async(std::launch::async, load).share();
+      const auto run = [&rig, job, kernel](int set) {
+        kernel.get().launch({.stream = rig.stream}, job(set).arguments());
+      };
+      problem.candidates.push_back(
+          {detail::concat(threads, " threads x ", vectors), Side::extra, run});
+    }
+  }
 }
 
 }  // namespace
@@ -111,28 +182,32 @@ Problem memory_problem(const Rig& rig, const Workload& workload) {
   const DType dtype = workload.dtype();
   const i64 rows = workload.number("rows");
   const i64 columns = workload.number("cols");
-  const Extents results =
-      op == "transpose" ? Extents{columns, rows} : Extents{rows, op == "sum" ? 1 : columns};
+  const Extents results = results_of(op, rows, columns);
+  const DType result_type = op == "argmax" ? DType::i32 : dtype;
   const i64 result_count = results[0] * results[1];
-  Problem problem{.bytes = static_cast<f64>(rows * columns + result_count) * size_of(dtype),
+  Problem problem{.bytes = static_cast<f64>(rows * columns * size_of(dtype) +
+                                            result_count * size_of(result_type)),
                   .has_pytorch_peers = true};
 
   const int sets = sets_for(problem.bytes);
   const auto memory = std::make_shared<const std::array<Tensor, 4>>(std::array{
       normal_sets(rig, dtype, sets, rows * columns, 0), normal_sets(rig, dtype, sets, columns, 1),
-      normal_sets(rig, dtype, sets, columns, 2), allocate_sets(rig, dtype, sets, result_count)});
+      normal_sets(rig, dtype, sets, columns, 2),
+      allocate_sets(rig, result_type, sets, result_count)});
   const auto tensors_of = [=](int set) {
     const auto& [x, weight, bias, out] = *memory;
     return Tensors{one_set(x, set, {rows, columns}), one_set(weight, set, {columns}),
                    one_set(bias, set, {columns}), one_set(out, set, results)};
   };
-  const auto call = [&rig, op, tensors_of](int set) {
-    job_for(op, tensors_of(set)).run(rig.device, rig.stream);
-  };
+  const auto job = [op, tensors_of](int set) { return job_for(op, tensors_of(set)); };
+  const auto call = [&rig, job](int set) { job(set).run(rig.device, rig.stream); };
   call(0);  // a row that it refuses needs no peers and no f64 result
 
   problem.candidates.push_back({"cubist", Side::ours, call});
-  problem.judge = judge_against(rig, dtype, exact_result(rig, op, tensors_of(0)));
+  if (rig.sweeps && workload.group != "ceiling") {
+    add_sweep(rig, job, problem);
+  }
+  problem.judge = judge_against(rig, result_type, exact_result(rig, op, tensors_of(0)));
   for (int set = 0; set < sets; ++set) {
     problem.outputs.push_back(tensors_of(set).out);
   }

@@ -122,12 +122,15 @@ def conv2d(row: Json) -> Problem:
 def rowwise(row: Json) -> Problem:
     columns = (row["cols"],)
     calls: dict[str, Call] = {
+        "argmax": lambda x, _weight, _bias: x.argmax(-1),
         "copy": lambda x, _weight, _bias: x * 1,
         "gelu": lambda x, _weight, _bias: functional.gelu(x),
         "layer_norm": lambda x, weight, bias: functional.layer_norm(x, columns, weight, bias, 1e-5),
         "rms_norm": lambda x, weight, _bias: functional.rms_norm(x, columns, weight, 1e-5),
+        "scan": lambda x, _weight, _bias: x.cumsum(-1),
         "softmax": lambda x, _weight, _bias: x.softmax(-1),
         "sum": lambda x, _weight, _bias: x.sum(-1),
+        "sum_columns": lambda x, _weight, _bias: x.sum(0),
         "transpose": lambda x, _weight, _bias: x.T.contiguous(),
     }
     call = calls[row["op"]]
@@ -155,7 +158,7 @@ def prepare(request: Json, replays: dict[str, Replay]) -> Json:
     torch.cuda.empty_cache()
     row = request["row"]
     problem = {"attention": attention, "conv2d": conv2d}.get(row["op"], rowwise)(row)
-    exact = problem.exact(*(tensor.double() for tensor in problem.inputs))
+    exact = problem.exact(*(tensor.double() for tensor in problem.inputs)).double()
     sets = [[tensor.clone() for tensor in problem.inputs] for _ in range(request["sets"])]
     peers = []
     notes = []

@@ -184,7 +184,9 @@ std::function<void(const TensorView&, const TensorView&)> add_and_rectify(const 
 std::function<Accuracy(const TensorView&)> judge_against(const Rig& rig, DType dtype,
                                                          Tensor exact) {
   const Executable kernel =
-      for_type(dtype, [&]<class T>(T) { return compile(rig.device, compare<T>); });
+      dtype == DType::i32
+          ? compile(rig.device, compare<i32>)
+          : for_type(dtype, [&]<class T>(T) { return compile(rig.device, compare<T>); });
   const i64 workers = i64{4} * threads * rig.device.target().sm_count;
   const auto partials = std::make_shared<Tensor>(rig.device.allocate(DType::f64, {workers, 3}));
   const auto standard = std::make_shared<Tensor>(std::move(exact));
