@@ -41,10 +41,6 @@ NodeId add_input(Subject& subject, Graph& graph, const std::string& name,
                      GraphShape(values.extents().begin(), values.extents().end()));
 }
 
-std::vector<KernelArgument> in_order(Subject::Views views) {
-  return {views.begin(), views.end()};
-}
-
 /// x / 2 * (1 + tanh(u)), in a form that keeps its digits where x is far below 0.
 f64 tanh_gelu(f64 x) {
   return x / (1 + std::exp(-2 * std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
@@ -75,7 +71,7 @@ Subject linear_with_tanh_gelu() {
 
 Subject embedding() {
   const std::vector<i32> rows{5, 0, 9, 5, 2};
-  Subject subject{.sm_count = 2, .arguments = in_order};
+  Subject subject{.sm_count = 2};
   subject.is_right = [=](Subject::Views views) {
     for (i64 i = 0; i < std::ssize(rows); ++i) {
       if (values_of(views[2].select(0, i)) != values_of(views[0].select(0, rows[i]))) {
@@ -94,7 +90,7 @@ Subject embedding() {
 }
 
 Subject chain() {
-  Subject subject{.sm_count = 2, .arguments = in_order};
+  Subject subject{.sm_count = 2};
   subject.is_right = [](Subject::Views views) {
     std::vector<f64> exact = values_of(views[0]);
     for (f64& value : exact) {

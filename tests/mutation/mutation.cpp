@@ -31,15 +31,12 @@ void reverse(Scope& s, Out<i32> out) {
 
 std::vector<Subject> reversal(i32 expected_first = 63) {
   std::vector<Subject> subjects;
-  subjects.push_back(
-      {.name = "reverse",
-       .program = expand(sm_90a, reverse, shape(64)),
-       .sm_count = 1,
-       .arguments = [](Subject::Views views) { return std::vector<KernelArgument>{views[0]}; },
-       .is_right =
-           [=](Subject::Views views) {
-             return *static_cast<const i32*>(views[0].data()) == expected_first;
-           }});
+  subjects.push_back({.name = "reverse",
+                      .program = expand(sm_90a, reverse, shape(64)),
+                      .sm_count = 1,
+                      .is_right = [=](Subject::Views views) {
+                        return *static_cast<const i32*>(views[0].data()) == expected_first;
+                      }});
   subjects.front().tensors.push_back(Device::simulator().upload(std::vector<i32>(64)));
   return subjects;
 }

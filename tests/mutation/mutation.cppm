@@ -22,12 +22,14 @@ using namespace cubist;
 struct Subject {
   using Views = std::span<const TensorView>;
 
+  static std::vector<KernelArgument> in_order(Views views) { return {views.begin(), views.end()}; }
+
   std::string name;
   Program program;
   int sm_count = 0;
   std::vector<Tensor> tensors;  ///< on the host; the last is the output
   bool is_in_place = false;     ///< whether the kernel reads the output too
-  std::function<std::vector<KernelArgument>(Views)> arguments;
+  std::function<std::vector<KernelArgument>(Views)> arguments = in_order;
   std::function<bool(Views)> is_right;
 };
 

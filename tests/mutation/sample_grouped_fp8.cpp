@@ -27,9 +27,6 @@ Subject subject_for(const Target& target) {
   constexpr i64 k = (3 * block) - 16;
 
   Subject subject{.sm_count = 2};
-  subject.arguments = [](Subject::Views views) {
-    return std::vector<KernelArgument>(views.begin(), views.end());
-  };
   subject.is_right = [=](Subject::Views views) {
     const Tensor a = dequantised(views[0], views[1], 1, block);
     for (i64 group = 0, start = 0; group < groups; start += sizes[group++]) {

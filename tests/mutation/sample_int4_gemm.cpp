@@ -29,9 +29,7 @@ Subject subject_for(const Target& target) {
 
   // The kernel gets all but the first tensor, which is the weights before packing.
   Subject subject{.sm_count = 2};
-  subject.arguments = [](Subject::Views views) {
-    return std::vector<KernelArgument>(views.begin() + 1, views.end());
-  };
+  subject.arguments = [](Subject::Views views) { return Subject::in_order(views.subspan(1)); };
   subject.is_right = [](Subject::Views views) {
     const Tensor scaled = dequantised(views[0], views[3], 1, group);
     return reference::check_matmul(views[1], scaled.transposed(), views[4]).passed();
