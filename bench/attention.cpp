@@ -106,9 +106,9 @@ NamedTilings tilings_to_sweep(const Target& target, const AttentionProblem& prob
   NamedTilings tilings;
   AttentionTiling tiling = AttentionTiling::choose(target, problem);
   if (!tiling.decodes) {
-    for (const int megabytes : {4, 8, 16, 32}) {
-      tiling.band_megabytes = megabytes;
-      if (problem.causal) {
+    if (problem.causal) {
+      for (const int megabytes : {4, 8, 16, 32}) {
+        tiling.band_megabytes = megabytes;
         tilings.emplace_back(detail::concat("band of ", megabytes, " MB"), tiling);
       }
     }

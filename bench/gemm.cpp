@@ -29,6 +29,7 @@ namespace {
 using detail::concat;
 
 constexpr std::size_t most_swept = 32;
+
 GemmRow row_of(const Workload& workload) {
   const std::string epilogue = workload.word("epilogue");
   const bool relu = epilogue == "relu_beta_c" || epilogue == "bias_relu";
