@@ -45,6 +45,13 @@ bool tma_can_store(const TensorRef<T, Rank, Rights>& tensor) {
   return !detail::tma_obstacle(tensor.any(), true);
 }
 
+/// Whether the kernel can read an output's memory too, as it is `InOut`, in place or a workspace.
+/// A TMA store to it then needs a `global_proxy_fence()` after those reads; `copy` has one.
+template <Scalar T, int Rank, Access Rights>
+bool may_be_read(const TensorRef<T, Rank, Rights>& tensor) {
+  return tensor.any().may_be_read();
+}
+
 /// Waits until the team has stopped using `to`, and returns once all of it can read the copy, by
 /// any instruction. To overlap copies with work, use a `Ring`.
 template <Scalar T, Scalar U>

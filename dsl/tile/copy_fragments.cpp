@@ -89,13 +89,9 @@ Bundle copy_to_registers(const AnySharedTile& from) {
   });
 }
 
-bool writes_matrices(const AnySharedTile& to, const Bundle& from) {
-  return moves_as_matrices(to, from) && Scope::current().target().has(Feature::stmatrix);
-}
-
 void write_fragments(const AnySharedTile& to, const Bundle& from, const Value<i32>& warp_row) {
   Scope& s = Scope::current();
-  if (writes_matrices(to, from)) {
+  if (moves_as_matrices(to, from) && s.target().has(Feature::stmatrix)) {
     for_each_block(from, [&](int row, int column, int width, int position) {
       const auto words =
           reinterpret(std::span{from.values}.subspan(position, width / 2), DType::u32);

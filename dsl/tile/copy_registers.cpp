@@ -141,9 +141,7 @@ void store_by_tma(AnyTensorTile to, const Bundle& tile) {
       const Bundle part = slice_columns(slice_rows(tile, row, 16 * tile.warps), column, width);
       if (piece == 0 || piece >= staging_buffers) {
         bulk_wait_for_reads(piece == 0 ? 0 : staging_buffers - 1);
-        if (!writes_matrices(buffer, part)) {
-          s.sync_warp();
-        }
+        s.sync_warp();
       }
       write_fragments(buffer, part, 0);
       proxy_fence();

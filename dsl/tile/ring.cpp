@@ -20,6 +20,14 @@ namespace {
 using detail::AnySharedTile;
 using detail::Path;
 
+constexpr const char* slot_advice =
+    "use a ring's slot only inside consume(), or between acquire() and release(); before "
+    "release(), "
+    "call mma_wait() for the MMAs that read it";
+constexpr const char* barrier_advice =
+    "have each consumer take as many slots as the producer loads, and release() every slot that it "
+    "gets from acquire(), once; with multicast(), the cluster's blocks must all load as many";
+
 /// A thread's place in the ring: a slot, and the parity of the phase to wait for there.
 class Cursor {
  public:
@@ -178,7 +186,8 @@ struct AnyRing::State {
     }
   }
 
-  /// One lane speaks for the warp, to each block. The lanes must have met since they used the slot.
+  /// One lane speaks for the warp, to each block. The arrival has block scope, which is cheap, so
+  /// the warp's reads must be known to have ended: by a wgmma wait, or a proxy fence and a barrier.
   void announce_free(const Value<u32>& slot) const {
     Scope& s = Scope::current();
     const Value<i32> lane = s.lane();
@@ -255,16 +264,16 @@ AnyRing::AnyRing(const RingOptions& options,
     AnySharedTile& tile =
         state_->first_slot.emplace_back(AnySharedTile::allocate(name, format, options.depth));
     tile.sharers = settled(sharers, s.cluster_size());
+    detail::advise(name, slot_advice);
   }
+  detail::advise(options.name + " full", barrier_advice);
+  detail::advise(options.name + " empty", barrier_advice);
   for (int other = 0; other < s.cluster_size(); ++other) {
     state_->releases_to += shares_tiles(state_->first_slot, 0, other) ? 1 : 0;
   }
   if (state_->releases_to > 1) {
     // A block must outlive its peers' arrivals on its barriers.
-    detail::at_exit([&s] {
-      s.cluster_arrive(MemoryOrder::relaxed);
-      s.cluster_wait();
-    });
+    detail::at_exit([&s] { s.sync_cluster(); });
   }
 }
 
@@ -363,7 +372,7 @@ void AnyRing::consume_slots(const Value<i32>& count,
   State& ring = *state_;
   ring.begin_turn(count);
   const detail::Activity before = detail::activity();
-  // The lanes meet at a wgmma wait, which is enough if only wgmma read the slot.
+  // If only wgmma read the slot, any lane that has waited for it can speak for the warp.
   const auto release_after_wait = [&](const Value<u32>& slot) {
     if (detail::activity().shared_reads == before.shared_reads) {
       ring.announce_free(slot);

@@ -189,6 +189,9 @@ void start_tma_prefetch(const AnySharedTile& like, const Window& from) {
 
 void start_tma_store(const Window& to, const AnySharedTile& from) {
   const auto [map, box_rows] = map_for(from, to);
+  if (to.tensor().may_be_read()) {
+    global_proxy_fence();
+  }
   for_each_box(from, box_rows, [&](const Address& place, int outer, int inner) {
     map.store(to.indices(outer, inner), place, std::nullopt);
   });

@@ -50,9 +50,6 @@ void start_tma_store(const Window& to, const AnySharedTile& from);
 void load_by_threads(const AnySharedTile& to, const Window& from, Path path);
 void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
 
-/// Whether `write_fragments` uses stmatrix, at which the lanes meet.
-bool writes_matrices(const AnySharedTile& to, const Bundle& from);
-
 /// Stores a warp's part of a register tile, whose first row goes to `warp_row`.
 void write_fragments(const AnySharedTile& to, const Bundle& from, const Value<i32>& warp_row);
 

@@ -48,6 +48,7 @@ struct SharedBuffer {
   int bytes = 0;
   int alignment = 16;
   int offset = 0;
+  std::string advice;  ///< the remedy for a hazard here, if the language itself synchronises it
 };
 
 struct Operation;

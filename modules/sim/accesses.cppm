@@ -1,6 +1,7 @@
 // What every access to memory goes through: bounds, taints, order and counts.
 module;
 #include <array>
+#include <optional>
 #include <span>
 
 module cubist.sim:accesses;
@@ -21,6 +22,15 @@ struct Extent {
 /// Reports an address that is misaligned, out of bounds, or in a block that is not there.
 Place locate(const Step& step, int lane, ir::Space space, u64 address, Extent extent);
 
+/// Where operand 0 leads in each lane. The access is counted.
+Places locate_lanes(const Step& step, LaneMask lanes, ir::Space space, u32 size, bool writes);
+
+u64 read_bits(const Place& place, u32 size);
+void write_bits(const Step& step, int lane, const Place& place, u32 size, u64 bits, Taint taint);
+
+/// The taint that a lane reads, with an origin for bytes that nothing wrote.
+Taint read_traced(const Step& step, int lane, const Place& place, u32 size);
+
 /// The taint of bytes within one granule.
 Taint read_taint(const Place& place, u32 size);
 
@@ -31,6 +41,9 @@ bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 s
 /// share a place count as one writer.
 void check_lanes(const Step& step, const Deed& deed, AccessKind kind, const Places& places,
                  u32 size);
+
+/// Checks touches of whole granules of the block's shared memory, the i-th at `rows[i]`.
+void check_rows(const Step& step, std::span<const Touch> touches, const Places& rows);
 
 /// Checks the accesses that one asynchronous operation makes to one memory.
 class AsyncAccess {
@@ -50,7 +63,7 @@ class AsyncAccess {
 };
 
 /// Notes a use of shared memory that the block must outlast.
-void note_visit(const Place& place, const Deed& deed);
+void note_visit(const Place& place, const Deed& deed, std::optional<Epoch> phase = {});
 
 /// Reports a block that has ended before all uses of its shared memory are known to be over.
 void check_visits(Machine& machine, Block& block);

@@ -1,4 +1,4 @@
-// Named and cluster barriers, the register pool, and dependent launch.
+// Named and cluster barriers, and dependent launch.
 module;
 #include <array>
 #include <bit>
@@ -48,7 +48,8 @@ void try_complete(Cluster& cluster) {
   report(step.machine,
          {.hazard = Hazard::miscounted_barrier,
           .what = concat("barrier ", id, ' ', what),
-          .remedy = "count exactly the threads that take part, and give each group its own id",
+          .remedy = "give s.named_barrier() exactly the threads that take part, and each group of "
+                    "threads a barrier of its own",
           .element = {concat("barrier ", id)},
           .deed = step.deed(),
           .other = step.block.barriers[id].last_arrival});
@@ -78,7 +79,7 @@ void arrive(const Step& step, u64 id) {
       barrier.agent = step.machine.new_barrier_agent();
     } else if (barrier.generation > 0 &&
                !knowledge.knows(step.lanes, {barrier.agent, all_lanes, barrier.generation},
-                                Level::ordered)) {
+                                Level::issued)) {
       report_miscount(step, id,
                       concat("may count this arrival among the ", barrier.expected,
                              " threads of its previous use"));
@@ -120,14 +121,14 @@ void cluster_arrive(const Step& step) {
   if (warp.cluster_arrivals != warp.cluster_waits) {
     report(step.machine, {.hazard = Hazard::miscounted_barrier,
                           .what = "a warp arrives on the cluster barrier twice",
-                          .remedy = "wait on the cluster barrier after each arrival",
+                          .remedy = "call s.cluster_wait() after each s.cluster_arrive()",
                           .deed = step.deed()});
   }
   if (step.checks()) {
     Knowledge& knowledge = warp.knowledge;
     if (step.get<ir::MemoryAccess>().order == MemoryOrder::relaxed) {
-      cluster.gathered.join(knowledge.published(all_lanes, scope_index(MemoryScope::cluster)));
-      cluster.gathered.join(knowledge.release(all_lanes).order_only());
+      cluster.gathered.join(released_by_fences(step, all_lanes, scope_index(MemoryScope::cluster)));
+      cluster.gathered.join(knowledge.release(all_lanes).only({Level::issued, Level::initialised}));
     } else {
       cluster.gathered.join(knowledge.release(all_lanes));
     }
@@ -160,23 +161,6 @@ void excuse_from_barriers(const Step& step) {
   try_complete(cluster);
 }
 
-Status set_registers(const Step& step) {
-  const auto [count, grows] = step.get<ir::RegisterBudget>();
-  const int change = count - step.warp.register_budget;
-  if (grows ? change < 0 : change > 0) {
-    report_invalid(step, 0,
-                   concat("a budget of ", step.warp.register_budget, " registers cannot ",
-                          grows ? "grow" : "shrink", " to ", count),
-                   "change the count, or the direction");
-  }
-  if (change * warp_size > step.block.free_registers) {
-    return Status::blocked;
-  }
-  step.block.free_registers -= change * warp_size;
-  step.warp.register_budget = count;
-  return Status::next;
-}
-
 void dependency_wait(const Step& step) {
   step.machine.has_awaited_dependency = true;
   if (step.checks()) {
@@ -186,7 +170,7 @@ void dependency_wait(const Step& step) {
 
 void launch_dependents(const Step& step) {
   step.machine.has_triggered_early |=
-      !step.warp.knowledge.knows(step.lanes, earlier_kernels, Level::ordered);
+      !step.warp.knowledge.knows(step.lanes, earlier_kernels, Level::issued);
 }
 
 }  // namespace cubist::sim

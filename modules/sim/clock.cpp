@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <utility>
@@ -26,9 +27,9 @@ bool says_nothing(const Entry& entry) {
   return std::ranges::all_of(entry.times, [](u32 time) { return time == 0; });
 }
 
-Entry make_entry(Agent agent, LaneMask lanes, u32 ordered, u32 visible) {
+Entry make_entry(Agent agent, LaneMask lanes, u32 issued, u32 visible) {
   Entry entry{.agent = agent, .lanes = lanes};
-  entry.times[index(Level::ordered)] = ordered;
+  entry.times[index(Level::issued)] = issued;
   entry.times[index(Level::visible)] = visible;
   return entry;
 }
@@ -66,6 +67,10 @@ std::span<const Entry> entries_of(std::span<const Entry> entries, Agent agent) {
   const auto last =
       std::find_if(first, entries.end(), [&](const Entry& entry) { return entry.agent != agent; });
   return {first, last};
+}
+
+u32 sc_fenced_until(const Entry& entry, std::size_t scope) {
+  return *std::max_element(entry.times.begin() + index(sc_fenced_level(scope)), entry.times.end());
 }
 
 }  // namespace
@@ -144,22 +149,50 @@ bool Clock::knows_any(Agent first, Agent last) const {
   return found != all.end() && found->agent <= last;
 }
 
-Clock Clock::order_only() const {
-  std::vector<Entry> kept(entries().begin(), entries().end());
-  for (Entry& entry : kept) {
-    // What the async proxy has finished is in memory, and needs no publishing.
-    if (kind_of(entry.agent) <= AgentKind::async_copies) {
-      std::fill(entry.times.begin() + index(Level::visible), entry.times.end(), 0);
+Clock Clock::only(std::initializer_list<Level> levels) const {
+  std::vector<Entry> kept;
+  kept.reserve(entries().size());
+  for (const Entry& entry : entries()) {
+    kept.push_back({.agent = entry.agent, .lanes = entry.lanes});
+    for (const Level level : levels) {
+      kept.back().times[index(level)] = entry.times[index(level)];
     }
   }
   return Clock(std::move(kept));
 }
 
-Clock Clock::published(std::size_t scope) const {
+Clock Clock::ended() const {
+  std::vector<Entry> kept;
+  const auto keep = [&](Agent agent, LaneMask lanes, u32 time) {
+    if (lanes != 0 && time != 0) {
+      kept.push_back({.agent = agent, .lanes = lanes});
+      kept.back().times[index(Level::ended)] = time;
+    }
+  };
+  for (const Entry& entry : entries()) {
+    const AgentKind kind = kind_of(entry.agent);
+    const u32 visible = entry.times[index(Level::visible)];
+    if (kind == AgentKind::warp) {
+      // The proxy fence waits for the reads. It is the same machine code as PTX's release fence of
+      // cluster scope that is restricted to the block's shared memory.
+      for (const Entry& fenced : entries_of(entries(), entry.agent)) {
+        keep(entry.agent, entry.lanes & fenced.lanes,
+             std::min(visible, fenced.times[index(Level::shared_fenced)]));
+      }
+    } else if (kind == AgentKind::bulk_reads || kind == AgentKind::products ||
+               kind == AgentKind::barrier) {
+      keep(entry.agent, entry.lanes, visible);
+    }
+  }
+  Clock clock(std::move(kept));
+  clock.join(only({Level::issued, Level::ended}));
+  return clock;
+}
+
+Clock Clock::sc_fenced(std::size_t scope) const {
   std::vector<Entry> kept;
   for (const Entry& fenced : entries()) {
-    const u32 limit =
-        *std::max_element(fenced.times.begin() + index(published_level(scope)), fenced.times.end());
+    const u32 limit = sc_fenced_until(fenced, scope);
     if (limit == 0) {
       continue;
     }
@@ -174,12 +207,25 @@ Clock Clock::published(std::size_t scope) const {
   return Clock(std::move(kept));
 }
 
-Clock Clock::promoted(Level from, Level to) const {
+Clock Clock::promoted(Level to) const {
   std::vector<Entry> added;
   added.reserve(entries().size());
   for (const Entry& entry : entries()) {
     added.push_back({.agent = entry.agent, .lanes = entry.lanes});
-    added.back().times[index(to)] = entry.times[index(from)];
+    added.back().times[index(to)] = entry.times[index(Level::visible)];
+  }
+  return Clock(std::move(added));
+}
+
+Clock Clock::proxy_fenced(u32 first_warp, u32 warps) const {
+  std::vector<Entry> added;
+  for (const Entry& entry : entries()) {
+    if (kind_of(entry.agent) <= AgentKind::async_copies) {
+      const bool is_own = serial_of(entry.agent) - first_warp < warps;
+      added.push_back({.agent = entry.agent, .lanes = entry.lanes});
+      added.back().times[index(is_own ? Level::shared_fenced : Level::peer_fenced)] =
+          entry.times[index(Level::visible)];
+    }
   }
   return Clock(std::move(added));
 }
@@ -210,7 +256,7 @@ bool Knowledge::knows(LaneMask lanes, Epoch epoch, Level level) const {
     const LaneMask unknown =
         epoch.lanes & ~observer(view).lanes_known(epoch.agent, epoch.time, level);
     const bool is_own = epoch.agent == agent_ && unknown == asking &&
-                        (level == Level::ordered || level == Level::visible);
+                        (level == Level::issued || level == Level::visible);
     return unknown == 0 || is_own;
   });
 }
@@ -234,7 +280,7 @@ Clock Knowledge::release(LaneMask lanes) {
 }
 
 void Knowledge::acquire(LaneMask lanes, const Clock& clock) {
-  if (clock.empty()) {
+  if (clock.empty() || lanes == 0) {
     return;
   }
   const std::size_t count = views_.size();
@@ -253,33 +299,22 @@ void Knowledge::acquire(LaneMask lanes, const Clock& clock) {
   merge_equal_views();
 }
 
-Clock Knowledge::published(LaneMask lanes, std::size_t scope) const {
-  const auto has_fenced = [&](const Entry& entry) {
-    return std::any_of(entry.times.begin() + index(published_level(scope)), entry.times.end(),
-                       [](u32 time) { return time != 0; });
-  };
+Clock Knowledge::sc_fenced(LaneMask lanes, std::size_t scope) const {
+  const auto has_fenced = [&](const Entry& entry) { return sc_fenced_until(entry, scope) != 0; };
   Clock clock;
   for (const View& view : views_) {
     if ((view.lanes & lanes) != 0 && std::ranges::any_of(view.clock.entries(), has_fenced)) {
       Knowledge copy = *this;
-      clock.join(copy.release(view.lanes & lanes).published(scope));
+      clock.join(copy.release(view.lanes & lanes).sc_fenced(scope));
     }
   }
   return clock;
 }
 
-void Knowledge::fence(LaneMask lanes, Level from, Level to) {
-  for (const View& view : std::vector(views_)) {
-    if (const LaneMask fencing = view.lanes & lanes; fencing != 0) {
-      acquire(fencing, release(fencing).promoted(from, to));
-    }
-  }
-}
-
 void Knowledge::converge() {
   converged_at_ = now_++;
   if (!agree_on_order_ && (views_.size() > 1 || !own_copies_.empty())) {
-    acquire(all_lanes, release(all_lanes).order_only());
+    acquire(all_lanes, release(all_lanes).only({Level::issued}));
   }
   agree_on_order_ = true;
 }

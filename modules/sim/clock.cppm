@@ -2,6 +2,7 @@
 module;
 #include <array>
 #include <cstddef>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <vector>
@@ -37,22 +38,30 @@ constexpr AgentKind kind_of(Agent agent) {
   return static_cast<AgentKind>(static_cast<u32>(agent) >> agent_serial_bits);
 }
 
+constexpr u32 serial_of(Agent agent) {
+  return static_cast<u32>(agent) & low_bits(agent_serial_bits);
+}
+
 /// What is known of an agent's past.
 enum class Level : u8 {
-  // Any synchronisation hands these on.
-  ordered,      ///< it has run, so its reads are over
-  read_fenced,  ///< and a proxy fence has followed
-  initialised,  ///< an init fence has followed its mbarrier initialisations
+  /// It has been issued. Any meeting of threads tells this much, which settles the phases of
+  /// barriers but orders no access to memory.
+  issued,
+  ended,        ///< its copies, its wgmma and its reads of its block's shared memory are over
+  initialised,  ///< its own init fence has followed its mbarrier initialisations
   // These need a release and an acquire of enough scope.
-  visible,          ///< its writes can be read
-  write_fenced,     ///< and a proxy fence on shared memory has followed
-  global_fenced,    ///< or one on global memory
-  block_published,  ///< or a memory fence of this scope, so that a relaxed write hands them on
-  cluster_published,
-  device_published,
+  visible,        ///< it happens before
+  shared_fenced,  ///< and a proxy fence on shared memory has followed, in its own block
+  peer_fenced,    ///< or in another block
+  global_fenced,  ///< or one on global memory
+  sc_ordered,     ///< it precedes in the order of sc fences, which only limits stale loads
+  // An sc fence of this scope has followed.
+  block_sc_fenced,
+  cluster_sc_fenced,
+  device_sc_fenced,
 };
 
-constexpr std::size_t level_count = 9;
+constexpr std::size_t level_count = 11;
 constexpr std::size_t scope_count = 3;
 
 /// With one device, the system's scope is the device's.
@@ -60,8 +69,8 @@ constexpr std::size_t scope_index(MemoryScope scope) {
   return scope == MemoryScope::system ? scope_count - 1 : ir::index(scope);
 }
 
-constexpr Level published_level(std::size_t scope) {
-  return static_cast<Level>(ir::index(Level::block_published) + scope);
+constexpr Level sc_fenced_level(std::size_t scope) {
+  return static_cast<Level>(ir::index(Level::block_sc_fenced) + scope);
 }
 
 /// Some lanes of an agent, at one time. Times start at 1.
@@ -94,7 +103,7 @@ class Clock {
   Clock& operator=(const Clock& other);
   Clock& operator=(Clock&& other) noexcept;
 
-  /// Knows the epoch as ordered and visible.
+  /// Knows the epoch as issued and visible.
   explicit Clock(Epoch epoch);
   explicit Clock(std::vector<Entry> entries);
 
@@ -104,14 +113,20 @@ class Clock {
   [[nodiscard]] LaneMask lanes_known(Agent agent, u32 time, Level level) const;
   [[nodiscard]] bool knows_any(Agent first, Agent last) const;
 
-  /// What a synchronisation that publishes no stores hands on.
-  [[nodiscard]] Clock order_only() const;
+  /// What is known at these levels, and nothing else.
+  [[nodiscard]] Clock only(std::initializer_list<Level> levels) const;
 
-  /// What a relaxed write hands on, thanks to earlier fences.
-  [[nodiscard]] Clock published(std::size_t scope) const;
+  /// What a block-scope arrival tells a peer: what was issued, and what is known to have ended.
+  [[nodiscard]] Clock ended() const;
 
-  /// What a fence adds: all that is known at `from` becomes known at `to`.
-  [[nodiscard]] Clock promoted(Level from, Level to) const;
+  /// What was known when an sc fence of `scope` or wider ran.
+  [[nodiscard]] Clock sc_fenced(std::size_t scope) const;
+
+  /// What a fence adds: all that is visible becomes known at `to`.
+  [[nodiscard]] Clock promoted(Level to) const;
+
+  /// What a proxy fence on shared memory adds, in the block of these warps.
+  [[nodiscard]] Clock proxy_fenced(u32 first_warp, u32 warps) const;
 
   [[nodiscard]] bool empty() const { return entries_ == nullptr; }
   [[nodiscard]] std::span<const Entry> entries() const;
@@ -125,7 +140,7 @@ class Clock {
 struct Observer {
   const Clock* clock = nullptr;
   Agent own{};
-  u32 converged_at = 0;  ///< every lane of `own` is ordered up to this time
+  u32 converged_at = 0;  ///< every lane of `own` has issued up to this time
   u32 synced_at = 0;     ///< and visible up to this one
   std::span<const Epoch> own_copies;
 
@@ -133,7 +148,7 @@ struct Observer {
   [[nodiscard]] LaneMask lanes_that_awaited(Epoch epoch) const;
 
   [[nodiscard]] LaneMask lanes_known(Agent agent, u32 time, Level level) const {
-    if (agent == own && ((level == Level::ordered && time <= converged_at) ||
+    if (agent == own && ((level == Level::issued && time <= converged_at) ||
                          (level == Level::visible && time <= synced_at))) {
       return all_lanes;
     }
@@ -165,15 +180,26 @@ class Knowledge {
   Clock release(LaneMask lanes);
   void acquire(LaneMask lanes, const Clock& clock);
 
+  /// What any lane does next is later than all that has been done.
+  void tick() { ++now_; }
+
   /// Each lane of the epoch learns that its own copies are over, and nothing of the others'.
   void await_copies(Epoch epoch);
 
-  /// What `lanes` hand on without a release.
-  [[nodiscard]] Clock published(LaneMask lanes, std::size_t scope) const;
+  /// What sc fences of `scope` had seen, among those that happen before `lanes`.
+  [[nodiscard]] Clock sc_fenced(LaneMask lanes, std::size_t scope) const;
 
-  void fence(LaneMask lanes, Level from, Level to);
+  /// Adds to what each of `lanes` knows that which `promote` makes of it.
+  template <class Promote>
+  void fence(LaneMask lanes, const Promote& promote) {
+    for (const View& view : std::vector(views_)) {
+      if (const LaneMask fencing = view.lanes & lanes; fencing != 0) {
+        acquire(fencing, promote(release(fencing)));
+      }
+    }
+  }
 
-  /// The lanes meet, which orders them but publishes nothing.
+  /// The lanes meet, which orders none of their accesses to memory.
   void converge();
 
   /// The lanes meet, and see each other's writes.

@@ -219,6 +219,7 @@ Code lay_out(const ir::Kernel& kernel, const std::vector<u64>& parameters) {
     code.uses_wgmma |= instruction.opcode == Opcode::wgmma;
     code.sets_registers |= instruction.opcode == Opcode::set_registers;
   }
+  find_dependences(kernel, code);
   return code;
 }
 

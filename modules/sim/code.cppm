@@ -16,6 +16,9 @@ using Position = u32;
 using Slot = u32;
 constexpr Slot constant_slot = 1U << 31U;
 
+/// Unbounded loops nested deeper than this are watched only through those around them.
+constexpr int watched_depth = 3;
+
 struct Instruction {
   const ir::Operation* operation = nullptr;
   ir::Opcode opcode = ir::Opcode::exit;
@@ -24,6 +27,11 @@ struct Instruction {
   bool disturbs = false;    ///< another thread may see a difference after it
   Position target = 0;      ///< where control flow may jump
   int loop_depth = 0;       ///< how many unbounded loops hold it
+  bool is_used = false;     ///< some operation takes its result
+  u8 decides =
+      0;  ///< a bit for each loop around it, by depth, whose exit may depend on what it reads
+  u64 steers = 0;      ///< for a strong read, the bit that stands for it in `steered_by`
+  u64 steered_by = 0;  ///< the strong reads that may decide whether, or where, it accesses memory
   std::vector<Slot> operands;
   std::vector<Slot> results;
   ir::Arithmetic arithmetic;
@@ -43,7 +51,12 @@ struct Code {
   u32 variable_elements = 0;
   bool uses_wgmma = false;
   bool sets_registers = false;
+  bool has_strong_loads = false;
+  bool can_acquire = false;  ///< it has a fence, or an atomic access that acquires
 };
+
+/// Fills in what each instruction decides and steers.
+void find_dependences(const ir::Kernel& kernel, Code& code);
 
 /// `parameters` holds the bits of each kernel parameter.
 Code lay_out(const ir::Kernel& kernel, const std::vector<u64>& parameters);

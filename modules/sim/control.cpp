@@ -29,6 +29,7 @@ void end_block(const Step& step) {
   Block& block = step.block;
   if (step.checks()) {
     check_visits(step.machine, block);
+    check_budget_changes(step.machine, block);
   }
   for (Warp& warp : block.warps) {
     finish_copies(step.machine, warp.bulk_stores, {all_lanes, warp.bulk_stores.issued});
@@ -46,7 +47,12 @@ void Step::send(LaneMask leaving, Position target) const {
   }
   strand.lanes &= ~leaving;
   // A warp has room for a strand for each lane, so this moves none.
-  warp.strands.push_back({.position = target, .lanes = leaving, .spin = strand.spin});
+  Strand& parted = warp.strands.emplace_back(strand);
+  parted.position = target;
+  parted.lanes = leaving;
+  for (Trip& trip : parted.trips) {
+    trip.hash = 0;  // The parts are added up when they rejoin.
+  }
 }
 
 Status branch(const Step& step) {
@@ -98,6 +104,12 @@ Status loop(const Step& step) {
   SpinWatch& spin = step.strand.spin;
   if (!step.instruction.closes) {
     spin = {};
+    if (step.instruction.loop_depth < watched_depth) {
+      step.strand.trips[step.instruction.loop_depth] = {};
+    }
+    if (step.instruction.loop_depth == 0) {
+      step.strand.deciding_poll.reset();
+    }
     return Status::next;
   }
   // A trip that changed nothing would repeat itself until another thread acts.
@@ -106,6 +118,7 @@ Status loop(const Step& step) {
     return Status::blocked;
   }
   spin = {.latch = step.position, .disturbances = step.machine.disturbances};
+  end_trip(step);
   return fork(step, step.lanes);
 }
 

@@ -54,6 +54,7 @@ class BulkCopy {
       if (piece.present > 0) {
         const Extent extent{piece.present, granule, transfer_.stores};
         piece.buffer = locate(step, lane, Space::global, piece.global, extent).buffer;
+        note_global_access(step, piece.global);
       }
     }
     step.machine.steps += bytes_ / (step.machine.options.synchronisation_only ? 4096 : 256);
@@ -142,9 +143,11 @@ class BulkCopy {
       return;
     }
     const std::array observers{Observer{&clock_}};
-    const AccessKind kind{.writes = transfer_.stores,
-                          .strong = transfer_.reduction.has_value(),
-                          .scope = MemoryScope::device};
+    const AccessKind kind{
+        .writes = transfer_.stores,
+        .strong = transfer_.reduction.has_value(),
+        .size = static_cast<u8>(transfer_.reduction ? size_of(transfer_.map->type) : 0),
+        .scope = MemoryScope::device};
     AsyncAccess access(*step_, deed, kind, nullptr, observers);
     for (const Piece& piece : transfer_.pieces) {
       if (piece.present > 0) {
@@ -249,6 +252,7 @@ void copy_async(const Step& step) {
     to[lane] = locate(step, lane, Space::shared, step.control(0).bits[lane], {size, size, true});
     if (present > 0) {
       from[lane] = locate(step, lane, Space::global, step.control(1).bits[lane], {present, size});
+      note_global_access(step, from[lane].address);
     }
     if (present == size) {
       whole |= lane_bit(lane);

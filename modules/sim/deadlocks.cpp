@@ -7,12 +7,14 @@ module;
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.sim;
 
 import cubist.ir;
 import :accesses;
+import :operations;
 import :reports;
 
 namespace cubist::sim {
@@ -48,11 +50,11 @@ void explain_mbarrier(const Step& step, Stuck& stuck) {
 }
 
 void explain_spin(const Step& step, Stuck& stuck) {
-  const SpinWatch& spin = step.strand.spin;
-  Buffer* buffer = step.machine.simulation.memory.find(spin.polled_address, 1);
+  const Poll poll = step.strand.deciding_poll.value_or(*step.strand.spin.poll);
+  Buffer* buffer = step.machine.simulation.memory.find(poll.address, 1);
   stuck.cause = Cause::spin;
-  stuck.deed.position = *spin.poll;
-  stuck.element = element_at(step.machine, {buffer, &step.block, spin.polled_address});
+  stuck.deed.position = poll.position;
+  stuck.element = element_at(step.machine, {buffer, &step.block, poll.address});
   stuck.wait.object = concat("a change of ", describe(stuck.element));
 }
 
@@ -141,15 +143,17 @@ Finding word_deadlock(const Machine& machine, Cause cause) {
               "move it out of the branch or loop that only some of them take"};
     case Cause::registers:
       return {Hazard::deadlock, concat(stuck, ", as the block's registers are overdrawn"),
-              "free as many registers in other warpgroups as these take"};
+              "free as many registers with s.shrink_registers() in other warpgroups as these take"};
     case Cause::spin:
       if (unstarted > 0) {
         return {
             Hazard::deadlock,
             concat(stuck, ", and ", unstarted, " blocks cannot start until a resident one ends"),
-            "wait only on blocks of a lower index, or launch no more blocks than fit at once"};
+            "wait only on blocks of a lower index, or size the grid with persistent_grid()"};
       }
-      return {Hazard::deadlock, stuck, "have some thread write the value that is awaited"};
+      return {
+          Hazard::deadlock, stuck,
+          "have some thread write the value that is awaited, with atomic_store() or atomic_add()"};
     case Cause::bytes:
     case Cause::mbarrier:
       return {Hazard::deadlock, stuck,
@@ -172,6 +176,12 @@ Finding word_deadlock(const Machine& machine, Cause cause) {
   report(machine, finding);
 }
 
+[[noreturn]] void report_busiest(Machine& machine, Finding finding) {
+  std::vector<Stuck> all = list_stuck(machine);
+  std::ranges::stable_sort(all, {}, [](const Stuck& stuck) { return ~stuck.steps; });
+  report_stuck(machine, std::move(finding), all);
+}
+
 }  // namespace
 
 void report_deadlock(Machine& machine) {
@@ -185,14 +195,33 @@ void report_deadlock(Machine& machine) {
   report_stuck(machine, word_deadlock(machine, first.cause), all);
 }
 
-void report_step_limit(Machine& machine) {
-  std::vector<Stuck> all = list_stuck(machine);
-  std::ranges::stable_sort(all, {}, [](const Stuck& stuck) { return ~stuck.steps; });
-  report_stuck(machine,
-               {Hazard::step_limit,
-                concat("no cluster finished within ", machine.options.step_limit, " steps"),
-                "end the loop, or raise SimulatorOptions::step_limit if the work is meant"},
-               all);
+void report_endless(Machine& machine) {
+  bool polls = false;
+  for (const std::unique_ptr<Cluster>& cluster : machine.resident) {
+    for (Block& block : cluster->blocks) {
+      for (Warp& warp : block.warps) {
+        for (Strand& strand : warp.strands) {
+          if (strand.deciding_poll && repeating_since(machine, strand) != 0) {
+            strand.spin.poll = strand.deciding_poll;
+            polls = true;
+          }
+        }
+      }
+    }
+  }
+  if (polls) {
+    report_deadlock(machine);
+  }
+  report_busiest(machine,
+                 {Hazard::step_limit, "a loop never ends, as nothing changes that decides its exit",
+                  "change what its condition reads; to wait for another thread, read a "
+                  "flag with atomic_load()"});
+}
+
+void report_step_limit(Machine& machine, std::string what) {
+  report_busiest(
+      machine, {Hazard::step_limit, std::move(what),
+                "end the loop, or set a larger SimulatorOptions::step_limit if the work is meant"});
 }
 
 }  // namespace cubist::sim

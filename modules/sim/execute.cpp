@@ -36,12 +36,6 @@ void warp_sync(const Step& step) {
   }
 }
 
-void mbarrier_init_fence(const Step& step) {
-  if (step.checks()) {
-    step.warp.knowledge.fence(step.lanes, Level::visible, Level::initialised);
-  }
-}
-
 void copy_async_commit(const Step& step) {
   CopyQueue& queue = step.warp.async_copies;
   queue.groups.commit({.lanes = step.lanes, .through = queue.issued});

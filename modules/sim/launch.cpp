@@ -162,6 +162,25 @@ void add_up(Machine& machine) {
   }
 }
 
+/// A kernel that ends without its wait lets the next one run beside the previous one.
+void check_dependency_awaited(Machine& machine) {
+  if (!machine.options.checks || !machine.launch.dependent || machine.has_awaited_dependency ||
+      !machine.options.clusters.empty()) {
+    return;
+  }
+  const auto& instructions = machine.code.instructions;
+  const auto wait =
+      std::ranges::find(instructions, ir::Opcode::dependency_wait, &Instruction::opcode);
+  Finding finding{.hazard = Hazard::missing_dependency_wait,
+                  .what = "no thread waits for the previous kernel, so later ones may overtake it",
+                  .remedy = "call s.wait_for_previous_kernel() before any early return or branch"};
+  if (wait != instructions.end()) {
+    finding.deed =
+        Deed{.epoch = {.lanes = 1}, .position = static_cast<Position>(wait - instructions.begin())};
+  }
+  report(machine, finding);
+}
+
 /// Records what the next kernel may and may not rely on.
 void hand_over(Machine& machine) {
   const bool overlaps_earlier =
@@ -172,10 +191,10 @@ void hand_over(Machine& machine) {
     buffer.skipped |= buffer.written && !ran_all;
     buffer.written = false;
   }
-  if (machine.shadow.has_missed_readers()) {
+  if (machine.shadow.has_missed_accesses()) {
     machine.simulation.note_gap(
         concat("kernel ", machine.kernel.name,
-               " wrote global memory that had too many readers to remember"));
+               " used global memory that had too many earlier accesses to remember"));
   }
 }
 
@@ -246,6 +265,7 @@ void run_kernel(Simulation& simulation, std::size_t index) {
     check_launch(machine);
     choose_clusters(machine);
     schedule(machine);
+    check_dependency_awaited(machine);
   } catch (const Stop&) {
     add_up(machine);
     throw;

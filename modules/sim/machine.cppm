@@ -4,7 +4,7 @@ module;
 #include <map>
 #include <memory>
 #include <string>
-#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -14,6 +14,7 @@ import cubist.ir;
 import cubist.sim.verdict;
 import :clock;
 import :code;
+import :coherence;
 import :lanes;
 import :memory;
 import :shadow;
@@ -84,8 +85,15 @@ struct Machine {
   u64 disturbances = 0;  ///< goes up whenever a spinning thread might see something new
   u32 barrier_serials = 0;
 
+  // What has happened since the scheduler last looked.
+  bool has_stirred = false;               ///< a step outside the loops that only repeat themselves
+  bool has_advanced = false;              ///< something that can happen only so many times
+  std::unordered_set<u64> touched_lines;  ///< of global memory, by unbounded loops
+
   Shadow shadow;  ///< of global memory
-  std::unordered_map<u64, Message> messages;
+  Histories histories;
+  Clock sc_order;             ///< what the sc fences of device scope have seen
+  bool loads_latest = false;  ///< the order of sc fences has grown too large to follow
   std::map<std::pair<Position, u64>, Origin> origins;
   std::vector<LineCounts> counts;  ///< by position
   bool has_awaited_dependency = false;

@@ -28,8 +28,7 @@ constexpr u32 barrier_bytes = 8;
 constexpr i64 max_count = (1 << 20) - 1;
 constexpr const char* recount =
     "make the barrier's arrival count and its expected bytes match what each phase brings, and "
-    "wait "
-    "for a phase before starting the next";
+    "wait() for a phase before starting the next";
 
 [[noreturn]] void report_barrier(Machine& machine, const Place& place, Finding finding) {
   finding.element = element_at(machine, place);
@@ -67,22 +66,23 @@ MBarrier& find_barrier(const Step& step, LaneMask lanes, const Place& place) {
   const auto knows = [&](Level level) {
     return step.warp.knowledge.knows(lanes, found->second.initialisation.epoch, level);
   };
-  if (exists && (!step.checks() || knows(Level::visible) || knows(Level::initialised))) {
+  if (exists && (!step.checks() || knows(Level::visible) ||
+                 (knows(Level::initialised) && knows(Level::issued)))) {
     return found->second;
   }
   report_barrier(
       step.machine, place,
       {.hazard = Hazard::uninitialised_barrier,
        .what = exists ? "is used before its initialisation is visible" : "is not initialised",
-       .remedy =
-           "initialise it, then pass the init fence and a barrier: the cluster's, if peers use it",
+       .remedy = "make it with s.mbarrier(); or call initialize() and mbarrier_init_fence() in one "
+                 "thread, then s.sync_block(), or s.sync_cluster() if peers use it",
        .deed = step.deed(lanes),
        .other = exists ? std::optional(found->second.initialisation) : std::nullopt});
 }
 
 bool has_seen_phases(const Step& step, LaneMask lanes, const MBarrier& barrier, u32 count) {
   return count == 0 ||
-         step.warp.knowledge.knows(lanes, {barrier.agent, all_lanes, count}, Level::ordered);
+         step.warp.knowledge.knows(lanes, {barrier.agent, all_lanes, count}, Level::issued);
 }
 
 void check_phase(const Step& step, LaneMask lanes, const Place& place, const MBarrier& barrier) {
@@ -113,7 +113,7 @@ void check_completion(Machine& machine, const Place& place, const MBarrier& barr
   }
   for (const Deed& waiter : barrier.waiters) {
     const auto [agent, lanes, time] = waiter.epoch;
-    if ((barrier.gathered[0].lanes_known(agent, time, Level::ordered) & lanes) == 0) {
+    if ((barrier.gathered[0].lanes_known(agent, time, Level::issued) & lanes) == 0) {
       report_barrier(machine, place,
                      {.hazard = Hazard::lapped_waiter,
                       .what = concat("may complete phase ", barrier.phase,
@@ -177,16 +177,17 @@ void release_to(const Step& step, LaneMask lanes, const Place& place, MBarrier& 
   const bool releases =
       access.order != MemoryOrder::relaxed && step.instruction.opcode != Opcode::mbarrier_expect;
   if (!is_local) {
-    note_visit(place, step.deed(lanes));
+    note_visit(place, step.deed(lanes), Epoch{barrier.agent, all_lanes, barrier.phase + 1});
   }
   const Clock all = knowledge.release(lanes);
-  const Clock order = releases && is_local ? Clock{} : all.order_only();
-  barrier.gathered[0].join(releases && is_local ? all : order);
-  if (releases && (is_local || access.scope != MemoryScope::block)) {
-    barrier.gathered[1].join(is_local ? Clock{} : all);
-  } else {
-    barrier.gathered[is_local ? 0 : 1].join(all.published(is_local ? 0 : 1));
+  if (releases && is_local) {
+    barrier.gathered[0].join(all);
+    return;
   }
+  barrier.gathered[0].join(releases ? all.ended() : all.only({Level::issued}));
+  const std::size_t scope = is_local ? 0 : 1;
+  const bool reaches = releases && access.scope != MemoryScope::block;
+  barrier.gathered[scope].join(reaches ? all : released_by_fences(step, lanes, scope));
 }
 
 void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
@@ -199,7 +200,8 @@ void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
 
   step.warp.knowledge.acquire(lanes, barrier.completed[0]);
   if (step.get<ir::MemoryAccess>().scope == MemoryScope::block) {
-    note_glimpse(step, lanes, scope_index(MemoryScope::cluster), barrier.completed[1]);
+    note_glimpse(step, lanes, scope_index(MemoryScope::cluster),
+                 {.released = barrier.completed[1]});
   } else {
     step.warp.knowledge.acquire(lanes, barrier.completed[1]);
   }
@@ -211,7 +213,7 @@ void promise(const Step& step, LaneMask lanes, const Place& place, MBarrier& bar
   ++barrier.in_flight;
   barrier.last_in_flight = step.deed(lanes);
   if (step.checks()) {
-    barrier.gathered[0].join(step.warp.knowledge.release(lanes).order_only());
+    barrier.gathered[0].join(step.warp.knowledge.release(lanes).only({Level::issued}));
   }
 }
 
@@ -221,7 +223,7 @@ void check_idle(const Step& step, LaneMask lanes, const Place& place, const MBar
     user = barrier.last_in_flight;
   }
   for (const Deed& waiter : barrier.waiters) {
-    if (!step.warp.knowledge.knows(lanes, waiter.epoch, Level::ordered)) {
+    if (!step.warp.knowledge.knows(lanes, waiter.epoch, Level::visible)) {
       user = waiter;
     }
   }
@@ -229,7 +231,7 @@ void check_idle(const Step& step, LaneMask lanes, const Place& place, const MBar
     report_barrier(step.machine, place,
                    {.hazard = Hazard::data_race,
                     .what = "is invalidated or initialised again while it may be in use",
-                    .remedy = "wait for its last phase, and pass a barrier, first",
+                    .remedy = "wait() for its last phase, and call s.sync_block(), first",
                     .deed = step.deed(lanes),
                     .other = user});
   }
@@ -346,11 +348,12 @@ Epoch promise_bytes(const Step& step, int lane, const Place& place) {
   const auto knows = [&](Level level) {
     return step.warp.knowledge.knows(lane_bit(lane), barrier.initialisation.epoch, level);
   };
-  if (step.checks() && !knows(Level::initialised) && !knows(Level::write_fenced)) {
+  if (step.checks() && !knows(Level::initialised) && !knows(Level::shared_fenced)) {
     report_barrier(step.machine, place,
                    {.hazard = Hazard::uninitialised_barrier,
                     .what = "is used by a bulk copy, to which its initialisation is not visible",
-                    .remedy = "put the init fence after the initialisation, before the barrier",
+                    .remedy = "call mbarrier_init_fence() in the thread that called initialize(), "
+                              "before the barrier that follows",
                     .deed = step.deed(lane_bit(lane)),
                     .other = barrier.initialisation});
   }

@@ -34,26 +34,53 @@ Status exit_lanes(const Step& step);
 void peer_address(const Step& step);
 Status load(const Step& step);
 void store(const Step& step);
-void atomic(const Step& step);
-void fence(const Step& step);
-void proxy_fence(const Step& step);
 void load_matrix(const Step& step);
 void store_matrix(const Step& step);
+
+// atomics.cpp
+Status strong_load(const Step& step);
+void strong_store(const Step& step);
+void atomic(const Step& step);
 u64 combine(AtomicOp op, DType type, u64 old, u64 value);
 
-/// Keeps `clock` for a fence of `scope` that follows what `lanes` are doing now.
-void note_glimpse(const Step& step, LaneMask lanes, std::size_t scope, const Clock& clock);
+// fences.cpp
+void fence(const Step& step);
+void memory_fence(const Step& step, MemoryOrder order, MemoryScope scope);
+void proxy_fence(const Step& step);
+void mbarrier_init_fence(const Step& step);
+
+/// What a relaxed write by `lanes` releases in `scope`, thanks to their own earlier fences.
+Clock released_by_fences(const Step& step, LaneMask lanes, std::size_t scope);
+
+/// Keeps what a relaxed read by `lanes` has seen, for a later fence of `scope`.
+void note_glimpse(const Step& step, LaneMask lanes, std::size_t scope, const Handover& seen);
+
+// progress.cpp
+void note_step(const Step& step);
+void end_trip(const Step& step);
+void note_global_access(const Step& step, u64 address);
+
+/// The strand has read a value that it will not go on reading.
+void note_stale_read(const Step& step);
+
+/// The round in which the strand's last trip began, if it only repeated the one before; else 0.
+u64 repeating_since(const Machine& machine, const Strand& strand);
 
 // barriers.cpp
 Status named_barrier(const Step& step);
 void cluster_arrive(const Step& step);
 Status cluster_wait(const Step& step);
-Status set_registers(const Step& step);
 void dependency_wait(const Step& step);
 void launch_dependents(const Step& step);
 
 /// A warp that leaves by an early exit holds up no barrier of its whole block or cluster.
 void excuse_from_barriers(const Step& step);
+
+// registers.cpp
+Status set_registers(const Step& step);
+
+/// Reports a setmaxnreg that only a part of a warpgroup has run.
+void check_budget_changes(Machine& machine, const Block& block);
 
 // mbarriers.cpp
 void mbarrier_init(const Step& step);
@@ -83,6 +110,7 @@ void move_bytes(Machine& machine, const Transfer& transfer, LaneMask lanes);
 void finish_copies(Machine& machine, CopyQueue& queue, CopyGroups::Group group);
 
 // products.cpp
+Warpgroup& warpgroup_of(const Step& step);
 void mma_sync(const Step& step);
 void wgmma(const Step& step);
 Status wgmma_wait(const Step& step);

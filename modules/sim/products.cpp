@@ -30,15 +30,6 @@ std::span<Warp> warps_of_group(const Step& step) {
   return std::span(step.block.warps).subspan(first, warps_per_warpgroup);
 }
 
-Warpgroup& warpgroup_of(const Step& step) {
-  const std::size_t index = step.warp.index / warps_per_warpgroup;
-  if (index >= step.block.warpgroups.size()) {
-    report_invalid(step, 0, "this warp is not part of a whole warpgroup",
-                   "give the block a multiple of 128 threads");
-  }
-  return step.block.warpgroups[index];
-}
-
 u32 first_element(const Machine& machine, ir::Registers registers) {
   return machine.code.variables[ir::index(registers.variable)].first + registers.first;
 }
@@ -51,8 +42,8 @@ u32 first_element(const Machine& machine, ir::Registers registers) {
       .what = concat(describe(element),
                      is_busy ? " is used while a wgmma may still be using it"
                              : " goes to a wgmma with no wgmma fence since its last use"),
-      .remedy = is_busy ? "commit the wgmma and wait for its group first"
-                        : "put a wgmma fence before the wgmma",
+      .remedy = is_busy ? "call mma_wait() first, or after wgmma(), wgmma_commit() and wgmma_wait()"
+                        : "call wgmma_fence() before the wgmma",
       .element = element,
       .deed = step.deed(lane_bit(lane))};
   if (other) {
@@ -228,6 +219,15 @@ Product& join_product(const Step& step) {
 
 }  // namespace
 
+Warpgroup& warpgroup_of(const Step& step) {
+  const std::size_t index = step.warp.index / warps_per_warpgroup;
+  if (index >= step.block.warpgroups.size()) {
+    report_invalid(step, 0, "this warp is not part of a whole warpgroup",
+                   "give the block a multiple of 128 threads");
+  }
+  return step.block.warpgroups[index];
+}
+
 void touch_register(const Step& step, int lane, u32 index, bool writes) {
   ProductQueue& queue = step.warp.products;
   if (queue.uses.empty()) {
@@ -312,9 +312,9 @@ Status wgmma_wait(const Step& step) {
     if (step.checks()) {
       Clock completion(products.back().deed.epoch);
       for (const Clock& clock : products.back().clocks) {
-        completion.join(clock);
+        completion.join(clock.only({Level::issued}));
       }
-      step.warp.knowledge.acquire(all_lanes, completion.order_only());
+      step.warp.knowledge.acquire(all_lanes, completion);
     }
     queue.awaited = last;
   }

@@ -1,9 +1,11 @@
-// Takes accesses to the shadow, and words the conflicts that it finds.
+// Takes accesses to the shadow, and checks that blocks outlast the uses of their memory.
 module;
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,67 +21,14 @@ namespace {
 
 using ir::Opcode;
 
-std::string remedy_for_unfinished(Agent agent) {
-  switch (kind_of(agent)) {
-    case AgentKind::async_copies:
-      return "commit the copy and wait for its group in the thread that issued it; other threads "
-             "need a barrier after that";
-    case AgentKind::bulk_reads:
-    case AgentKind::bulk_writes:
-      return "commit the store and wait for its group in the thread that issued it; other threads "
-             "need a barrier after that";
-    case AgentKind::products:
-      return "commit the wgmma and wait for its group before releasing the buffer";
-    case AgentKind::barrier:
-    case AgentKind::warp:
-    case AgentKind::earlier_kernels:
-      break;
-  }
-  return "wait for the phase of the mbarrier that the copy completes on";
-}
-
-Finding word_conflict(const Conflict& conflict, const Touch& later, const std::string& name,
-                      bool is_global) {
-  const Touch& earlier = conflict.earlier;
-  const std::string start = concat(name, later.kind.writes ? " is written " : " is read ");
-  const char* const access = earlier.kind.writes ? "write" : "read";
-  switch (conflict.lack) {
-    case Conflict::Lack::exclusiveness:
-      return {Hazard::data_race, concat(name, " is loaded as read-only, but the kernel writes it"),
-              "use an ordinary load"};
-    case Conflict::Lack::proxy_fence:
-      return {
-          Hazard::missing_proxy_fence,
-          concat(start, "through the async proxy, with no proxy fence since an ordinary ", access),
-          concat("put a proxy fence after the ", access, ", before the barrier that follows it")};
-    case Conflict::Lack::visibility:
-      return {Hazard::data_race, concat(start, "after a write that nothing has published to it"),
-              "order the two by a release and an acquire whose scope holds both threads, such as a "
-              "barrier, or warp_sync between lanes"};
-    case Conflict::Lack::order:
-      break;
-  }
-  if (kind_of(earlier.deed.epoch.agent) == AgentKind::warp) {
-    return {Hazard::data_race, concat(start, "with nothing to order it after a ", access),
-            "put a barrier between the two, or a release and an acquire whose scope holds both "
-            "threads; or make both atomic in such a scope"};
-  }
-  // Two warps that write one element of a tensor rarely mean to hand it over.
-  if (is_global && earlier.kind.writes && later.kind.writes &&
-      earlier.deed.warp != later.deed.warp) {
-    return {Hazard::data_race, concat(start, "with nothing to order it after another warp's store"),
-            concat("give each element one writer; or, to hand it over, ",
-                   remedy_for_unfinished(earlier.deed.epoch.agent))};
-  }
-  return {earlier.kind.writes ? Hazard::unfinished_copy : Hazard::source_in_use,
-          concat(start, "while an asynchronous ", access, " of it may be in flight"),
-          remedy_for_unfinished(earlier.deed.epoch.agent)};
-}
-
 void check_touch(Machine& machine, const Place& place, const Touch& touch, Judge& judge) {
   Shadow& shadow = place.block != nullptr ? place.block->shadow : machine.shadow;
   const auto conflict = shadow.access(place.address / granule, touch, judge);
   if (!conflict) {
+    if (touch.kind.writes && (touch.kind.async || !touch.kind.strong)) {
+      (place.block != nullptr ? place.block->histories : machine.histories)
+          .forget(place.address / granule * granule, touch.bytes);
+    }
     return;
   }
   Place at = place;
@@ -88,7 +37,7 @@ void check_touch(Machine& machine, const Place& place, const Touch& touch, Judge
   const bool is_remote =
       at.block != nullptr && at.block->index != machine.block_index(touch.deed.warp);
   Finding finding = word_conflict(
-      *conflict, touch,
+      machine, *conflict, touch,
       concat(describe(element), is_remote ? concat(" of block ", at.block->index) : ""),
       at.block == nullptr);
   finding.element = element;
@@ -101,16 +50,18 @@ void check_touch(Machine& machine, const Place& place, const Touch& touch, Judge
 
 void check_dependency(const Step& step, LaneMask lanes, const Place& place, bool writes) {
   if (!step.machine.launch.dependent || !(writes || place.buffer->unsettled) ||
-      step.warp.knowledge.knows(lanes, earlier_kernels, Level::ordered)) {
+      step.warp.knowledge.knows(lanes, earlier_kernels, Level::visible)) {
     return;
   }
   const Element element = element_at(step.machine, place);
-  report(step.machine, {.hazard = Hazard::missing_dependency_wait,
-                        .what = concat(describe(element), writes ? " is written" : " is read",
-                                       " while an earlier kernel may still be running"),
-                        .remedy = "put dependency_wait before the first use of global memory",
-                        .element = element,
-                        .deed = step.deed(lanes)});
+  report(step.machine,
+         {.hazard = Hazard::missing_dependency_wait,
+          .what = concat(describe(element), writes ? " is written" : " is read",
+                         " while an earlier kernel may still be running"),
+          .remedy = "call s.wait_for_previous_kernel() before this, in this thread or "
+                    "in one that a barrier orders before it",
+          .element = element,
+          .deed = step.deed(lanes)});
 }
 
 void check_no_barrier(const Step& step, const Deed& deed, const Place& place, u64 bytes) {
@@ -124,7 +75,7 @@ void check_no_barrier(const Step& step, const Deed& deed, const Place& place, u6
     const Element element = element_at(step.machine, {nullptr, place.block, found->first});
     report(step.machine, {.hazard = Hazard::data_race,
                           .what = concat("mbarrier ", describe(element), " is overwritten"),
-                          .remedy = "invalidate the barrier before reusing its bytes",
+                          .remedy = "call the barrier's invalidate() before reusing its bytes",
                           .element = element,
                           .deed = deed,
                           .other = found->second.initialisation});
@@ -173,6 +124,7 @@ void check_view(const Step& step, const Deed& deed, AccessKind kind, const Place
         check_no_barrier(step, touch.deed, place, std::popcount(touch.bytes));
       }
       if (place.block != &step.block) {
+        touch.kind.remote = true;
         note_visit(place, touch.deed);
       }
     } else if (!place.buffer->writable) {
@@ -190,8 +142,26 @@ void check_lanes(const Step& step, const Deed& deed, AccessKind kind, const Plac
   for (const Knowledge::View& view : knowledge.views()) {
     if (const LaneMask lanes = view.lanes & deed.epoch.lanes; lanes != 0) {
       const std::array observers{knowledge.observer(view)};
-      Judge judge(observers, step.machine.scopes, places[first_lane(lanes)].block == nullptr);
+      Judge judge(observers, step.machine.code, step.machine.scopes,
+                  places[first_lane(lanes)].block == nullptr);
       check_view(step, by_lanes(deed, lanes), kind, places, size, judge);
+    }
+  }
+}
+
+void check_rows(const Step& step, std::span<const Touch> touches, const Places& rows) {
+  const Knowledge& knowledge = step.warp.knowledge;
+  for (const Knowledge::View& view : knowledge.views()) {
+    const std::array observers{knowledge.observer(view)};
+    Judge judge(observers, step.machine.code, step.machine.scopes, false);
+    for (std::size_t row = 0; row < touches.size(); ++row) {
+      const Touch part = touches[row].by_lanes(view.lanes);
+      if (part.deed.epoch.lanes != 0) {
+        if (part.kind.writes) {
+          check_no_barrier(step, part.deed, rows[row], granule);
+        }
+        check_touch(step.machine, rows[row], part, judge);
+      }
     }
   }
 }
@@ -201,7 +171,7 @@ AsyncAccess::AsyncAccess(const Step& step, const Deed& deed, AccessKind kind, Bl
     : step_(&step),
       block_(block),
       touch_{.deed = deed, .kind = kind},
-      judge_(observers, step.machine.scopes, block == nullptr) {
+      judge_(observers, step.machine.code, step.machine.scopes, block == nullptr) {
   touch_.kind.async = true;
 }
 
@@ -228,11 +198,12 @@ void AsyncAccess::check(Buffer* buffer, u64 address, u64 bytes) {
   }
 }
 
-void note_visit(const Place& place, const Deed& deed) {
-  const Visit visit{.deed = deed, .address = static_cast<u32>(place.address)};
+void note_visit(const Place& place, const Deed& deed, std::optional<Epoch> phase) {
+  const Visit visit{.deed = deed, .address = static_cast<u32>(place.address), .phase = phase};
   for (Visit& earlier : place.block->visits) {
     if (earlier.deed.epoch.agent == deed.epoch.agent &&
-        earlier.deed.epoch.lanes == deed.epoch.lanes) {
+        earlier.deed.epoch.lanes == deed.epoch.lanes &&
+        earlier.phase.value_or(Epoch{}).agent == phase.value_or(Epoch{}).agent) {
       earlier = visit;
       return;
     }
@@ -241,19 +212,23 @@ void note_visit(const Place& place, const Deed& deed) {
 }
 
 void check_visits(Machine& machine, Block& block) {
-  for (const auto& [deed, address] : block.visits) {
+  const Clock& known = block.parting;
+  for (const auto& [deed, address, phase] : block.visits) {
     const auto [agent, lanes, time] = deed.epoch;
-    const LaneMask unknown = lanes & ~block.parting.lanes_known(agent, time, Level::ordered);
-    if (unknown == 0) {
+    const bool is_peer = kind_of(agent) == AgentKind::warp;
+    const LaneMask unknown =
+        lanes & ~known.lanes_known(agent, time, is_peer ? Level::visible : Level::issued);
+    if (unknown == 0 ||
+        (phase && known.lanes_known(phase->agent, phase->time, Level::issued) != 0)) {
       continue;
     }
-    const bool is_peer = kind_of(agent) == AgentKind::warp;
     const Element element = element_at(machine, {nullptr, &block, address});
     report(machine, {.hazard = Hazard::absent_block,
                      .what = concat("block ", block.index, " may exit while ",
                                     is_peer ? "a peer" : "an asynchronous operation",
                                     " still uses ", describe(element)),
-                     .remedy = is_peer ? "end the kernel with a cluster barrier"
+                     .remedy = is_peer ? "end the kernel with s.sync_cluster(); a relaxed arrival "
+                                         "does not wait for earlier accesses"
                                        : remedy_for_unfinished(agent),
                      .element = element,
                      .deed = block.last_exit,

@@ -53,6 +53,28 @@ std::string compose(const Report& report, std::string_view what) {
   return concat(text, "\n  remedy:  ", report.remedy, "\n  seed:    ", report.seed);
 }
 
+/// Where the language does the synchronising, as in a ring, it has its own advice to give.
+std::string remedy_for(const Machine& machine, const Finding& finding) {
+  const auto& buffers = machine.kernel.shared_buffers;
+  const auto buffer = std::ranges::find(buffers, finding.element.buffer, &ir::SharedBuffer::name);
+  if (buffer == buffers.end() || buffer->advice.empty()) {
+    return finding.remedy;
+  }
+  switch (finding.hazard) {
+    case Hazard::deadlock:
+    case Hazard::unfinished_copy:
+    case Hazard::source_in_use:
+    case Hazard::miscounted_barrier:
+    case Hazard::lapped_waiter:
+      return buffer->advice;
+    case Hazard::data_race:
+    case Hazard::missing_proxy_fence:
+      return concat(buffer->advice, ". Between your own accesses, ", finding.remedy);
+    default:
+      return finding.remedy;
+  }
+}
+
 template <class Name>
 Taint intern(Machine& machine, Taint taint, const Deed& reader, u64 key, const Name& name) {
   std::vector<UnwrittenRead>& reads = machine.simulation.unwritten_reads;
@@ -90,7 +112,7 @@ void report(Machine& machine, const Finding& finding) {
                 .element = finding.element.coordinates,
                 .other = finding.other_site,
                 .waits = finding.waits,
-                .remedy = finding.remedy,
+                .remedy = remedy_for(machine, finding),
                 .seed = machine.options.seed};
   if (finding.deed) {
     result.site = site_of(machine, *finding.deed);

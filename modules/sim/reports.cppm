@@ -38,7 +38,17 @@ struct Finding {
                                std::string_view destination);
 
 [[noreturn]] void report_deadlock(Machine& machine);
-[[noreturn]] void report_step_limit(Machine& machine);
+[[noreturn]] void report_step_limit(Machine& machine, std::string what);
+
+/// Every thread that can run is in a loop that only repeats itself.
+[[noreturn]] void report_endless(Machine& machine);
+
+/// Says what is wrong with `later`, which names `element`, and what to do about it.
+Finding word_conflict(const Machine& machine, const Conflict& conflict, const Touch& later,
+                      const std::string& element, bool is_global);
+
+/// What to do about an asynchronous operation of this agent that may not be over.
+std::string remedy_for_unfinished(Agent agent);
 
 std::vector<SourceLine> lines_of(const ir::Program& program, ir::LocationId location);
 Site site_of(const Machine& machine, const Deed& deed);

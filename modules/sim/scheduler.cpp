@@ -21,6 +21,20 @@ namespace {
 /// Lanes wait this many turns for others to rejoin them before they run ahead.
 constexpr u32 patience = 1024;
 
+/// Loops that only repeat themselves are left to run for this long before they are reported.
+constexpr u64 idle_steps = u64{1} << 17U;
+constexpr u64 idle_rounds = 16;
+
+/// Without a `step_limit`, unbounded loops get this many steps in which to touch new global memory.
+constexpr u64 fruitless_steps = 100'000'000;
+
+enum class Pace : u8 {
+  seeded,    ///< each warp sits out some rounds
+  everyone,  ///< none does
+  restless,  ///< and strands run ahead of blocked ones
+  working,   ///< and those in loops that only repeat themselves rest
+};
+
 /// Restores the order of a warp's strands, and merges those that have met.
 void regroup(Warp& warp) {
   std::vector<Strand>& strands = warp.strands;
@@ -36,7 +50,15 @@ void regroup(Warp& warp) {
         kept.spin = {};
       } else if (!kept.spin.poll) {
         kept.spin.poll = other.poll;
-        kept.spin.polled_address = other.polled_address;
+      }
+      for (std::size_t depth = 0; depth < watched_depth; ++depth) {
+        const Trip& theirs = strands[i].trips[depth];
+        kept.trips[depth].hash += theirs.hash;
+        kept.trips[depth].repeated_from =
+            std::min(kept.trips[depth].repeated_from, theirs.repeated_from);
+      }
+      if (!kept.deciding_poll) {
+        kept.deciding_poll = strands[i].deciding_poll;
       }
       kept.spin.changed_depth = std::min(kept.spin.changed_depth, other.changed_depth);
       kept.lanes |= strands[i].lanes;
@@ -69,6 +91,11 @@ Status run_step(Machine& machine, Warp& warp, Strand& strand, std::optional<Trac
   }
   ++machine.steps;
   ++warp.steps;
+  if (instruction.loop_depth == 0) {
+    machine.has_stirred = machine.has_advanced = true;
+  } else {
+    note_step(step);
+  }
   ++machine.counts[step.position].operations;
   machine.disturbances += instruction.disturbs ? 1 : 0;
   if (status == Status::next || status == Status::yielded) {
@@ -81,11 +108,16 @@ Status run_step(Machine& machine, Warp& warp, Strand& strand, std::optional<Trac
 }
 
 /// Runs a warp until it waits or its time is up, and tells whether it got anywhere. Strands ahead
-/// of one that is blocked stay put, to be rejoined, unless the warp is `restless`.
-bool take_turn(Machine& machine, Warp& warp, bool restless, std::optional<Tracer>& tracer) {
+/// of one that is blocked stay put, to be rejoined, unless the pace is restless.
+bool take_turn(Machine& machine, Warp& warp, Pace pace, std::optional<Tracer>& tracer) {
   Random& random = machine.simulation.random;
+  bool restless = pace >= Pace::restless;
   LaneMask resting = 0;
-  if (warp.strands.size() > 1 && ++warp.held_turns % patience == 0) {
+  if (pace == Pace::working) {
+    for (const Strand& strand : warp.strands) {
+      resting |= repeating_since(machine, strand) != 0 ? strand.lanes : 0;
+    }
+  } else if (warp.strands.size() > 1 && ++warp.held_turns % patience == 0) {
     restless = true;
     for (u64 i = random.below(warp.strands.size()); i-- > 0;) {
       resting |= warp.strands[i].lanes;
@@ -129,15 +161,54 @@ class Scheduler {
     for (refill(); !warps_.empty(); refill()) {
       ++machine_->round;
       land_all([&](const Landing& landing) { return landing.due <= machine_->round; });
-      if (!run_round(Pace::seeded) && !run_round(Pace::everyone) && !land_earliest() &&
-          !run_round(Pace::restless)) {
+      if ((is_idle() || !run_round(Pace::seeded)) && !run_round(Pace::everyone) &&
+          !land_earliest() && !run_round(Pace::restless)) {
         report_deadlock(*machine_);
       }
+      check_progress();
     }
   }
 
  private:
-  enum class Pace : u8 { seeded, everyone, restless };
+  [[nodiscard]] u64 total_steps() const {
+    return machine_->simulation.verdict.coverage.steps + machine_->steps;
+  }
+
+  [[nodiscard]] bool is_idle() const { return total_steps() - stirred_at_ > idle_steps; }
+
+  /// Whether every loop that still runs has repeated itself since anything else last happened.
+  [[nodiscard]] bool have_loops_repeated() const {
+    return std::ranges::all_of(warps_, [&](const Warp* warp) {
+      return warp->last_round + idle_rounds < machine_->round ||
+             std::ranges::all_of(
+                 warp->strands,
+                 [&](const Strand& strand) {
+                   const u64 since = repeating_since(*machine_, strand);
+                   return since == 0 || since > stirred_in_;
+                 });
+    });
+  }
+
+  void check_progress() {
+    Machine& machine = *machine_;
+    const bool is_due = is_idle() && ++idle_for_ % (2 * idle_rounds) == 0;
+    if (is_due && !run_round(Pace::working) && !machine.has_stirred && machine.landings.empty() &&
+        have_loops_repeated()) {
+      report_endless(machine);
+    }
+    if (std::exchange(machine.has_stirred, false)) {
+      stirred_at_ = total_steps();
+      stirred_in_ = machine.round;
+      idle_for_ = 0;
+    }
+    if (std::exchange(machine.has_advanced, false)) {
+      advanced_at_ = total_steps();
+    }
+    if (machine.options.step_limit == 0 && total_steps() - advanced_at_ > fruitless_steps) {
+      report_step_limit(machine, concat("a loop has taken ", fruitless_steps,
+                                        " steps without ending or touching new global memory"));
+    }
+  }
 
   bool run_round(Pace pace) {
     Random& random = machine_->simulation.random;
@@ -146,10 +217,10 @@ class Scheduler {
       std::swap(warps_[i], warps_[i + random.below(warps_.size() - i)]);
       Warp& warp = *warps_[i];
       if (!warp.strands.empty() && (pace != Pace::seeded || random.below(16) >= warp.sloth)) {
-        has_moved |= take_turn(*machine_, warp, pace == Pace::restless, tracer_);
+        has_moved |= take_turn(*machine_, warp, pace, tracer_);
       }
-      if (machine_->steps > machine_->options.step_limit) {
-        report_step_limit(*machine_);
+      if (const u64 limit = machine_->options.step_limit; limit != 0 && machine_->steps > limit) {
+        report_step_limit(*machine_, concat("no cluster finished within ", limit, " steps"));
       }
     }
     return has_moved;
@@ -208,6 +279,10 @@ class Scheduler {
   i64 limit_;
   std::vector<Warp*> warps_;
   std::optional<Tracer> tracer_;
+  u64 stirred_at_ = total_steps();
+  u64 advanced_at_ = total_steps();
+  u64 stirred_in_ = 0;  ///< a round
+  u64 idle_for_ = 0;    ///< rounds
 };
 
 }  // namespace

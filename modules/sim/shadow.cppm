@@ -28,7 +28,10 @@ struct AccessKind {
   bool strong : 1 = false;  ///< atomic within `scope`
   bool async : 1 = false;   ///< through the async proxy
   bool read_only : 1 = false;
-  MemoryScope scope : 2;  ///< `block` if left out; GCC 15 cannot take that as an initialiser
+  bool remote : 1 = false;    ///< to another block's shared memory
+  bool observes : 1 = false;  ///< strong, and it read the latest value
+  u8 size : 5 = 0;            ///< of a strong access, in bytes
+  MemoryScope scope : 2;      ///< `block` if left out; GCC 15 cannot take that as an initialiser
 
   friend bool operator==(const AccessKind&, const AccessKind&) = default;
 };
@@ -46,10 +49,13 @@ struct Touch {
     return stride == 0 ? deed.epoch.lanes
                        : lane_bit(first_lane(deed.epoch.lanes) + (byte - first) / stride);
   }
+
+  /// The part of it that some of its lanes do.
+  [[nodiscard]] Touch by_lanes(LaneMask lanes) const;
 };
 
 struct Conflict {
-  enum class Lack : u8 { order, visibility, proxy_fence, exclusiveness };
+  enum class Lack : u8 { order, release, proxy_fence, exclusiveness };
 
   Touch earlier;
   Lack lack = Lack::order;
@@ -74,10 +80,15 @@ struct Scopes {
 /// Compares one operation's accesses with earlier ones. Every observer must know of those.
 class Judge {
  public:
-  Judge(std::span<const Observer> observers, Scopes scopes, bool is_global)
-      : observers_(observers), scopes_(scopes), is_global_(is_global) {}
+  Judge(std::span<const Observer> observers, const Code& code, Scopes scopes, bool is_global)
+      : observers_(observers), code_(&code), scopes_(scopes), is_global_(is_global) {}
 
+  /// Whether the two are morally strong, in PTX's words.
   [[nodiscard]] bool are_atomic(const Touch& a, const Touch& b) const;
+
+  [[nodiscard]] const Instruction& instruction_of(const Touch& touch) const {
+    return code_->instructions[touch.deed.position];
+  }
 
   /// What `later` lacks to follow `earlier`, with which it shares a byte.
   std::optional<Conflict> compare(const Touch& earlier, const Touch& later);
@@ -86,7 +97,7 @@ class Judge {
   struct Answer {
     Agent agent{};
     u32 time = 0;
-    Level level = Level::ordered;
+    Level level = Level::issued;
     LaneMask lanes = 0;
   };
 
@@ -95,6 +106,7 @@ class Judge {
                                   Conflict::Lack lack);
 
   std::span<const Observer> observers_;
+  const Code* code_;
   Scopes scopes_;
   bool is_global_;
   std::array<Answer, 4> answers_{};  ///< neighbouring granules ask the same few questions
@@ -106,39 +118,43 @@ class Shadow {
   /// Checks an access to the granule of this number, and remembers it.
   std::optional<Conflict> access(u64 granule_number, const Touch& touch, Judge& judge);
 
-  /// Whether a write met a granule with more readers than could be remembered.
-  [[nodiscard]] bool has_missed_readers() const { return has_missed_readers_; }
+  /// Whether an access met a granule with more earlier ones than could be remembered.
+  [[nodiscard]] bool has_missed_accesses() const { return has_missed_accesses_; }
 
  private:
   using Link = u32;  ///< an index into `nodes_`; 0 ends a list
 
   struct Node {
     Touch touch;
-    bool is_fresh = true;  ///< a strong read that has seen the latest strong write
     Link next = 0;
   };
 
-  struct Cell {
-    Link writes = 0;
-    Link reads = 0;  ///< newest first
-    Link spare = 0;  ///< a cell keeps its nodes, so that neighbours' stay near each other in memory
-    u32 new_reads = 0;
-    u32 kept_reads : 31 = 0;  ///< how many the last pruning left
+  /// Accesses that need no order among themselves, newest first.
+  struct Log {
+    Link head = 0;
+    u32 room : 30 = 0;  ///< how many may be added before the next pruning
     bool has_forgotten : 1 = false;
+    bool is_mixed : 1 = false;  ///< its strong accesses differ in size, scope or proxy
+  };
+
+  struct Cell {
+    Link writes = 0;  ///< weak ones
+    Link spare = 0;  ///< a cell keeps its nodes, so that neighbours' stay near each other in memory
+    Log reads;       ///< weak ones
+    Log strong;
   };
 
   static constexpr u64 cells_per_page = 256;
   using Page = std::array<Cell, cells_per_page>;
 
   Cell& cell_at(u64 granule_number);
-  std::optional<Conflict> check_writes(Cell& cell, const Touch& touch, Judge& judge);
-  std::optional<Conflict> check_reads(Cell& cell, const Touch& touch, Judge& judge);
 
-  /// Whether `later` follows a strong read that saw the strong `write`.
-  bool was_observed(const Cell& cell, const Touch& write, const Touch& later, Judge& judge) const;
+  /// Checks the touch against a list of weak accesses. A weak write takes their place.
+  std::optional<Conflict> check_weak(Cell& cell, Link& list, const Touch& touch, Judge& judge);
+  std::optional<Conflict> check_strong(Cell& cell, const Touch& touch, Judge& judge);
 
-  void add_read(Cell& cell, const Touch& touch);
-  void prune_reads(Cell& cell);
+  void add(Cell& cell, Log& log, const Touch& touch, const Judge& judge);
+  void prune(Cell& cell, Log& log);
   void push(Cell& cell, Link& list, const Touch& touch);
   void remove(Cell& cell, Link& link);
 
@@ -146,7 +162,7 @@ class Shadow {
   u64 last_page_number_ = 0;
   Page* last_page_ = nullptr;
   std::vector<Node> nodes_;
-  bool has_missed_readers_ = false;
+  bool has_missed_accesses_ = false;
 };
 
 }  // namespace cubist::sim

@@ -13,6 +13,7 @@ module cubist.sim:state;
 import cubist.ir;
 import :clock;
 import :code;
+import :coherence;
 import :lanes;
 import :memory;
 import :shadow;
@@ -24,13 +25,26 @@ struct Block;
 struct Cluster;
 struct NamedBarrier;
 
+/// A strong read.
+struct Poll {
+  Position position = 0;
+  u64 address = 0;
+};
+
 /// Tells a loop that waits for another thread from one that works.
 struct SpinWatch {
   Position latch = 0;  ///< where the last trip ended
   u64 disturbances = 0;
   int changed_depth = std::numeric_limits<int>::max();  ///< of the outermost variable changed since
-  std::optional<Position> poll;                         ///< an ordered read made since
-  u64 polled_address = 0;
+  std::optional<Poll> poll;                             ///< made since
+};
+
+/// Compares each trip of an unbounded loop with the one before, in all that may decide its exit.
+struct Trip {
+  u64 hash = 0;
+  std::optional<u64> previous;
+  u64 began = 0;          ///< in this round of the scheduler
+  u64 repeated_from = 0;  ///< when the last trip began, if it was like the one before; else 0
 };
 
 /// Lanes of a warp that are at the same position.
@@ -38,6 +52,8 @@ struct Strand {
   Position position = 0;
   LaneMask lanes = 0;
   SpinWatch spin;
+  std::array<Trip, watched_depth> trips;  ///< by the loop's depth
+  std::optional<Poll> deciding_poll;      ///< the latest that may decide a loop's exit
 };
 
 /// The bytes of an asynchronous copy that have yet to move.
@@ -104,16 +120,20 @@ struct Warp {
   u32 held_turns = 0;           ///< for how long some lanes have waited for others to rejoin them
 
   u64 steps = 0;
+  u64 last_round = 0;  ///< in which it took a step
 
   std::vector<Register> registers;
   std::vector<Register> variables;
   Knowledge knowledge;
+  std::vector<ReleaseFence> release_fences;
+  std::unordered_map<u64, OwnAccesses> own_accesses;  ///< by `Place::key()`
 
   bool is_in_barrier = false;
   const NamedBarrier* awaited_barrier = nullptr;  ///< until that barrier completes
   u32 cluster_arrivals = 0;
   u32 cluster_waits = 0;
   int register_budget = 0;
+  u32 budget_changes = 0;
 
   CopyQueue async_copies;
   CopyQueue bulk_stores;
@@ -134,7 +154,13 @@ struct Product {
   std::array<Clock, warps_per_warpgroup> clocks;  ///< each warp's at its issue
 };
 
+/// One setmaxnreg, which all four warps must run.
+struct BudgetChange {
+  std::vector<Deed> deeds;  ///< of the warps that have
+};
+
 struct Warpgroup {
+  std::vector<BudgetChange> budget_changes;
   u32 retired = 0;  ///< how many wgmma came before `products`
   std::vector<Product> products;
 };
@@ -169,23 +195,11 @@ struct MBarrier {
   std::array<Clock, 2> completed;
 };
 
-/// What the atomic writes to one address have released, for each scope.
-struct Message {
-  std::array<u32, scope_count> domains{};
-  std::array<Clock, scope_count> clocks;
-};
-
-/// What a relaxed read has seen, which a later fence acquires.
-struct Glimpse {
-  Epoch epoch;
-  std::size_t scope = 0;
-  Clock clock;
-};
-
 /// A use of a block's shared memory that its own threads' ends do not imply to be over.
 struct Visit {
   Deed deed;
   u32 address = 0;
+  std::optional<Epoch> phase;  ///< for an arrival, the end of the phase that it counts toward
 };
 
 struct Block {
@@ -203,8 +217,9 @@ struct Block {
   Shadow shadow;
   std::array<NamedBarrier, Target::named_barriers> barriers;
   std::map<u32, MBarrier> mbarriers;
-  std::unordered_map<u64, Message> messages;
+  Histories histories;
   std::vector<Glimpse> glimpses;
+  Clock sc_order;  ///< what its sc fences have seen
 
   std::vector<Visit> visits;
   Clock parting;  ///< all that its ended threads knew
@@ -220,6 +235,7 @@ struct Cluster {
   int expected_warps = 0;
   Clock gathered;
   Clock completed;
+  Clock sc_order;
 };
 
 /// A copy that will land on an mbarrier, or an arrival that waits for a warp's copies.
@@ -246,6 +262,11 @@ struct Place {
 
   [[nodiscard]] std::byte* data() const {
     return block != nullptr ? block->shared.data() + address : host_pointer(address);
+  }
+
+  /// Differs between any two bytes that one cluster can reach.
+  [[nodiscard]] u64 key() const {
+    return block != nullptr ? ~(address | static_cast<u64>(block->rank) << rank_shift) : address;
   }
 
   [[nodiscard]] Place operator+(u64 bytes) const { return {buffer, block, address + bytes}; }

@@ -29,8 +29,9 @@ struct SimulatorOptions {
   std::vector<int> clusters;
 
   /// The most steps that may pass without a cluster finishing. A step is one operation of one
-  /// warp; copies and tensor-core operations count by their size.
-  u64 step_limit = 100'000'000;
+  /// warp; copies and tensor-core operations count by their size. With 0, a kernel may be as long
+  /// as it likes, and only a `loop` or `while_` that seems endless is reported.
+  u64 step_limit = 0;
 };
 
 enum class Hazard : u8 {

@@ -126,3 +126,51 @@ TEST_CASE("fences let the last block to finish read what the others wrote") {
   build({}, kernel)(out);
   CHECK(device().download<i32>(out) == std::vector{19 * 20 * 39 / 6});
 }
+
+TEST_CASE("an f32 atomic add flushes subnormals in global memory, and a TMA reduction does not") {
+  // Subnormal operands, a subnormal result of normal ones, and both signs.
+  const std::vector<u32> olds{0, 7, 0x00800001, 0x80800001, 0x00800000, 0x80000007};
+  const std::vector<u32> values{7, 0, 0x80800000, 0x00800000, 0x00400000, 0x80000007};
+  const std::vector<u32> flushed{0, 0, 0, 0x80000000, 0x00800000, 0x80000000};
+  const std::vector<u32> exact{7, 7, 1, 0x80000001, 0x00C00000, 0x8000000E};
+  constexpr int count = 6;
+  const auto kernel = [&](Scope& s, In<u32> old, In<u32> value, Out<u32, 2> sums) {
+    s.grid(2, count);
+    s.set_cluster_size(2);
+    const auto t = s.thread_index();
+    const auto global = s.workspace<f32>("global", 2, count);
+    const auto shared = s.shared<f32>("shared", 2, count);
+    const std::vector cells{global.pointer(s.block_index(), t), shared.pointer(0, t),
+                            shared.on_peer(1 - s.cluster_rank()).pointer(1, t)};
+    s.sync_cluster();
+    for (int i = 0; i < 3; ++i) {
+      cells[i].store(bit_cast<f32>(old(t).read()));
+      atomic_add(cells[i], bit_cast<f32>(value(t).read()));
+      const Value<u32> sum = bit_cast<u32>(cells[i].load());
+      s.if_(s.block_index() == 0, [&] { sums(i, t) = sum; });
+    }
+    s.sync_cluster();
+  };
+  const Tensor sums = blank(DType::u32, {3, count});
+  build({Feature::clusters}, kernel)(device().upload(olds), device().upload(values), sums);
+  CHECK(device().download<u32>(sums.select(0, 0)) == flushed);
+  CHECK(device().download<u32>(sums.select(0, 1)) == exact);
+  CHECK(device().download<u32>(sums.select(0, 2)) == exact);
+
+  const auto reduce = [](Scope& s, In<u32> value, TmaOut<f32, 1> out) {
+    s.grid(1, 1);
+    const auto box = s.aligned_shared<f32>("box", 128, 8);
+    for (int i = 0; i < 8; ++i) {
+      box(i) = bit_cast<f32>(value.load_or({i}, 0));
+    }
+    proxy_fence();
+    TensorMap(out, {8}).reduce(AtomicOp::add, {0}, box.pointer(0));
+    bulk_commit();
+    bulk_wait();
+  };
+  std::vector<u32> padded = olds;
+  padded.resize(8);
+  const Tensor out = device().upload(padded);
+  build({Feature::tma}, reduce)(device().upload(values), TensorView(out.data(), DType::f32, {8}));
+  CHECK(device().download<u32>(out.slice(0, 0, count)) == exact);
+}

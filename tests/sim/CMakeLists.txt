@@ -4,5 +4,6 @@ cubist_add_module(sim_harness
   USES Catch2::Catch2)
 
 cubist_add_test(sim
-  SOURCES barriers.cpp copies.cpp data.cpp modes.cpp races.cpp tensor_cores.cpp
+  SOURCES atomics.cpp barriers.cpp copies.cpp data.cpp loops.cpp meetings.cpp modes.cpp races.cpp
+          tensor_cores.cpp
   IMPORTS cubist::sim_harness)

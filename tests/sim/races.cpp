@@ -32,7 +32,7 @@ void sum_in_last_block(Scope& s, X x, Y y, bool fences_before, bool fences_after
   const auto thread = s.thread_index();
   partials(s.block_index(), thread) = x(s.block_index(), thread);
   if (fences_before) {
-    fence();
+    fence({.order = MemoryOrder::seq_cst});
   }
   s.sync_block();
   s.if_(thread == 0,
@@ -40,7 +40,7 @@ void sum_in_last_block(Scope& s, X x, Y y, bool fences_before, bool fences_after
   s.sync_block();
   s.if_(is_last(0) != 0, [&] {
     if (fences_after) {
-      fence();
+      fence({.order = MemoryOrder::seq_cst});
     }
     Var<i32> sum = 0;
     for (auto block : s.range(blocks)) {
@@ -240,14 +240,13 @@ TEST_CASE("a relaxed cluster barrier publishes no stores") {
         s.cluster_arrive(mended ? MemoryOrder::release : MemoryOrder::relaxed);
         s.cluster_wait();
         y(s.block_index(), s.lane()) = buffer.on_peer(1 - s.cluster_rank())(s.lane());
-        s.cluster_arrive(MemoryOrder::relaxed);
-        s.cluster_wait();
+        s.sync_cluster();
       },
       {Hazard::data_race, "buffer", {"store", "load"}});
   CHECK(pair.mended.at(2, 9) == 3);
 }
 
-TEST_CASE("a block-scope arrival on a peer orders reads, and publishes no stores") {
+TEST_CASE("a block-scope arrival on a peer publishes no stores") {
   const Pair pair = run_twins(
       [](Scope& s, X, Y y, bool mended) {
         s.grid(2, 32);
@@ -261,8 +260,8 @@ TEST_CASE("a block-scope arrival on a peer orders reads, and publishes no stores
         written.on_peer(peer).arrive(scope);
         written.wait(0, scope);
         y(s.block_index(), s.lane()) = buffer.on_peer(peer)(s.lane());
-        read.on_peer(peer).arrive();
-        read.wait(0);
+        read.on_peer(peer).arrive(MemoryScope::cluster);
+        read.wait(0, MemoryScope::cluster);
         buffer(s.lane()) = 0;
       },
       {Hazard::data_race, "buffer", {"store", "load"}});

@@ -117,7 +117,6 @@ class Inspect final : public Command {
                               .trace = trace_.has_value(),
                               .synchronisation_only = true,
                               .clusters = {cluster_}};
-    settings.step_limit += static_cast<u64>(work);
     const Storage storage = inputs.load(seed_);
     const std::vector<KernelArgument> arguments = operation.arguments(views_of(storage));
     Verdict verdict = simulate(program, settings, std::span(arguments));

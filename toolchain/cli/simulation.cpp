@@ -72,11 +72,7 @@ SimulatorOptions Simulation::settings(u64 seed, f64 multiply_adds) const {
   settings.seed = seed;
   settings.checks = !no_checks_;
   settings.counts = counts_;
-  // A persistent kernel's clusters finish only at the end, which is no endless loop.
-  settings.step_limit += static_cast<u64>(std::fmin(multiply_adds, max_work));
-  if (step_limit_ != 0) {
-    settings.step_limit = step_limit_;
-  }
+  settings.step_limit = step_limit_;
   return settings;
 }
 

@@ -41,7 +41,6 @@ Device simulator_for(f64 multiply_adds) {
                             ": use a GPU"));
   }
   SimulatorOptions settings{.counts = false};
-  settings.step_limit += static_cast<u64>(multiply_adds);
   return Device::simulator(settings);
 }
 

@@ -1,6 +1,8 @@
 module;
+#include <algorithm>
 #include <functional>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -30,6 +32,12 @@ void at_exit(std::function<void()> hook) {
 
 void forbid_jumps(const char* reason) {
   recorder().forbid_jumps(reason);
+}
+
+void advise(const std::string& buffer, const char* remedy) {
+  std::vector<ir::SharedBuffer>& buffers = recorder().kernel.shared_buffers;
+  std::ranges::find(buffers.rbegin(), buffers.rend(), buffer, &ir::SharedBuffer::name)->advice =
+      remedy;
 }
 
 u32 current_block() {

@@ -2,6 +2,7 @@
 module;
 #include <functional>
 #include <memory>
+#include <string>
 
 export module cubist.thread:hooks;
 
@@ -32,6 +33,9 @@ void at_exit(std::function<void()> hook);
 
 /// Refuses `break_` and `continue_` in the loop whose body is the current block.
 void forbid_jumps(const char* reason);
+
+/// Gives the remedy for synchronisation hazards on the newest shared buffer of this name.
+void advise(const std::string& buffer, const char* remedy);
 
 /// Tells staged blocks apart.
 u32 current_block();

@@ -262,6 +262,15 @@ Value<bool> AnyTensor::contains(Indices indices) const {
   return inside;
 }
 
+bool AnyTensor::may_be_read() const {
+  const auto* global = std::get_if<GlobalStorage>(&storage);
+  if (global == nullptr || global->argument < 0) {
+    return true;
+  }
+  const ir::Argument& argument = Expansion::current().program.plan.arguments[global->argument];
+  return argument.access != Access::out || argument.in_place_with.has_value();
+}
+
 Address AnyTensor::address(Indices indices) const {
   return address_of(*this, indices, 1);
 }

@@ -84,6 +84,9 @@ struct AnyTensor {
   /// axis is not contiguous memory.
   [[nodiscard]] int row_alignment() const;
 
+  /// False only for an output that is neither `InOut` nor in place.
+  [[nodiscard]] bool may_be_read() const;
+
   void check_index_count(std::size_t count) const;
   [[nodiscard]] Value<bool> contains(Indices indices) const;
   [[nodiscard]] Address address(Indices indices) const;

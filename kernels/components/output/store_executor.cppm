@@ -168,6 +168,9 @@ struct TMAStoreExecutor {
     const CallSite site{here};
     const TensorMap map{
         matrix_of(out, at.coord_b), {box_outer(), box_inner()}, {.swizzle = swizzle}};
+    if (may_be_read(out)) {
+      global_proxy_fence();
+    }
     for (int number = 0; number < box_count(); ++number) {
       const StoreBox<Value<i32>> each = box(at, number);
       map.store({each.outer, each.inner},

@@ -1,0 +1,103 @@
+// The recent values of each atomically written address, and what their writers released.
+module;
+#include <array>
+#include <cstddef>
+#include <map>
+#include <vector>
+
+module cubist.sim:coherence;
+
+import cubist.ir;
+import :clock;
+import :lanes;
+
+namespace cubist::sim {
+
+/// What a strong write hands to a read that observes it, within one scope.
+struct Handover {
+  Clock released;   ///< by a release pattern, for an acquire pattern
+  Clock sc_fenced;  ///< by sc fences that happen before the write, for one after the read
+
+  void join(const Handover& other);
+  [[nodiscard]] bool empty() const { return released.empty() && sc_fenced.empty(); }
+};
+
+/// What a write and the writes that it continues have handed over, for each scope.
+struct Message {
+  std::array<u32, scope_count> domains{};
+  std::array<Handover, scope_count> handovers;
+};
+
+/// One value in an address's modification order.
+struct Version {
+  u64 bits = 0;
+  Taint taint;
+  Message message;
+  std::vector<Epoch> witnesses;  ///< its writer and readers: what follows one sees no older value
+};
+
+/// The values that a load of one address may still return, oldest first.
+class History {
+ public:
+  History(u32 size, Version first);
+
+  [[nodiscard]] u32 size() const { return size_; }
+  [[nodiscard]] const std::vector<Version>& versions() const { return versions_; }
+
+  void add(Version version);
+  void add_witness(std::size_t version, Epoch reader);
+
+ private:
+  u32 size_;
+  std::vector<Version> versions_;
+};
+
+/// The histories of one memory.
+class Histories {
+ public:
+  /// Null unless strong writes of this size were the last to write there.
+  History* find(u64 address, u32 size);
+  History& start(u64 address, u32 size, Version first);
+
+  /// Other writes are ordered before every later read, and so end a history. `bytes` has a bit for
+  /// each byte from `start` on.
+  void forget(u64 start, u32 bytes) {
+    if (!by_address_.empty()) {
+      erase(start, bytes);
+    }
+  }
+
+ private:
+  void erase(u64 start, u32 bytes);
+
+  std::map<u64, History> by_address_;
+};
+
+/// A release fence, which the same lanes' later strong writes complete.
+struct ReleaseFence {
+  LaneMask lanes = 0;
+  std::size_t scope = 0;
+  Knowledge knowledge;  ///< as it was then
+};
+
+/// What a relaxed read has seen, which a later fence acquires.
+struct Glimpse {
+  Epoch epoch;
+  std::size_t scope = 0;
+  Handover seen;
+};
+
+/// A clock for some lanes of a warp, in one scope.
+struct LaneClock {
+  LaneMask lanes = 0;
+  std::size_t scope = 0;
+  Clock clock;
+};
+
+/// What a warp's earlier accesses to one address leave for its later ones there.
+struct OwnAccesses {
+  std::vector<LaneClock> released;  ///< a strong write completes these release patterns
+  std::vector<LaneClock> seen;      ///< an acquire completes these acquire patterns
+};
+
+}  // namespace cubist::sim

@@ -1,0 +1,134 @@
+// Words a conflict between two accesses, with the remedy that fits where the two threads are.
+module;
+#include <array>
+#include <string>
+
+module cubist.sim;
+
+import cubist.ir;
+import :reports;
+
+namespace cubist::sim {
+namespace {
+
+/// The narrowest group of threads that holds both.
+enum class Span : u8 { warp, block, cluster, device };
+
+Span span_of(const Scopes& scopes, const Deed& a, const Deed& b) {
+  const auto share = [&](MemoryScope scope) {
+    return scopes.domain(a.warp, scope) == scopes.domain(b.warp, scope);
+  };
+  if (share(MemoryScope::block)) {
+    return a.warp == b.warp ? Span::warp : Span::block;
+  }
+  return share(MemoryScope::cluster) ? Span::cluster : Span::device;
+}
+
+const char* scope_for(Span span) {
+  if (span <= Span::block) {
+    return "MemoryScope::block";
+  }
+  return span == Span::cluster ? "MemoryScope::cluster" : "MemoryScope::device";
+}
+
+std::string remedy_for_order(Span span) {
+  switch (span) {
+    case Span::warp:
+      return "call s.sync_warp() between the two; shuffles, votes and MMAs order no memory";
+    case Span::block:
+      return "call s.sync_block() between the two, or within a role sync_team(); or have the first "
+             "thread arrive() on an mbarrier for which the second waits";
+    case Span::cluster:
+      return "call s.sync_cluster() between the two, or arrive() and wait() on an mbarrier with "
+             "MemoryScope::cluster on both sides; a relaxed or block-scope arrival is not enough";
+    case Span::device:
+      break;
+  }
+  return "after the first, write a flag with MemoryOrder::release, and before the second, wait for "
+         "it with MemoryOrder::acquire, both of MemoryScope::device; a fence() counts only in the "
+         "thread that accesses the flag. Or put the two in different s.kernel()s";
+}
+
+std::string remedy_for_atomics(const Touch& earlier, const Touch& later, Span span) {
+  if (earlier.kind.size != later.kind.size) {
+    return concat("give both atomics the same size; or ", remedy_for_order(span));
+  }
+  return concat("give both atomics ", scope_for(span), ", so that their scope holds both threads");
+}
+
+Finding word_missing_proxy_fence(const Touch& earlier, const std::string& start, bool is_global) {
+  const char* const access = earlier.kind.writes ? "write" : "read";
+  std::string remedy = concat("call ", is_global ? "global_proxy_fence()" : "proxy_fence()",
+                              " after the ", access, ", before the barrier that follows it");
+  if (earlier.kind.remote) {
+    remedy = concat(
+        "call proxy_fence() in the block that owns the memory, after the barrier that "
+        "follows the peer's ",
+        access);
+  }
+  return {Hazard::missing_proxy_fence,
+          concat(start, "through the async proxy, with no proxy fence since an ordinary ", access),
+          remedy};
+}
+
+}  // namespace
+
+std::string remedy_for_unfinished(Agent agent) {
+  constexpr const char* in_the_issuer =
+      " in the thread that issued it; other threads need a barrier after that";
+  switch (kind_of(agent)) {
+    case AgentKind::async_copies:
+      return concat("call copy_async_commit() and copy_async_wait()", in_the_issuer);
+    case AgentKind::bulk_reads:
+      return concat("call bulk_commit() and bulk_wait_for_reads()", in_the_issuer);
+    case AgentKind::bulk_writes:
+      return concat("call bulk_commit() and bulk_wait()", in_the_issuer,
+                    "; bulk_wait_for_reads() does not wait for the writes");
+    case AgentKind::products:
+      return "call mma_wait(), or after wgmma(), wgmma_commit() and wgmma_wait(), before the "
+             "barrier that frees the buffer";
+    case AgentKind::barrier:
+    case AgentKind::warp:
+    case AgentKind::earlier_kernels:
+      break;
+  }
+  return "wait() for the phase of the mbarrier on which the copy completes";
+}
+
+Finding word_conflict(const Machine& machine, const Conflict& conflict, const Touch& later,
+                      const std::string& element, bool is_global) {
+  const Touch& earlier = conflict.earlier;
+  const Agent agent = earlier.deed.epoch.agent;
+  const Span span = span_of(machine.scopes, earlier.deed, later.deed);
+  const std::string start = concat(element, later.kind.writes ? " is written " : " is read ");
+  const char* const access = earlier.kind.writes ? "write" : "read";
+  if (conflict.lack == Conflict::Lack::exclusiveness) {
+    return {Hazard::data_race, concat(element, " is loaded as read-only, but the kernel writes it"),
+            "declare the tensor InOut, or its output in_place_with() it"};
+  }
+  if (conflict.lack == Conflict::Lack::proxy_fence) {
+    return word_missing_proxy_fence(earlier, start, is_global);
+  }
+  if (conflict.lack == Conflict::Lack::release && kind_of(agent) != AgentKind::warp) {
+    return {
+        Hazard::data_race,
+        concat(start, "after an asynchronous ", access, " that only another thread has waited for"),
+        remedy_for_order(span)};
+  }
+  if (kind_of(agent) == AgentKind::warp) {
+    const bool are_atomics = earlier.kind.strong && later.kind.strong && !later.kind.async;
+    return {Hazard::data_race, concat(start, "with nothing to order it after a ", access),
+            are_atomics ? remedy_for_atomics(earlier, later, span) : remedy_for_order(span)};
+  }
+  // Two warps that write one element of a tensor rarely mean to hand it over.
+  if (is_global && earlier.kind.writes && later.kind.writes && span != Span::warp) {
+    return {Hazard::data_race, concat(start, "with nothing to order it after another warp's store"),
+            concat("give each element one writer; or, to hand it over, ",
+                   remedy_for_unfinished(agent))};
+  }
+  return {earlier.kind.writes ? Hazard::unfinished_copy : Hazard::source_in_use,
+          concat(start, "while an asynchronous ", access, " of it may be in flight"),
+          remedy_for_unfinished(agent)};
+}
+
+}  // namespace cubist::sim
