@@ -73,7 +73,8 @@ void check_matrices(const Step& step, AccessKind kind, const Places& rows, int m
     const LaneMask lanes = transposed ? every_fourth << (in_matrix / 2) : quad << (4 * in_matrix);
     touches[row] = {.deed = step.deed(lanes),
                     .bytes = 0xFFFF,
-                    .stride = static_cast<u8>(transposed ? 0 : 4),
+                    .stride = static_cast<u8>(transposed ? 2 : 4),
+                    .lane_step = static_cast<u8>(transposed ? 4 : 1),
                     .kind = kind};
   }
   check_rows(step, std::span(touches).first(8 * static_cast<std::size_t>(matrices)), rows);

@@ -27,7 +27,7 @@ constexpr std::size_t spare_nodes = std::size_t{1} << 22U;
 auto pattern_of(const Touch& touch) {
   const AccessKind kind = touch.kind;
   return std::tuple(touch.deed.epoch.agent, touch.deed.epoch.lanes, touch.bytes, touch.first,
-                    touch.stride, kind.read_only, kind.observes,
+                    touch.stride, touch.lane_step, kind.read_only, kind.observes,
                     kind.strong ? touch.deed.position : 0);
 }
 
@@ -57,7 +57,7 @@ Touch Touch::by_lanes(LaneMask lanes) const {
     return part;
   }
   const auto start_of = [&](int lane) {
-    return static_cast<u32>(first + (lane - first_lane(deed.epoch.lanes)) * stride);
+    return static_cast<u32>(first + (lane - first_lane(deed.epoch.lanes)) / lane_step * stride);
   };
   part.first = static_cast<u8>(start_of(first_lane(part.deed.epoch.lanes)));
   part.bytes = 0;

@@ -40,14 +40,15 @@ struct AccessKind {
 struct Touch {
   Deed deed;
   u16 bytes = 0;
-  u8 first = 0;  ///< the lowest byte that it touched
-  u8 stride =
-      0;  ///< if not 0, consecutive lanes touched this many bytes each, else all touched all
+  u8 first = 0;      ///< the lowest byte that it touched
+  u8 stride = 0;     ///< if not 0, each lane in turn touched this many bytes, else all touched all
+  u8 lane_step = 1;  ///< from one such lane to the next
   AccessKind kind{};
 
   [[nodiscard]] LaneMask lanes_at(int byte) const {
-    return stride == 0 ? deed.epoch.lanes
-                       : lane_bit(first_lane(deed.epoch.lanes) + (byte - first) / stride);
+    return stride == 0
+               ? deed.epoch.lanes
+               : lane_bit(first_lane(deed.epoch.lanes) + (byte - first) / stride * lane_step);
   }
 
   /// The part of it that some of its lanes do.

@@ -58,7 +58,10 @@ Kernel refill_peer(bool fences, bool meets) {
           if (fences) {
             proxy_fence();
           }
-          meets ? s.sync_warp() : void(y(2, s.lane()) = shuffle(s.lane(), 0));
+          y(2, s.lane()) = shuffle(s.lane(), 0);
+          if (meets) {
+            s.sync_warp();
+          }
           s.if_(s.lane() == 0, [&] { empty.on_peer(0).arrive(); });
         });
     fill(2);
@@ -141,6 +144,24 @@ TEST_CASE("ldmatrix reads a row in the lanes that receive it, whichever gives it
   run_faulty(kernel(true, false), {Hazard::data_race, "matrix", {"store", "load_matrix"}});
   CHECK(run_clean(kernel(true, true)).at(0, 13) == 3);
   CHECK(run_clean(kernel(false, false)).at(0, 13) == 3);
+}
+
+TEST_CASE("a lane needs no barrier to store the fragment that it loaded, but does for another") {
+  const auto kernel = [](bool loads_transposed, bool stores_transposed) -> Kernel {
+    return [=](Scope& s, X, Y y) {
+      s.grid(1, 32);
+      const auto matrix = s.shared<i32>("matrix", 32);
+      const auto row = matrix.pointer(s.lane() % 8 * 4);
+      matrix(s.lane()) = s.lane();
+      s.sync_warp();
+      store_matrix(row, load_matrix<1>(row, loads_transposed) * 2, stores_transposed);
+      s.sync_warp();
+      y(0, s.lane()) = matrix(s.lane());
+    };
+  };
+  CHECK(run_clean(kernel(false, false)).at(0, 9) == 18);
+  CHECK(run_clean(kernel(true, true)).at(0, 9) == 18);
+  run_faulty(kernel(false, true), {Hazard::data_race, "matrix", {"load_matrix", "store_matrix"}});
 }
 
 TEST_CASE("neither a relaxed cluster barrier nor a block-scope arrival ends a peer's read") {
