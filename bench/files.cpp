@@ -5,10 +5,12 @@ module;
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <initializer_list>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 module cubist.bench.harness;
@@ -106,6 +108,20 @@ i64 Workload::number(const std::string& field, std::optional<i64> otherwise) con
 std::string Workload::word(const std::string& field) const {
   const auto found = words.find(field);
   return found == words.end() ? "" : found->second;
+}
+
+void Workload::allow_only(std::initializer_list<std::string_view> fields) const {
+  const auto check = [&](const auto& given) {
+    for (const auto& [field, value] : given) {
+      const bool is_common =
+          field == "name" || field == "group" || field == "op" || field == "dtype";
+      if (!is_common && std::ranges::count(fields, field) == 0) {
+        throw InputError(concat("the benchmark of ", op, " has no '", field, "'"));
+      }
+    }
+  };
+  check(numbers);
+  check(words);
 }
 
 DType Workload::dtype() const {

@@ -1,10 +1,12 @@
 // Checks and times several ways to do one piece of work. It knows no operation.
 module;
 #include <functional>
+#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -28,6 +30,10 @@ struct Workload {
 
   /// Empty if the field is missing.
   [[nodiscard]] std::string word(const std::string& field) const;
+
+  /// Throws an `InputError` for any field but these and the common ones, as the row would
+  /// otherwise be timed as another problem than it states.
+  void allow_only(std::initializer_list<std::string_view> fields) const;
 };
 
 /// The rows whose name or group is in `only`; all if it is empty. Throws an `InputError`.

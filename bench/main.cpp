@@ -35,15 +35,19 @@ void print(const std::string& text) {
 /// A new operation is a function from a row to a `Problem`, and a line here.
 Problem pose(const Rig& rig, const Cublas& cublas, const Workload& workload) {
   if (workload.op == "gemm") {
+    workload.allow_only({"m", "n", "k", "batch", "epilogue", "features"});
     return gemm_problem(rig, cublas, workload);
   }
   if (workload.op == "conv2d") {
+    workload.allow_only({"n", "c", "hw", "k", "filter", "stride", "groups"});
     return conv_problem(rig, workload);
   }
   if (workload.op == "attention") {
+    workload.allow_only({"batch", "hq", "hkv", "sq", "sk", "d", "causal"});
     return attention_problem(rig, workload);
   }
   if (is_memory_bound(workload)) {
+    workload.allow_only({"rows", "cols"});
     return memory_problem(rig, workload);
   }
   throw InputError(detail::concat("the library has no ", workload.op));

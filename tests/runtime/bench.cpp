@@ -110,6 +110,8 @@ TEST_CASE("workloads are chosen by name or group, and a bad file is refused") {
   CHECK(rows[0].number("k") == 2040);
   CHECK(rows[0].number("batch", 1) == 1);
   CHECK(rows[0].dtype() == DType::bf16);
+  CHECK_NOTHROW(rows[0].allow_only({"m", "n", "k"}));
+  CHECK_THROWS_WITH(rows[0].allow_only({"m", "n"}), ContainsSubstring("has no 'k'"));
   CHECK_THROWS_WITH(read_workloads(path, {"raged"}), ContainsSubstring("no row or group named"));
   CHECK_THROWS_WITH(read_workloads("bench", {}), ContainsSubstring("cannot read bench"));
 
