@@ -1,5 +1,8 @@
 // A table as a file.
 module;
+// Each value keeps its place in the text, for messages.
+#define JSON_DIAGNOSTIC_POSITIONS 1
+
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,6 +10,7 @@ module;
 #include <cstddef>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,14 +28,23 @@ using Json = nlohmann::json;
 
 constexpr i64 largest_file_bytes = i64{64} << 20;
 
-[[noreturn]] void refuse(const auto&... reason) {
-  throw DamagedTable(concat("it is not a dispatch table: ", reason...));
+/// A value that no table has.
+struct Misfit {
+  std::size_t offset;
+  std::string reason;
+};
+
+[[noreturn]] void refuse(const Json& value, const auto&... reason) {
+  throw Misfit{value.start_pos(), concat(reason...)};
 }
 
 const Json& field(const Json& object, const char* name, bool (Json::*is_fit)() const noexcept) {
   const auto found = object.find(name);
-  if (found == object.end() || !((*found).*is_fit)()) {
-    refuse("\"", name, "\" is missing, or of the wrong type");
+  if (found == object.end()) {
+    refuse(object, "\"", name, "\" is missing from this ", object.type_name());
+  }
+  if (!((*found).*is_fit)()) {
+    refuse(*found, "\"", name, "\" is of the wrong type");
   }
   return *found;
 }
@@ -41,9 +54,10 @@ std::string text(const Json& object, const char* name) {
 }
 
 f64 amount(const Json& object, const char* name) {
-  const auto value = field(object, name, &Json::is_number).get<f64>();
+  const Json& number = field(object, name, &Json::is_number);
+  const auto value = number.get<f64>();
   if (!std::isfinite(value) || value < 0) {
-    refuse("\"", name, "\" is negative");
+    refuse(number, "\"", name, "\" is negative");
   }
   return value;
 }
@@ -51,24 +65,24 @@ f64 amount(const Json& object, const char* name) {
 template <class Integer>
 Integer whole(const Json& number, const char* name) {
   if (!number.is_number_unsigned() || !std::in_range<Integer>(number.get<u64>())) {
-    refuse("\"", name, "\" is out of range");
+    refuse(number, "\"", name, "\" is out of range");
   }
   return number.get<Integer>();
 }
 
-Standing standing_named(const std::string& name) {
+Standing standing_of(const Json& score) {
+  const std::string name = text(score, "standing");
   for (int number = 0; number <= static_cast<int>(Standing::hung); ++number) {
     if (name_of(static_cast<Standing>(number)) == name) {
       return static_cast<Standing>(number);
     }
   }
-  refuse("a \"standing\" is unknown");
+  refuse(score.at("standing"), "a \"standing\" is unknown");
 }
 
 Score read_score(const Json& object) {
-  Score score{.name = text(object, "name"),
-              .standing = standing_named(text(object, "standing")),
-              .code = text(object, "code")};
+  Score score{
+      .name = text(object, "name"), .standing = standing_of(object), .code = text(object, "code")};
   if (score.standing == Standing::ranked) {
     score.us = amount(object, "us");
     score.error = amount(object, "error");
@@ -93,6 +107,24 @@ TableEntry read_entry(const Json& object) {
     entry.scores.push_back(read_score(score));
   }
   return entry;
+}
+
+DispatchTable read_table(const Json& document) {
+  const Json& version = field(document, "version", &Json::is_number);
+  const auto given = whole<i64>(version, "version");
+  if (given > DispatchTable::version) {
+    throw InputError(concat("it is a table of version ", given,
+                            ", and this release of Cubist knows only version ",
+                            DispatchTable::version));
+  }
+  if (given != DispatchTable::version) {
+    refuse(version, "there was never a version ", given);
+  }
+  DispatchTable table;
+  for (const Json& entry : field(document, "entries", &Json::is_array)) {
+    table.add(read_entry(entry));
+  }
+  return table;
 }
 
 /// Bytes that are not UTF-8, as in a compiler's message, must not cost the whole table.
@@ -142,23 +174,19 @@ auto naming(const char* verb, const std::string& path, const auto& work) {
 }  // namespace
 
 DispatchTable DispatchTable::from_json(std::string_view text) {
-  const Json document = Json::parse(text, nullptr, false);
-  if (!document.is_object()) {
-    refuse("it is not one whole JSON object");
+  constexpr const char* damaged = "it is not a dispatch table: ";
+  const std::string utf8 = detail::as_utf8(text);
+  const Json document = Json::parse(utf8, nullptr, false);
+  if (document.is_discarded() || utf8.find('\0') != std::string::npos) {
+    throw DamagedTable(concat(damaged, "it is not one whole JSON object, at ",
+                              detail::json_fault(utf8).value_or("its start")));
   }
-  const auto given = whole<i64>(field(document, "version", &Json::is_number), "version");
-  if (given > version) {
-    throw InputError(concat("it is a table of version ", given,
-                            ", and this release of Cubist knows only version ", version));
+  try {
+    return read_table(document);
+  } catch (const Misfit& misfit) {
+    throw DamagedTable(
+        concat(damaged, "at ", detail::place_in(utf8, misfit.offset), ", ", misfit.reason));
   }
-  if (given != version) {
-    refuse("there was never a version ", given);
-  }
-  DispatchTable table;
-  for (const Json& entry : field(document, "entries", &Json::is_array)) {
-    table.add(read_entry(entry));
-  }
-  return table;
 }
 
 std::string DispatchTable::to_json() const {

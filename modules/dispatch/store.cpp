@@ -7,12 +7,14 @@ module;
 #include <cctype>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <ranges>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <tuple>
 
 module cubist.dispatch;
@@ -131,6 +133,17 @@ class Store {
   std::map<std::tuple<std::string, std::string, std::string>, Knowledge> knowledge_;
 };
 
+/// A name that no earlier damaged table has.
+std::string aside_of(const std::string& path) {
+  std::string aside = path + ".damaged";
+  std::error_code ignored;
+  for (int number = 2; std::filesystem::exists(std::filesystem::symlink_status(aside, ignored));
+       ++number) {
+    aside = concat(path, ".damaged.", number);
+  }
+  return aside;
+}
+
 /// It looks again under the lock, since another tuner may have begun a new file by now.
 void set_aside_if_damaged(const std::string& path) {
   const detail::FileLock lock(path);
@@ -139,7 +152,7 @@ void set_aside_if_damaged(const std::string& path) {
       DispatchTable::load(path);
     }
   } catch (const DamagedTable& error) {
-    const std::string aside = path + ".damaged";
+    const std::string aside = aside_of(path);
     if (std::rename(path.c_str(), aside.c_str()) == 0) {
       detail::warn_once(concat(error.what(), "; it is now ", aside, ", and a new one is begun"));
     }

@@ -1,1 +1,5 @@
-cubist_add_module(files INTERFACES files.cppm SOURCES files.cpp IMPORTS cubist::ir)
+cubist_add_module(files
+  INTERFACES files.cppm
+  SOURCES files.cpp text.cpp
+  IMPORTS cubist::ir
+  USES nlohmann_json::nlohmann_json)

@@ -4,6 +4,7 @@ module;
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
@@ -14,6 +15,7 @@ module;
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <tuple>
 
 module cubist.files;
 
@@ -50,20 +52,18 @@ void require_regular(const FileStatus& status) {
   }
 }
 
-/// A rename would replace a link, a device or a read-only file, none of which a write does.
-std::string destination_of(const std::string& path) {
-  FileStatus status{};
-  if (::stat(path.c_str(), &status) != 0) {
-    return path;
+/// The end of a chain of links, which need not exist.
+fs::path past_links(fs::path path) {
+  constexpr int most_links = 40;
+  for (int links = 0; links <= most_links; ++links) {
+    std::error_code is_no_link;
+    const fs::path target = fs::read_symlink(path, is_no_link);
+    if (is_no_link) {
+      return path;
+    }
+    path = path.parent_path() / target;
   }
-  require_regular(status);
-  checked(::access(path.c_str(), W_OK));
-  std::error_code error;
-  std::string resolved = fs::canonical(path, error);
-  if (error) {
-    throw InputError(error.message());
-  }
-  return resolved;
+  throw InputError(std::generic_category().message(ELOOP));
 }
 
 std::string draft_beside(const std::string& path) {
@@ -77,7 +77,49 @@ std::string lock_beside(const std::string& path) {
   return file.replace_filename(concat(".", file.filename().string(), ".lock"));
 }
 
+/// Whoever may replace the file must get its lock, whatever the umask of the user who made that.
+int open_lock(const std::string& path) {
+  constexpr int flags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+  const int made = ::open(path.c_str(), flags | O_RDWR | O_CREAT | O_EXCL, 0666);
+  if (made >= 0) {
+    ::fchmod(made, 0666);
+  }
+  if (made >= 0 || errno != EEXIST) {
+    return made;
+  }
+  // Only NFS needs a lock's file to be open for writing.
+  const int opened = ::open(path.c_str(), flags | O_RDWR);
+  return opened >= 0 ? opened : ::open(path.c_str(), flags | O_RDONLY);
+}
+
 }  // namespace
+
+// A rename would replace a link, a device or a read-only file, none of which a write does.
+std::string destination_of(const std::string& path) {
+  FileStatus file{};
+  const bool exists = ::stat(path.c_str(), &file) == 0;
+  if (exists) {
+    require_regular(file);
+    checked(::access(path.c_str(), W_OK));
+  } else if (errno != ENOENT) {
+    checked(-1);
+  }
+  const fs::path destination = past_links(path);
+  const std::string folder = destination.has_parent_path() ? destination.parent_path() : ".";
+  FileStatus status{};
+  if (::stat(folder.c_str(), &status) != 0 || ::access(folder.c_str(), W_OK) != 0) {
+    const int cause = errno;
+    throw InputError(concat(std::generic_category().message(cause),
+                            cause == ENOENT ? ": there is no folder " : " in the folder ", folder));
+  }
+  const uid_t user = ::geteuid();
+  if (exists && (status.st_mode & S_ISVTX) != 0 && user != 0 && user != file.st_uid &&
+      user != status.st_uid) {
+    throw InputError(concat("only its owner may replace a file in ", folder,
+                            "; share it in a folder without the sticky bit"));
+  }
+  return destination;
+}
 
 Descriptor::Descriptor(int number) : number_(checked(number)) {}
 
@@ -106,12 +148,22 @@ void InputFile::read(i64 offset, std::span<std::byte> bytes) const {
   }
 }
 
+std::string InputFile::text(i64 offset, i64 count) const {
+  std::string bytes(std::clamp<i64>(size_ - offset, 0, count), '\0');
+  read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
 Replacement::Replacement(const std::string& path)
     : destination_(destination_of(path)),
       draft_(draft_beside(destination_)),
       descriptor_(::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
-  // A private file stays private. File systems without modes refuse this, harmlessly.
+  // A private file stays private, and a group's stays the group's. What a user may not set, or a
+  // file system lacks, is refused harmlessly.
   if (FileStatus old{}; ::stat(destination_.c_str(), &old) == 0) {
+    if (::fchown(descriptor_.number(), old.st_uid, old.st_gid) != 0) {
+      std::ignore = ::fchown(descriptor_.number(), static_cast<uid_t>(-1), old.st_gid);
+    }
     ::fchmod(descriptor_.number(), old.st_mode & 0777);
   }
 }
@@ -135,8 +187,7 @@ void Replacement::commit() {
   draft_.clear();
 }
 
-FileLock::FileLock(const std::string& path)
-    : descriptor_(::open(lock_beside(path).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+FileLock::FileLock(const std::string& path) : descriptor_(open_lock(lock_beside(path))) {
   transfer([&] { return ::flock(descriptor_.number(), LOCK_EX); });
 }
 
@@ -153,9 +204,7 @@ std::string read_file(const std::string& path, i64 most_bytes) {
   if (file.size() > most_bytes) {
     throw InputError(concat("it has ", file.size(), " bytes, and the limit is ", most_bytes));
   }
-  std::string contents(file.size(), '\0');
-  file.read(0, std::as_writable_bytes(std::span(contents)));
-  return contents;
+  return file.text(0, file.size());
 }
 
 void replace_file(const std::string& path, std::string_view contents) {

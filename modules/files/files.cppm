@@ -2,6 +2,7 @@
 // gives the cause; the caller adds the path.
 module;
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,10 +34,17 @@ export class InputFile {
   [[nodiscard]] i64 size() const { return size_; }
   void read(i64 offset, std::span<std::byte> bytes) const;
 
+  /// Those of the `count` bytes from `offset` that the file has.
+  [[nodiscard]] std::string text(i64 offset, i64 count) const;
+
  private:
   Descriptor descriptor_;
   i64 size_ = 0;
 };
+
+/// The file that a write to `path` makes or replaces, past any links. Throws if it cannot be
+/// written.
+export std::string destination_of(const std::string& path);
 
 /// A draft beside `path`, which takes its place at `commit`, and is removed otherwise.
 export class Replacement {
@@ -75,5 +83,14 @@ export void replace_file(const std::string& path, std::string_view contents);
 
 /// Makes the folder of `path`, and removes the drafts that killed writers left there long ago.
 export void prepare_folder_of(const std::string& path);
+
+/// Without a byte order mark, and converted if that is UTF-16's.
+export std::string as_utf8(std::string_view bytes);
+
+/// "line 3, column 7", for the byte at `offset`.
+export std::string place_in(std::string_view text, std::size_t offset);
+
+/// The place and the cause, if `text` is not one whole JSON value.
+export std::optional<std::string> json_fault(std::string_view text);
 
 }  // namespace cubist::detail

@@ -1,4 +1,8 @@
 // Size classes, which entry answers for a problem, and tables as files.
+#include <grp.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -213,6 +217,51 @@ TEST_CASE("text that is no table is refused with the cause, and its file is left
     CHECK_THROWS_AS(DispatchTable::from_json(good).merge_into(path), InputError);
     CHECK(contents_of(path) == text);
   }
+}
+
+TEST_CASE("a slip in a table is located by line and column, in any encoding") {
+  const std::string good = table_of({won_by("a", gemm(1, 2, 3))}).to_json();
+  const auto with = [&](const std::string& part, const std::string& replacement) {
+    return std::string(good).replace(good.find(part), part.size(), replacement);
+  };
+  const std::map<std::string, std::string> places{
+      {with("\n]}", ",\n]}"), "line 6, column 1: unexpected ']'"},
+      {with("\"us\": 1", "\"us\": -1"), "line 5, column 47,"},
+      {with("\"us\": 1.0", "\"us\": 1e999"), "line 5, column 51:"},
+      {with("\"name\"", "\"nmae\""), "line 5, column 5, \"name\" is missing"},
+      {good + '\0' + good, "line 7, column 1:"}};
+  for (const auto& [text, place] : places) {
+    for (const std::string& saved : {text, "\xEF\xBB\xBF" + text, as_utf16(text)}) {
+      CHECK_THROWS_WITH(DispatchTable::from_json(saved), ContainsSubstring(place));
+    }
+  }
+  CHECK(DispatchTable::from_json(as_utf16(good)).to_json() == good);
+}
+
+TEST_CASE("a second user adds to a shared table, which stays its group's") {
+  if (geteuid() != 0) {
+    SKIP("needs root, to act as other users");
+  }
+  constexpr gid_t team = 65000;
+  const testing::ScratchFolder folder;
+  const std::string path = folder.file("table.json");
+  REQUIRE(chmod(folder.path().c_str(), 0777) == 0);
+  const auto add_as = [&](uid_t user) {
+    return in_new_process([&] {
+      umask(077);
+      if (setgroups(1, &team) != 0 || setgid(user) != 0 || setuid(user) != 0) {
+        return "cannot change user";
+      }
+      table_of({won_by("a", gemm(user, 1, 1))}).merge_into(path);
+      return "done";
+    });
+  };
+  REQUIRE(add_as(65001) == "done");
+  REQUIRE(chown(path.c_str(), 65001, team) == 0);
+  REQUIRE(chmod(path.c_str(), 0660) == 0);
+  CHECK(add_as(65002) == "done");
+  CHECK(add_as(65003) == "done");
+  CHECK(DispatchTable::load(path).entries().size() == 3);
 }
 
 TEST_CASE("an entry that could not be read back does not cost a file its others") {

@@ -370,8 +370,14 @@ TEST_CASE("a damaged table costs a warning, and is set aside by the next tuning"
   CHECK_THAT(rig.pick_in_new_process(),
              ContainsSubstring("warning: cannot read " + path) && EndsWith("rough"));
   CHECK_THAT(rig.tune_in_new_process(), ContainsSubstring(".damaged") && EndsWith("exact"));
-  CHECK(contents_of(path + ".damaged") == damaged);
   CHECK(rig.pick_in_new_process() == "exact");
+
+  for (const std::string again : {"2", "3"}) {
+    write_file(path, "slip " + again);
+    CHECK_THAT(rig.tune_in_new_process(), ContainsSubstring("line 1") && EndsWith("exact"));
+    CHECK(contents_of(path + ".damaged." + again) == "slip " + again);
+  }
+  CHECK(contents_of(path + ".damaged") == damaged);
 }
 
 TEST_CASE("a table of a newer version is left untouched") {

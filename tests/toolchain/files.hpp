@@ -16,6 +16,15 @@ inline std::string contents_of(const std::string& path) {
   return {std::istreambuf_iterator(file), {}};
 }
 
+/// ASCII text, as Windows PowerShell saves it.
+inline std::string as_utf16(const std::string& text) {
+  std::string bytes = "\xFF\xFE";
+  for (const char letter : text) {
+    bytes += {letter, '\0'};
+  }
+  return bytes;
+}
+
 inline auto count_files(const std::string& folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }
