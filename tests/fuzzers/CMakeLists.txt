@@ -43,8 +43,14 @@ endfunction()
 cubist_add_fuzzer(safetensors cubist::safetensors
   SEEDS "${PROJECT_SOURCE_DIR}/tests/toolchain/fixtures/assorted.safetensors"
         "${PROJECT_SOURCE_DIR}/tests/toolchain/fixtures/matmul.safetensors"
-  READER modules/runtime/safetensors/header.cpp modules/runtime/safetensors/safetensors.cpp
+        "${PROJECT_SOURCE_DIR}/tests/toolchain/fixtures/npy/f16.npy"
+        "${PROJECT_SOURCE_DIR}/tests/toolchain/fixtures/npy/f32.npy"
+  READER modules/runtime/safetensors/header.cpp modules/runtime/safetensors/kinds.cpp
+         modules/runtime/safetensors/npy.cpp modules/runtime/safetensors/safetensors.cpp
          modules/runtime/tensor.cpp)
+cubist_add_fuzzer(index cubist::safetensors
+  SEEDS "${CMAKE_CURRENT_SOURCE_DIR}/index.json"
+  READER modules/files/text.cpp modules/runtime/safetensors/shards.cpp)
 cubist_add_fuzzer(table cubist::dispatch
   SEEDS "${CMAKE_CURRENT_SOURCE_DIR}/table.json"
   READER modules/dispatch/json.cpp modules/dispatch/table.cpp)

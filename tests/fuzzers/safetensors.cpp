@@ -1,4 +1,4 @@
-// Any bytes, as a safetensors file, are read or refused with an `InputError`.
+// Any bytes, as a safetensors or a .npy file, are read or refused with an `InputError`.
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -188,6 +188,18 @@ TEST_CASE("a write follows a link and keeps the mode") {
   CHECK(fs::status(folder.file("private")).permissions() == fs::perms::owner_all);
 }
 
+TEST_CASE("a write follows a chain of links to a file that is yet to be made") {
+  const ScratchFolder folder;
+  fs::create_directory(folder.file("disk"));
+  fs::create_symlink("disk/next", folder.file("link"));
+  fs::create_symlink("result", folder.file("disk/next"));
+  write_safetensors(folder.file("link"), {{"x", {}}});
+  CHECK(fs::is_symlink(folder.file("link")));
+  CHECK(SafetensorsFile(folder.file("disk/result")).contains("x"));
+  fs::create_symlink("loop", folder.file("loop"));
+  check_refused([&] { write_safetensors(folder.file("loop"), {}); }, "symbolic links");
+}
+
 TEST_CASE("a failed write leaves the old file and nothing else") {
   const ScratchFolder folder;
   const std::string path = write_file(folder.file("out"), "old");

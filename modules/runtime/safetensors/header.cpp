@@ -179,19 +179,6 @@ class HeaderReader final : public Json::json_sax_t {
   List offsets_;
 };
 
-std::optional<i64> dense_bytes(DType dtype, const std::vector<i64>& shape) {
-  if (std::ranges::count(shape, 0) != 0) {
-    return 0;
-  }
-  i64 bytes = size_of(dtype);
-  for (const i64 extent : shape) {
-    if (__builtin_mul_overflow(bytes, extent, &bytes)) {
-      return std::nullopt;
-    }
-  }
-  return bytes;
-}
-
 void check_size(const std::string& name, const Entry& entry) {
   if (entry.begin > entry.end) {
     throw InputError(
@@ -268,6 +255,19 @@ std::string print_header(const Header& header) {
                             max_header_bytes));
   }
   return text;
+}
+
+std::optional<i64> dense_bytes(DType dtype, const std::vector<i64>& shape) {
+  if (std::ranges::count(shape, 0) != 0) {
+    return 0;
+  }
+  i64 bytes = size_of(dtype);
+  for (const i64 extent : shape) {
+    if (__builtin_mul_overflow(bytes, extent, &bytes)) {
+      return std::nullopt;
+    }
+  }
+  return bytes;
 }
 
 std::optional<DType> dtype_spelled(std::string_view spelling) {

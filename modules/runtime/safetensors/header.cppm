@@ -1,4 +1,4 @@
-// The JSON at the start of a safetensors file.
+// The JSON at the start of a safetensors file, and the header of a .npy file.
 module;
 #include <map>
 #include <optional>
@@ -20,6 +20,8 @@ struct Entry {
   std::vector<i64> shape;
   i64 begin = 0;  ///< in bytes, from the end of the header
   i64 end = 0;
+  bool is_column_major = false;  ///< only a .npy file has these two
+  bool is_big_endian = false;
 };
 
 struct Header {
@@ -32,6 +34,20 @@ Header parse_header(std::string_view text, i64 data_bytes);
 
 /// Padded, so that the data starts at a multiple of 8 bytes.
 std::string print_header(const Header& header);
+
+/// Where the text of a .npy file's header lies. The data follows it.
+struct NpyHeaderSpan {
+  i64 begin = 0;
+  i64 end = 0;
+};
+
+NpyHeaderSpan npy_header_span(std::string_view head, i64 file_bytes);
+
+/// Throws unless the array takes `data_bytes` exactly.
+Entry parse_npy_header(std::string_view text, i64 data_bytes);
+
+/// Nothing, past 2^63 - 1.
+std::optional<i64> dense_bytes(DType dtype, const std::vector<i64>& shape);
 
 std::optional<DType> dtype_spelled(std::string_view spelling);
 std::optional<std::string_view> spelling_of(DType dtype);
