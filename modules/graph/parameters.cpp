@@ -16,6 +16,14 @@ module cubist.graph;
 
 namespace cubist {
 
+std::vector<std::string> ParameterSource::names() const {
+  std::vector<std::string> names = file_ ? file_->names() : std::vector<std::string>{};
+  for (const auto& [name, tensor] : tensors_) {
+    names.push_back(name);
+  }
+  return names;
+}
+
 std::optional<TensorView> ParameterSource::layout(const std::string& name) const {
   if (file_) {
     return file_->contains(name) ? std::optional{file_->layout(name)} : std::nullopt;
@@ -41,36 +49,29 @@ namespace {
 
 using detail::concat;
 
-/// Dense, and of type `dtype`. `name` is for the error if a number does not fit.
-Tensor converted(const TensorView& source, DType dtype, const std::string& name) {
-  const Device host = Device::simulator();
-  const Tensor copy = source.is_dense() ? Tensor{} : host.upload(source);
-  const auto* from = static_cast<const std::byte*>(source.is_dense() ? source.data() : copy.data());
-  Tensor result = host.allocate(dtype, source.extents());
-  auto* to = static_cast<std::byte*>(result.data());
-  const int from_size = size_of(source.dtype());
-  const int to_size = size_of(dtype);
-  for (i64 left = source.size(); left > 0; --left, from += from_size, to += to_size) {
-    u64 bits = 0;
-    std::memcpy(&bits, from, from_size);
-    const f64 number = decode(source.dtype(), bits);
-    bits = encode(dtype, number);
-    // The narrowest float reaches 448, so most numbers need no second look.
-    const bool fits = is_float(dtype) ? std::abs(number) <= 448 || !std::isfinite(number) ||
-                                            std::abs(decode(dtype, bits) / number - 1) < 0.25
-                                      : decode(dtype, bits) == number;
-    if (!fits) {
-      reject("'", name, "' holds ", std::to_string(number), ", which ", name_of(dtype), " cannot");
-    }
-    std::memcpy(to, &bits, to_size);
+/// Whether `bits` of the float type `dtype` are `number`, but for rounding. fp8 saturates.
+bool is_rounding_of(f64 number, DType dtype, u64 bits) {
+  // The narrowest float reaches 448, so most numbers need no second look.
+  if (std::abs(number) <= 448 || std::isnan(number)) {
+    return true;
   }
-  return result;
+  const f64 stored = decode(dtype, bits);
+  return stored == number ||
+         std::abs(stored / number - 1) <= (dtype == DType::e5m2 ? 0x1p-3 : 0x1p-4);
 }
 
-ConstantRecipe::Values computed(const DagBuffer& buffer, const ParameterSource& source) {
+Tensor values_of(const std::string& name, const ParameterSource& source,
+                 const Quantisations& quantised) {
+  return quantised.contains(name) ? dequantised(name, quantised.at(name), source)
+                                  : source.read(name);
+}
+
+ConstantRecipe::Values computed(const DagBuffer& buffer, const ParameterSource& source,
+                                const Quantisations& quantised) {
   std::vector<ConstantRecipe::Values> inputs;
   for (const ParameterType& parameter : buffer.recipe.parameters) {
-    const Tensor wide = converted(source.read(parameter.name), DType::f64, parameter.name);
+    const Tensor wide =
+        converted(values_of(parameter.name, source, quantised), DType::f64, parameter.name);
     const auto* first = static_cast<const f64*>(wide.data());
     inputs.emplace_back(first, first + wide.size());
   }
@@ -84,7 +85,37 @@ ConstantRecipe::Values computed(const DagBuffer& buffer, const ParameterSource& 
 
 }  // namespace
 
-void check_parameters(const std::vector<ParameterType>& wanted, const ParameterSource& source) {
+Tensor converted(const TensorView& source, DType dtype, const std::string& name) {
+  const Device host = Device::simulator();
+  const Tensor copy = source.is_dense() ? Tensor{} : host.upload(source);
+  const auto* from = static_cast<const std::byte*>(source.is_dense() ? source.data() : copy.data());
+  Tensor result = host.allocate(dtype, source.extents());
+  auto* to = static_cast<std::byte*>(result.data());
+  const int from_size = size_of(source.dtype());
+  const int to_size = size_of(dtype);
+  for (i64 left = source.size(); left > 0; --left, from += from_size, to += to_size) {
+    u64 bits = 0;
+    std::memcpy(&bits, from, from_size);
+    const f64 number = decode(source.dtype(), bits);
+    // i64 and u64 share their bits wherever both hold a number, which f64 would round.
+    const bool keeps_bits =
+        is_integer(source.dtype()) && is_integer(dtype) && from_size == 8 && to_size == 8;
+    bool fits = bits >> 63 == 0 || source.dtype() == dtype;
+    if (!keeps_bits) {
+      bits = encode(dtype, number);
+      fits = is_float(dtype) ? is_rounding_of(number, dtype, bits) : decode(dtype, bits) == number;
+    }
+    if (!fits) {
+      reject("'", name, "' holds ", std::to_string(number), ", which ", name_of(dtype), " cannot");
+    }
+    std::memcpy(to, &bits, to_size);
+  }
+  return result;
+}
+
+Quantisations check_parameters(const std::vector<ParameterType>& wanted,
+                               const ParameterSource& source) {
+  Quantisations quantised = find_quantised(wanted, source);
   std::vector<std::string> faults;
   for (const ParameterType& parameter : wanted) {
     const std::string type = TensorView{nullptr, parameter.dtype, parameter.extents}.describe();
@@ -92,7 +123,8 @@ void check_parameters(const std::vector<ParameterType>& wanted, const ParameterS
     if (!found) {
       faults.push_back(concat("'", parameter.name, "', ", type, ", is missing"));
     } else if (found->extents() != parameter.extents ||
-               is_float(found->dtype()) != is_float(parameter.dtype)) {
+               (is_float(found->dtype()) != is_float(parameter.dtype) &&
+                !quantised.contains(parameter.name))) {
       faults.push_back(
           concat("'", parameter.name, "' is ", found->describe(), ", but the graph has ", type));
     }
@@ -102,9 +134,11 @@ void check_parameters(const std::vector<ParameterType>& wanted, const ParameterS
     reject("cannot load the parameters: ", detail::join(std::span{faults}.first(shown), "; "),
            shown < faults.size() ? concat("; and ", faults.size() - shown, " more") : "");
   }
+  return quantised;
 }
 
-std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSource& source) {
+std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSource& source,
+                                     const Quantisations& quantised) {
   const TensorView& layout = buffer.view;
   std::vector<std::byte> bytes(layout.span_bytes());
   const auto store = [&](const TensorView& values) {
@@ -116,10 +150,10 @@ std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSou
     }
   };
   if (buffer.recipe.compute) {
-    ConstantRecipe::Values values = computed(buffer, source);
+    ConstantRecipe::Values values = computed(buffer, source, quantised);
     store({values.data(), DType::f64, layout.extents()});
   } else {
-    store(source.read(buffer.recipe.parameters.front().name));
+    store(values_of(buffer.recipe.parameters.front().name, source, quantised));
   }
   return bytes;
 }
