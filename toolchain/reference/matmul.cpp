@@ -1,6 +1,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <functional>
@@ -10,6 +11,7 @@ module;
 #include <random>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.reference;
@@ -34,6 +36,60 @@ f64 dot(std::span<const f64> x, std::span<const f64> y) {
     sums[0] += x[i] * y[i];
   }
   return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+bool is_fp8(DType dtype) {
+  return dtype == DType::e4m3 || dtype == DType::e5m2;
+}
+
+/// The power of two at or below `|value|`; 0 for 0.
+f64 leading_bit(f64 value) {
+  return std::bit_cast<f64>(std::bit_cast<u64>(value) & u64{0x7FF} << 52);
+}
+
+/// One wgmma on fp8, as docs/evidence.md records it. The old sum and the exact products are each
+/// cut to 13 bits below the largest exponent among them, and their sum to 13 bits below its own. A
+/// subnormal factor has the exponent of `least_normal`.
+f64 wgmma_step(f64 old, std::span<const f64> x, std::span<const f64> y, f64 least_normal) {
+  constexpr f64 last_bit = 0x1p-13;
+  const auto exponent = [&](f64 factor) {
+    return factor == 0 ? 0 : std::max(leading_bit(factor), least_normal);
+  };
+  f64 top = leading_bit(old);
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    top = std::max(top, exponent(x[i]) * exponent(y[i]));
+  }
+  if (top == 0) {
+    return 0;
+  }
+  const f64 units = 1 / (top * last_bit);
+  auto total = static_cast<i64>(old * units);
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    total += static_cast<i64>(x[i] * y[i] * units);
+  }
+  const f64 sum = static_cast<f64>(total) / units;
+  return sum == 0 ? 0 : sum - std::fmod(sum, leading_bit(sum) * last_bit);
+}
+
+/// How far wgmma takes the finite dot product `exact` of fp8 values, in a kernel that moves its sum
+/// to f32 after every 128 or 256 terms. Every cut is toward zero, so terms of one sign drift.
+f64 wgmma_drift(std::span<const f64> x, std::span<const f64> y, f64 exact, DType dtype) {
+  constexpr std::size_t step = 32;
+  const f64 least_normal = dtype == DType::e4m3 ? 0x1p-6 : 0x1p-14;
+  f64 drift = 0;
+  for (const std::size_t run : {128, 256}) {
+    f64 promoted = 0;
+    f64 partial = 0;
+    for (std::size_t k = 0; k < x.size(); k += step) {
+      if (k % run == 0) {
+        promoted += std::exchange(partial, 0);
+      }
+      const std::size_t count = std::min(step, x.size() - k);
+      partial = wgmma_step(partial, x.subspan(k, count), y.subspan(k, count), least_normal);
+    }
+    drift = std::max(drift, std::abs(promoted + partial - exact));
+  }
+  return drift;
 }
 
 Extents product_extents(const TensorView& a, const TensorView& b) {
@@ -75,6 +131,9 @@ class Product {
 
   [[nodiscard]] const Extents& extents() const { return extents_; }
 
+  /// Adds each element's `wgmma_drift` to its slack, which takes many times as long as the product.
+  void allow_for_drift() { allows_for_drift_ = true; }
+
   /// `indices` ascend. Rows of one batch go in blocks that fit the cache and share a pass over b.
   void compute(std::span<const i64> indices, const std::function<void(const Row&)>& visit) const {
     const i64 most = std::clamp<i64>((1 << 18) / (k_ + 1), 1, 64);
@@ -102,8 +161,7 @@ class Product {
   [[nodiscard]] f64 accumulation_slack(f64 sum, f64 norms) const {
     const auto terms = static_cast<f64>(k_);
     // For fp8 they keep 13 bits of each step's largest term.
-    const bool is_fp8 = a_.dtype() == DType::e4m3 || a_.dtype() == DType::e5m2;
-    const f64 dropped = is_fp8 ? 0x1p-8 * norms / std::sqrt(terms + 1) : 0;
+    const f64 dropped = is_fp8(a_.dtype()) ? 0x1p-8 * norms / std::sqrt(terms + 1) : 0;
     return f32_ulp * ((std::sqrt(terms) + 8) * norms + terms / 8 * std::abs(sum)) + dropped;
   }
 
@@ -125,6 +183,9 @@ class Product {
         const f64 sum = dot(left[i], right);
         rows[i].exact[column] = sum;
         rows[i].slack[column] = accumulation_slack(sum, left_norms[i] * right_norm);
+        if (allows_for_drift_ && std::isfinite(sum)) {
+          rows[i].slack[column] += wgmma_drift(left[i], right, sum, a_.dtype());
+        }
       }
     }
     return rows;
@@ -159,6 +220,7 @@ class Product {
   TensorView a_;
   TensorView b_;
   Epilogue epilogue_;
+  bool allows_for_drift_ = false;
 };
 
 i64 row_count(const TensorView& result) {
@@ -211,7 +273,7 @@ Tensor matmul(const TensorView& a, const TensorView& b, const Epilogue& epilogue
 
 Comparison check_matmul(const TensorView& a, const TensorView& b, const TensorView& out,
                         const Epilogue& epilogue, i64 budget) {
-  const Product product(a, b, epilogue);
+  Product product(a, b, epilogue);
   if (out.extents() != product.extents()) {
     throw InputError(detail::concat(out.describe(), " is not the product of ", a.describe(),
                                     " and ", b.describe()));
@@ -221,15 +283,23 @@ Comparison check_matmul(const TensorView& a, const TensorView& b, const TensorVi
   const i64 row_cost = std::max<i64>(out.extent(-1), 1) * std::max(a.extent(-1), least_terms);
   const i64 count = std::min(row_count(out), std::max<i64>(budget / row_cost, 8));
 
-  Comparison comparison(out.dtype(), out.size());
-  std::vector<f64> found;
-  product.compute(spread_rows(row_count(out), count), [&](const Row& row) {
-    decode_row(select_flat(out, 1, row.index), found);
-    for (i64 column = 0; column < std::ssize(found); ++column) {
-      comparison.add(row.index, column, found[column], row.exact[column], row.slack[column]);
-    }
-  });
-  return comparison;
+  const auto compare = [&] {
+    Comparison comparison(out.dtype(), out.size());
+    std::vector<f64> found;
+    product.compute(spread_rows(row_count(out), count), [&](const Row& row) {
+      decode_row(select_flat(out, 1, row.index), found);
+      for (i64 column = 0; column < std::ssize(found); ++column) {
+        comparison.add(row.index, column, found[column], row.exact[column], row.slack[column]);
+      }
+    });
+    return comparison;
+  };
+  Comparison comparison = compare();
+  if (comparison.passed() || !is_fp8(a.dtype()) || !is_fp8(b.dtype())) {
+    return comparison;
+  }
+  product.allow_for_drift();
+  return compare();
 }
 
 }  // namespace cubist::reference
