@@ -11,8 +11,8 @@ foreach(script IN ITEMS do precompiled scripts)
   endforeach()
 endforeach()
 
-cubist_add_test(toolchain SOURCES command.cpp reference.cpp safetensors.cpp
-                IMPORTS cubist::reference cubist::safetensors cubist::testing)
+cubist_add_test(toolchain SOURCES checkpoints.cpp command.cpp parameters.cpp reference.cpp safetensors.cpp
+                IMPORTS cubist::lowering cubist::reference cubist::safetensors cubist::testing)
 add_dependencies(test-toolchain cubist)
 
 add_library(cubist_old_driver MODULE old_driver.c)

@@ -10,6 +10,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <filesystem>
 #include <map>
+#include <span>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -29,6 +30,7 @@ using testing::ScratchFolder;
 namespace {
 
 const std::string fixture = "tests/toolchain/fixtures/matmul.safetensors";
+const std::string arrays = "tests/toolchain/fixtures/npy/";
 
 struct Result {
   int status = 0;
@@ -108,7 +110,7 @@ TEST_CASE("run matmul gives NumPy's result on a file from the Python package") {
   CHECK(values_of(shell.result("out")) == expected);
 }
 
-TEST_CASE("run matmul adds c unless --beta is 0, and may overwrite its input") {
+TEST_CASE("run matmul adds c unless --beta is 0, and may add its result to its input") {
   const Shell shell;
   const Tensor a = random_integers(DType::f16, {3, 8}, 1);
   const Tensor b = random_integers(DType::f16, {8, 16}, 2);
@@ -116,6 +118,9 @@ TEST_CASE("run matmul adds c unless --beta is 0, and may overwrite its input") {
   write_safetensors(shell.file("in"), {{"a", a}, {"b", b}, {"c", c}});
   shell.succeed("run matmul --inputs @in --output @in");
   CHECK(values_of(shell.result("in")) == values_of(reference::matmul(a, b, {.beta = 1, .c = c})));
+  shell.succeed("run matmul --inputs @in --output @./in --beta 0");
+  CHECK(values_of(shell.result("in")) == values_of(reference::matmul(a, b)));
+  CHECK(values_of(SafetensorsFile(shell.file("in")).read("c")) == values_of(c));
 
   Device::simulator().fill_bytes(c, 0xFF);
   write_safetensors(shell.file("in"), {{"a", a}, {"b", b}, {"c", c}});
@@ -211,14 +216,17 @@ TEST_CASE("inspect reports a kernel's resources and counts, and writes its pictu
   CHECK_THAT(contents_of(shell.file("m.json")), ContainsSubstring("tma_load ring full[0]"));
 
   const std::string softmax = "inspect softmax --rows 4 --cols 64 ";
+  shell.succeed(softmax + "--svg @m.svg --trace @m.json");
   CHECK_THAT(shell.succeed(softmax + "--no-counts --arch sm_80"),
              ContainsSubstring("for sm_80") && !ContainsSubstring("verdict"));
   const std::map<std::string, std::string> mistakes{
       {softmax + "--cluster 99", "has a cluster 99"},
       {softmax + "--no-counts --trace @t.json", "--trace needs"},
+      {softmax + "--no-counts --cluster 0", "--cluster needs"},
+      {softmax + "--trace @m.svg", "is not a trace"},
       {softmax + "--svg @absent/m.svg", "cannot write"},
       {softmax + "--svg @same --trace @./same", "different files"},
-      {"inspect softmax --inputs @m.json --svg @m.json", "different files"},
+      {"inspect softmax --inputs @m.json --svg @m.json", "is not a drawing"},
       {"inspect matmul --m 32768 --n 32768 --k 32768", "pass --no-counts"}};
   for (const auto& [line, words] : mistakes) {
     const Result result = shell.cubist(line);
@@ -261,6 +269,7 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
   const Shell shell;
   const Tensor square = random_integers(DType::bf16, {8, 8}, 1);
   const Tensor tall = random_integers(DType::bf16, {16, 8}, 1);
+  const Tensor codes = random_integers(DType::e4m3, {8, 8}, 1);
   const Tensor doubles = random_integers(DType::f64, {8, 8}, 1);
   const std::map<std::string, std::map<std::string, TensorView>> files{
       {"good", {{"a", square}, {"b", square}}},
@@ -269,13 +278,15 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
       {"vector", {{"a", square}, {"b", square.select(0, 0)}}},
       {"f64", {{"a", doubles}, {"b", doubles}}},
       {"mixed", {{"a", square}, {"b", doubles}}},
+      {"scaled", {{"a", codes}, {"b", codes}, {"b_scale", square}}},
       {"bad-c", {{"a", square}, {"b", square}, {"c", tall}}},
       {"bad-bias", {{"a", square}, {"b", square}, {"bias", tall.select(1, 0)}}}};
   for (const auto& [name, tensors] : files) {
     write_safetensors(shell.file(name), tensors);
   }
   write_file(shell.file("cut"), contents_of(shell.file("good")).substr(0, 200));
-  const std::string old = write_file(shell.file("out"), "old");
+  shell.succeed("run sum --rows 1 --cols 1 --output @out");
+  const std::string old = contents_of(shell.file("out"));
   const auto count = count_files(shell.path());
 
   const std::string run = "run matmul --output @out ";
@@ -287,7 +298,7 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
       {"size-class conv2d 1 2 3", "not 'conv2d 1 2 3'"},
       {"size-class matmul 1 2", "not 'matmul 1 2'"},
       {"size-class elements -1", "-1"},
-      {"size-class elements 1e3", "1e3"},
+      {"size-class elements 1e-3", "1e-3"},
       {"size-class elements 1 --fast", "--fast"},
       {"run", "expected an operation (matmul"},
       {"emit matmull --m 8", "not 'matmull'"},
@@ -300,6 +311,27 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
       {run + "--inputs @mixed", "f64"},
       {run + "--inputs @bad-c", "[16, 8]"},
       {run + "--inputs @bad-bias", "[16]"},
+      {run + "--inputs @scaled", "does not apply \"b_scale\""},
+      {good + "@no-b", "give the tensor \"a\""},
+      {good + "@out", "would be used"},
+      {run + "--inputs a=" + fixture, "a file of one tensor"},
+      {"run matmul --inputs @good --output @out.npy", "writes a safetensors file"},
+      {good + "--device sim --wait-timeout 5", "--wait-timeout is for a GPU"},
+      {good + "--device cuda --seed 1", "--seed is for"},
+      {good + "--alpha 0,5", "decimal point"},
+      {good + "--arch ampere", "sm_80 (A100) or sm_86"},
+      {good + "--arch v100", "unknown target 'sm_70'"},
+      {good + "--out-dtype fp8", "e4m3 or e5m2"},
+      {good + "--epilogue gelu_tanh", "one of linear, relu, gelu, silu"},
+      {run + "--m 4.096 --n 8 --k 8", "thousands or a fraction"},
+      {"run conv2d --hw 1,024 --c 8 --k 8", "a comma separates numbers"},
+      {"run conv2d --hw 8 --c 8 --k 8 --tf32", "--tf32 is for f32"},
+      {"run softmax --rows 1 --cols 1 --eps 1", "--eps"},
+      {"run sum --rows 2147483647 --cols 0", "limit"},
+      {"run matmul --inputs @good --clusters 999", "has a cluster 999"},
+      {"run matmul --inputs @good --clusters 0,999", "has a cluster 999"},
+      {"run matmul --inputs @good --sync-only --exact-mma", "--exact-mma needs"},
+      {"emit matmul --inputs @good --as ir --wait-timeout 5", "not --as ir"},
       {good + "--out-dtype bool", "bool"},
       {good + "--device cuda", "CUDA"},
       {good + "--device tpu", "--device: expected one of sim, cuda, not 'tpu'"},
@@ -339,9 +371,143 @@ TEST_CASE("bad input gets one message and status 2, and no file is touched") {
     CHECK(result.error.starts_with("cubist: "));
     CHECK(std::ranges::count(result.error, '\n') == 1);
     CHECK_THAT(result.error, ContainsSubstring(cause));
-    CHECK(contents_of(old) == "old");
+    CHECK(contents_of(shell.file("out")) == old);
     CHECK(count_files(shell.path()) == count);
   }
+}
+
+TEST_CASE("no option replaces a file that the command did not write") {
+  const Shell shell;
+  const Tensor x = random_integers(DType::f32, {2, 2}, 1);
+  write_safetensors(shell.file("checkpoint"), {{"weight", x}});
+  write_safetensors(shell.file("expected"), {{"out", x}});
+  write_safetensors(shell.file("both"), {{"x", x}, {"out", x}});
+  write_file(shell.file("x"), contents_of(arrays + "f32.npy"));
+  write_file(shell.file("source"), "int main() {}\n");
+  write_file(shell.file("drawing"), "<svg>\n</svg>\n");
+  std::filesystem::create_symlink("checkpoint", shell.file("link"));
+  const auto check_refused = [&](const std::string& line, const std::string& name) {
+    const std::string before = contents_of(shell.file(name));
+    const Result result = shell.cubist(line + " @" + name);
+    CAPTURE(line, name, result.error);
+    CHECK(result.status == 2);
+    CHECK_THAT(result.error, ContainsSubstring(shell.file(name)));
+    CHECK(contents_of(shell.file(name)) == before);
+  };
+  for (const std::string name : {"checkpoint", "expected", "x", "source", "drawing", "link"}) {
+    for (const std::string line :
+         {"run sum --rows 1 --cols 1 --output", "inspect sum --rows 1 --cols 1 --svg",
+          "inspect sum --rows 1 --cols 1 --trace",
+          "tune matmul --device sim --m 1 --n 8 --k 8 --table"}) {
+      check_refused(line, name);
+    }
+  }
+  check_refused("run sum --inputs @both --output", "both");
+  check_refused("run sum --inputs @x --output", "x");
+}
+
+TEST_CASE("--output fills an empty file, and writes through a link to none") {
+  const Shell shell;
+  write_file(shell.file("empty"), "");
+  std::filesystem::create_symlink("target", shell.file("link"));
+  for (const std::string name : {"empty", "link", "link"}) {
+    shell.succeed("run sum --rows 3 --cols 2 --output @" + name);
+    CHECK(shell.result(name).describe() == "bf16[3]");
+  }
+  CHECK(std::filesystem::is_symlink(shell.file("link")));
+}
+
+TEST_CASE("inputs may be .npy files, under their own names or others, or a folder") {
+  const Shell shell;
+  const std::vector<f64> sums{6, 22, 38, 54, 70, 86};
+  shell.succeed("run sum --output @out --inputs " + arrays + "f32.npy");
+  CHECK(values_of(shell.result("out")) == sums);
+
+  const Tensor ones = Device::simulator().upload(std::vector<f32>(4, 1), {4, 1});
+  std::filesystem::create_directory(shell.file("in"));
+  write_safetensors(shell.file("in/rest.safetensors"), {{"b", ones}});
+  write_file(shell.file("in/a.npy"), contents_of(arrays + "f32.npy"));
+  for (const std::string& inputs :
+       std::vector<std::string>{"@in", "@in/a.npy @in/rest.safetensors",
+                                "a=" + arrays + "f32.npy --inputs @in/rest.safetensors"}) {
+    shell.succeed("run matmul --output @out --inputs " + inputs);
+    CHECK(values_of(shell.result("out")) == sums);
+  }
+}
+
+TEST_CASE("usual spellings mean what Cubist's own do") {
+  const Shell shell;
+  const auto emitted = [&](const std::string& line) { return shell.succeed("emit " + line); };
+  const std::string matmul = "matmul --m 16 --n 16 --k 16 ";
+  const std::map<std::string, std::vector<std::string>> spellings{
+      {"--dtype f16", {"--dtype float16", "--dtype FP16", "--dtype torch.half"}},
+      {"--dtype e4m3", {"--dtype float8_e4m3fn", "--dtype F8_E4M3"}},
+      {"--arch sm_90a", {"--arch sm_90", "--arch SM90A", "--arch 9.0", "--arch H100"}},
+      {"--arch sm_80", {"--arch compute_80", "--arch a100"}},
+      {"--epilogue linear", {"--epilogue None"}},
+      {"--epilogue silu", {"--epilogue SiLU", "--epilogue swish"}},
+      {"--alpha 1", {"--alpha +1.0f"}}};
+  for (const auto& [own, others] : spellings) {
+    const std::string expected = emitted(matmul + own);
+    for (const std::string& other : others) {
+      CAPTURE(other);
+      CHECK((emitted(matmul + other) == expected));
+    }
+  }
+  for (const std::string rows : {"4k", "4,096", "4_096", "4.096e3", "2^12", "0x1000", "+4096.0"}) {
+    CHECK_THAT(shell.succeed("run LayerNorm --device CPU --cols 0 --rows " + rows),
+               ContainsSubstring("x bf16[4096, 0]"));
+  }
+  CHECK((emitted("conv2d --c 8 --k 8 --hw 9x12") == emitted("conv2d --c 8 --k 8 --hw 9,12")));
+}
+
+TEST_CASE("a sum of integers is an i64") {
+  const Shell shell;
+  const Device host = Device::simulator();
+  const auto sum_of = [&](const Tensor& x) {
+    write_safetensors(shell.file("in"), {{"x", x}});
+    shell.succeed("run sum --inputs @in --output @out --check");
+    const Tensor out = shell.result("out");
+    return host.download<i64>(out).front();
+  };
+  CHECK(sum_of(host.upload(std::vector<i16>(1000, -100))) == -100'000);
+  CHECK(sum_of(host.upload(std::vector<u16>(1000, 100))) == 100'000);
+  CHECK(sum_of(host.upload(std::vector<i32>(5, (1 << 30) + 1))) == 5'368'709'125);
+}
+
+TEST_CASE("an empty result is checked at once, however many rows it has") {
+  for (const std::string operation : {"softmax", "layer_norm", "rms_norm"}) {
+    CHECK_THAT(Shell().succeed("run " + operation + " --rows 2147483647 --cols 0"),
+               ContainsSubstring("over all 0 elements"));
+  }
+}
+
+TEST_CASE("a simulation that is incomplete gets status 1") {
+  const Result result = Shell().cubist("run attention --sq 128 --sk 256 --d 64 --sync-only");
+  CHECK(result.status == 1);
+  CHECK_THAT(result.out, ContainsSubstring("verdict: incomplete") &&
+                             ContainsSubstring("leave out --sync-only"));
+}
+
+TEST_CASE("the check allows fp8 terms of one sign what the tensor cores lose, and no more") {
+  const i64 k = GENERATE(200, 1024, 4096);
+  const DType dtype = GENERATE(DType::e4m3, DType::e5m2);
+  const auto positive = [&](const Extents& extents, u64 seed) {
+    Tensor tensor = reference::random_normal(dtype, extents, seed);
+    for (u8& code : std::span(static_cast<u8*>(tensor.data()), tensor.size())) {
+      code &= 0x7FU;
+    }
+    return tensor;
+  };
+  const Tensor a = positive({64, k}, 1);
+  const Tensor b = positive({k, 32}, 2);
+  const Shell shell;
+  write_safetensors(shell.file("in"), {{"a", a}, {"b", b}});
+  shell.succeed("run matmul --exact-mma --inputs @in --output @out --out-dtype f32 --check");
+
+  const Tensor out = shell.result("out");
+  static_cast<f32*>(out.data())[40] *= 0.998F;
+  CHECK(reference::check_matmul(a, b, out).wrong() == 1);
 }
 
 TEST_CASE("help lists the options of a command and its operation") {

@@ -11,7 +11,6 @@ module cubist.cli;
 
 import cubist.kernels.attention;
 import cubist.reference.attention;
-import cubist.safetensors;
 
 namespace cubist::cli {
 namespace {
@@ -43,7 +42,7 @@ class Attention final : public Operation {
             integer("--d", "The head dimension", 0, most, depth_)};
   }
 
-  [[nodiscard]] Tensors layouts(const SafetensorsFile& file,
+  [[nodiscard]] Tensors layouts(const InputFiles& file,
                                 std::optional<DType> out_dtype) const override {
     Tensors tensors{{"q", file.layout("q")}, {"k", file.layout("k")}, {"v", file.layout("v")}};
     for (const std::string optional : {"lengths", "page_table"}) {

@@ -7,10 +7,13 @@ module;
 export module cubist.cli;
 
 export import cubist.base;
+export import :input_files;
 export import :inputs;
 export import :operation;
 export import :option;
+export import :outputs;
 export import :simulation;
+export import :spellings;
 
 export namespace cubist::cli {
 

@@ -17,7 +17,6 @@ import cubist.kernels.conv;
 import cubist.kernels.tuning;
 import cubist.reference;
 import cubist.reference.conv;
-import cubist.safetensors;
 
 namespace cubist::cli {
 namespace {
@@ -27,10 +26,11 @@ constexpr i64 most = std::numeric_limits<i32>::max();
 /// One number for both axes, or the height's and the width's.
 Option both_axes(std::string name, std::string help, i64 least, std::array<int, 2>& variable) {
   return {std::move(name), "N[,N]", std::move(help), [least, &variable](const std::string& text) {
-            const std::size_t comma = text.find(',');
-            const std::string second = comma == std::string::npos ? text : text.substr(comma + 1);
-            variable = {static_cast<int>(parse_integer(text.substr(0, comma), least, most)),
-                        static_cast<int>(parse_integer(second, least, most))};
+            const std::vector<i64> sizes = parse_integers(text, least, most);
+            if (sizes.size() > 2) {
+              throw InputError("expected one number, or a height and a width, not '" + text + "'");
+            }
+            variable = {static_cast<int>(sizes.front()), static_cast<int>(sizes.back())};
           }};
 }
 
@@ -59,7 +59,7 @@ class Conv2d final : public Operation {
             flag("--bias", "Add a bias", bias_)};
   }
 
-  [[nodiscard]] Tensors layouts(const SafetensorsFile& file,
+  [[nodiscard]] Tensors layouts(const InputFiles& file,
                                 std::optional<DType> out_dtype) const override {
     Tensors tensors{{"x", file.layout("x")}, {"weight", file.layout("weight")}};
     if (file.contains("bias")) {
@@ -126,6 +126,9 @@ class Conv2d final : public Operation {
  private:
   [[nodiscard]] Tensors with_result(Tensors tensors, std::optional<DType> out_dtype) const {
     const TensorView x = tensors.at("x");
+    if (options_.tf32 && x.dtype() != DType::f32) {
+      throw InputError("--tf32 is for f32 inputs, but x is " + x.describe());
+    }
     tensors["out"] = {nullptr, out_dtype.value_or(x.dtype()),
                       conv2d_extents(x, tensors.at("weight"), options_)};
     // The library takes it in the result's type.

@@ -27,6 +27,9 @@ class Emit final : public Command {
 
   [[nodiscard]] ExitStatus execute(const Operation& operation,
                                    const Source& source) const override {
+    if (form_ == "ir" && wait_timeout_ms_ != 0) {
+      throw InputError("--wait-timeout changes the CUDA and the PTX, not --as ir");
+    }
     const Inputs inputs(operation, source);
     std::cout << text_of(operation.program(target_.value_or(sm_90a), inputs.layouts()));
     return ExitStatus::done;

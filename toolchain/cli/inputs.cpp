@@ -15,8 +15,6 @@ import cubist.safetensors;
 namespace cubist::cli {
 namespace {
 
-constexpr i64 max_gibibytes = 8;
-
 Tensor widened(const TensorView& narrow) {
   const std::vector<f64> values = reference::values_of(narrow);
   return Device::simulator().upload(std::vector<f32>(values.begin(), values.end()),
@@ -35,11 +33,18 @@ Tensor arranged_as(const TensorView& view, Tensor elements) {
 }
 
 Inputs::Inputs(const Operation& operation, const Source& source) {
-  if (source.path) {
-    layouts_ = operation.layouts(file_.emplace(*source.path), source.out_dtype);
-  } else {
+  if (source.files.empty()) {
     layouts_ = operation.layouts(source.dtype.value_or(DType::bf16), source.out_dtype);
+    return;
   }
+  layouts_ = operation.layouts(files_.emplace(source.files), source.out_dtype);
+  std::vector<std::string> used;
+  for (const auto& [name, layout] : layouts_) {
+    if (name != "out") {
+      used.push_back(name);
+    }
+  }
+  files_->check_use(used);
 }
 
 void Inputs::check_size() const {
@@ -63,8 +68,8 @@ Storage Inputs::load(u64 seed) const {
     if (name == "out") {
       storage[name] = host.allocate(layout.dtype(), layout.extents());
       host.fill_bytes(storage[name], 0xFF);
-    } else if (file_) {
-      Tensor stored = file_->read(name);
+    } else if (files_) {
+      Tensor stored = files_->read(name);
       storage[name] = stored.dtype() == layout.dtype() ? std::move(stored) : widened(stored);
     } else {
       storage[name] =

@@ -2,19 +2,24 @@ module;
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.cli:inputs;
 
 import cubist.safetensors;
+import :input_files;
 import :operation;
 import :option;
 
 export namespace cubist::cli {
 
+/// The limit for the tensors of one run, together.
+constexpr i64 max_gibibytes = 8;
+
 /// Where an operation's tensors come from.
 struct Source {
-  std::optional<std::string> path;
-  std::optional<DType> dtype;  ///< of generated inputs
+  std::vector<std::string> files;  ///< as `InputFiles` takes them
+  std::optional<DType> dtype;      ///< of generated inputs
   std::optional<DType> out_dtype;
 };
 
@@ -26,7 +31,7 @@ Tensors views_of(const Storage& storage);
 /// A tensor with the layout of `view`, over `elements`, which has one axis.
 Tensor arranged_as(const TensorView& view, Tensor elements);
 
-/// An operation's tensors, from a file or generated.
+/// An operation's tensors, from files or generated.
 class Inputs {
  public:
   Inputs(const Operation& operation, const Source& source);
@@ -40,7 +45,7 @@ class Inputs {
   [[nodiscard]] Storage load(u64 seed) const;
 
  private:
-  std::optional<SafetensorsFile> file_;
+  std::optional<InputFiles> files_;
   Tensors layouts_;
 };
 

@@ -1,41 +1,24 @@
 module;
 #include <cmath>
-#include <filesystem>
 #include <iostream>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <system_error>
 #include <vector>
 
 module cubist.cli;
 
-import cubist.files;
 import cubist.inspect;
 import cubist.runtime;
 
 namespace cubist::cli {
 namespace {
 
-void write(const std::string& path, const std::string& text) {
-  try {
-    detail::replace_file(path, text);
-  } catch (const InputError& error) {
-    throw InputError(detail::concat("cannot write ", path, ": ", error.what()));
-  }
+void write(const std::string& path, Report report, const std::string& text) {
+  write_report(path, report, text);
   std::cout << "wrote: " << path << '\n';
-}
-
-bool is_same_file(const std::optional<std::string>& one, const std::optional<std::string>& other) {
-  const auto resolved = [](const std::string& path) {
-    std::error_code error;
-    const auto full =
-        std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
-    return error ? path : full.string();
-  };
-  return one && other && resolved(*one) == resolved(*other);
 }
 
 /// The library's folders are those of the machine that built it, and would only widen the table.
@@ -68,13 +51,7 @@ class Inspect final : public Command {
 
   [[nodiscard]] ExitStatus execute(const Operation& operation,
                                    const Source& source) const override {
-    if (no_counts_ && trace_) {
-      throw InputError("--trace needs the simulation that --no-counts leaves out");
-    }
-    if (is_same_file(svg_, trace_) || is_same_file(svg_, source.path) ||
-        is_same_file(trace_, source.path)) {
-      throw InputError("--inputs, --svg and --trace must name different files");
-    }
+    check_options();
     const Inputs inputs(operation, source);
     const Program program = operation.program(target_.value_or(sm_90a), inputs.layouts());
     std::optional<Verdict> verdict;
@@ -85,22 +62,39 @@ class Inspect final : public Command {
     std::cout << "problem: " << operation.formula(inputs.layouts()) << '\n'
               << describe(inspect(program));
     if (verdict) {
-      std::cout << "\ncounts of cluster " << cluster_ << " of each kernel:\n"
+      std::cout << "\ncounts of cluster " << cluster_.value_or(0) << " of each kernel:\n"
                 << describe(without_folders(verdict->lines)) << "verdict: " << describe(*verdict)
                 << '\n';
     }
     if (svg_) {
       Drawing drawing;
       drawing.add_program(program);
-      write(*svg_, drawing.svg());
+      write(*svg_, Report::svg, drawing.svg());
     }
     if (trace_) {
-      write(*trace_, to_trace_json(verdict->events));
+      write(*trace_, Report::trace, to_trace_json(verdict->events));
     }
     return verdict && verdict->outcome == Outcome::hazard ? ExitStatus::wrong : ExitStatus::done;
   }
 
  private:
+  void check_options() const {
+    if (no_counts_ && (trace_ || cluster_ || seed_)) {
+      const std::string option = cluster_ ? "--cluster" : "--seed";
+      throw InputError((trace_ ? "--trace" : option) +
+                       " needs the simulation that --no-counts leaves out");
+    }
+    if (svg_ && trace_ && is_same_file(*svg_, *trace_)) {
+      throw InputError("--svg and --trace must name different files");
+    }
+    if (svg_) {
+      check_report_path(*svg_, Report::svg);
+    }
+    if (trace_) {
+      check_report_path(*trace_, Report::trace);
+    }
+  }
+
   /// At the problem's real size, on the card's own count of SMs. The arithmetic is skipped, unless
   /// the kernel turns out to branch on it.
   [[nodiscard]] Verdict simulate_one_cluster(const Operation& operation, const Inputs& inputs,
@@ -112,18 +106,20 @@ class Inspect final : public Command {
       throw InputError(detail::concat("the limit for counting is 2^", max_work_exponent,
                                       " multiply-adds on each SM; pass --no-counts"));
     }
+    const int cluster = cluster_.value_or(0);
+    const u64 seed = seed_.value_or(0);
     SimulatorOptions settings{.sm_count = sm_count,
-                              .seed = seed_,
+                              .seed = seed,
                               .trace = trace_.has_value(),
                               .synchronisation_only = true,
-                              .clusters = {cluster_}};
+                              .clusters = {cluster}};
     settings.step_limit += static_cast<u64>(work);
-    const Storage storage = inputs.load(seed_);
+    const Storage storage = inputs.load(seed);
     const std::vector<KernelArgument> arguments = operation.arguments(views_of(storage));
     Verdict verdict = simulate(program, settings, std::span(arguments));
-    if (cluster_ > 0 && verdict.coverage.steps == 0) {
+    if (cluster > 0 && verdict.coverage.steps == 0) {
       throw InputError(
-          detail::concat("--cluster: no kernel of this program has a cluster ", cluster_));
+          detail::concat("--cluster: no kernel of this program has a cluster ", cluster));
     }
     if (verdict.outcome == Outcome::incomplete) {
       settings.synchronisation_only = false;
@@ -135,8 +131,8 @@ class Inspect final : public Command {
   std::optional<Target> target_;
   std::optional<std::string> svg_;
   std::optional<std::string> trace_;
-  int cluster_ = 0;
-  u64 seed_ = 0;
+  std::optional<int> cluster_;
+  std::optional<u64> seed_;
   bool no_counts_ = false;
 };
 

@@ -29,7 +29,9 @@ CLI::Option* declare(CLI::App& app, const Option& option) {
 }
 
 void declare(CLI::App& app, Command& command, Operation& operation, Source& source) {
-  CLI::Option* inputs = declare(app, path("--inputs", "A safetensors file", source.path));
+  CLI::Option* inputs = app.add_option("--inputs", source.files,
+                                       "Safetensors or .npy files, an index of shards, or a folder")
+                            ->type_name("[NAME=]FILE");
   declare(app, element_type("--out-dtype", "The result's type (default: the inputs')",
                             source.out_dtype));
   for (const Options& options : {operation.options(), command.options()}) {
@@ -71,12 +73,16 @@ ExitStatus parse_and_execute(int argc, char** argv) {
 
   CLI::App app("Runs, prints, inspects and tunes Cubist's library kernels.", "cubist");
   app.set_version_flag("--version", "cubist " CUBIST_VERSION);
-  app.footer("Exit status: 0 done, 1 a wrong result or a hazard, 2 bad input.");
+  app.footer("Exit status: 0 done, 1 a wrong result or a verdict that is not clean, 2 bad input.");
   app.require_subcommand(0, 1);
   for (const auto& command : commands) {
     CLI::App& branch = *app.add_subcommand(command->name(), command->summary());
     for (const auto& operation : operations) {
       CLI::App& leaf = *branch.add_subcommand(operation->name(), operation->summary());
+      leaf.ignore_case();
+      if (std::string joined = operation->name(); std::erase(joined, '_') != 0) {
+        leaf.alias(joined);
+      }
       declare(leaf, *command, *operation, source);
     }
   }

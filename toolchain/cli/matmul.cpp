@@ -16,7 +16,6 @@ module cubist.cli;
 import cubist.kernels;
 import cubist.kernels.tuning;
 import cubist.reference;
-import cubist.safetensors;
 
 namespace cubist::cli {
 namespace {
@@ -82,7 +81,7 @@ class Matmul final : public Operation {
             flag("--bias", "Add a bias", bias_)};
   }
 
-  [[nodiscard]] Tensors layouts(const SafetensorsFile& file,
+  [[nodiscard]] Tensors layouts(const InputFiles& file,
                                 std::optional<DType> out_dtype) const override {
     Tensors tensors{{"a", file.layout("a")}, {"b", file.layout("b")}};
     if (beta_ && beta_ != 0.0F && !file.contains("c")) {

@@ -11,6 +11,7 @@ export module cubist.cli:operation;
 import cubist.dispatch;
 import cubist.reference;
 import cubist.safetensors;
+import :input_files;
 import :option;
 
 export namespace cubist::cli {
@@ -36,7 +37,7 @@ class Operation {
 
   /// The layouts of all its tensors, "out" too. A file's tensor that is given the type f32 is
   /// widened when it is read.
-  [[nodiscard]] virtual Tensors layouts(const SafetensorsFile& file,
+  [[nodiscard]] virtual Tensors layouts(const InputFiles& file,
                                         std::optional<DType> out_dtype) const = 0;
   [[nodiscard]] virtual Tensors layouts(DType generated, std::optional<DType> out_dtype) const = 0;
 

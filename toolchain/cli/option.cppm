@@ -8,6 +8,7 @@ module;
 export module cubist.cli:option;
 
 import cubist.base;
+import :spellings;
 
 export namespace cubist::cli {
 
@@ -21,12 +22,11 @@ struct Option {
 
 using Options = std::vector<Option>;
 
-i64 parse_integer(const std::string& text, i64 least, i64 most);
-
 Option flag(std::string name, std::string help, bool& variable);
 Option path(std::string name, std::string help, std::optional<std::string>& variable);
 Option element_type(std::string name, std::string help, std::optional<DType>& variable);
 Option architecture(std::string help, std::optional<Target>& variable);
+Option device_choice(std::string help, std::optional<DeviceChoice>& variable);
 Option wait_timeout(int& milliseconds);
 
 /// A number that f32 holds as a finite value.

@@ -1,5 +1,6 @@
 // The operations over the last axis of one tensor.
 module;
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <memory>
@@ -13,10 +14,19 @@ module cubist.cli;
 import cubist.kernels.memory;
 import cubist.reference;
 import cubist.reference.memory;
-import cubist.safetensors;
 
 namespace cubist::cli {
 namespace {
+
+/// A sum of integers has no slack, as long as f64 holds it exactly.
+reference::Exact sum_of(const TensorView& x, DType result) {
+  constexpr f64 slack_of_2_to_53 = 0x1p33;
+  reference::Exact exact = reference::sum(x);
+  if (!is_float(x.dtype()) && is_integer(result)) {
+    std::ranges::replace_if(exact.slack, [](f64 slack) { return slack < slack_of_2_to_53; }, 0);
+  }
+  return exact;
+}
 
 class Rowwise final : public Operation {
  public:
@@ -29,6 +39,9 @@ class Rowwise final : public Operation {
   }
 
   Options options() override {
+    if (!is_norm()) {
+      return {};
+    }
     return {real("--eps", "What a norm adds to the variance (default: 1e-5)", eps_)};
   }
 
@@ -43,7 +56,7 @@ class Rowwise final : public Operation {
     return options;
   }
 
-  [[nodiscard]] Tensors layouts(const SafetensorsFile& file,
+  [[nodiscard]] Tensors layouts(const InputFiles& file,
                                 std::optional<DType> out_dtype) const override {
     Tensors tensors{{"x", file.layout("x")}};
     for (const std::string name : {"weight", "bias"}) {
@@ -75,7 +88,8 @@ class Rowwise final : public Operation {
 
   [[nodiscard]] f64 multiply_adds(const Tensors& tensors) const override {
     constexpr f64 per_element = 512;  // it takes the simulator as long as this many
-    return per_element * static_cast<f64>(tensors.at("x").size());
+    return per_element *
+           static_cast<f64>(std::max(tensors.at("x").size(), tensors.at("out").size()));
   }
 
   [[nodiscard]] Program program(const Target& target, const Tensors& tensors) const override {
@@ -89,8 +103,9 @@ class Rowwise final : public Operation {
   [[nodiscard]] reference::Comparison check(const Tensors& on_host) const override {
     const TensorView& x = on_host.at("x");
     if (!is_norm()) {
-      return reference::compare(on_host.at("out"),
-                                name_ == "sum" ? reference::sum(x) : reference::softmax(x));
+      return reference::compare(on_host.at("out"), name_ == "sum"
+                                                       ? sum_of(x, on_host.at("out").dtype())
+                                                       : reference::softmax(x));
     }
     const auto [weight, bias, eps] = norm_options(on_host);
     const auto norm = name_ == "layer_norm" ? reference::layer_norm : reference::rms_norm;
@@ -100,16 +115,20 @@ class Rowwise final : public Operation {
  private:
   [[nodiscard]] bool is_norm() const { return name_.ends_with("norm"); }
 
-  /// The sum of bytes or booleans would wrap in their own type.
+  [[nodiscard]] DType result_type(DType input) const {
+    if (name_ == "sum" && !is_float(input)) {
+      return input == DType::u64 ? input : DType::i64;
+    }
+    return size_of(input) == 1 ? DType::bf16 : input;
+  }
+
   [[nodiscard]] Tensors with_result(Tensors tensors, std::optional<DType> out_dtype) const {
     const TensorView x = tensors.at("x");
     Extents extents;
     for (int axis = 0; axis < x.rank() - (name_ == "sum" ? 1 : 0); ++axis) {
       extents.push_back(x.extent(axis));
     }
-    const DType wider = is_float(x.dtype()) ? DType::bf16 : DType::i32;
-    tensors["out"] = {nullptr, out_dtype.value_or(size_of(x.dtype()) == 1 ? wider : x.dtype()),
-                      extents};
+    tensors["out"] = {nullptr, out_dtype.value_or(result_type(x.dtype())), extents};
     return tensors;
   }
 

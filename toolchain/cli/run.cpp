@@ -1,5 +1,4 @@
 module;
-#include <filesystem>
 #include <iostream>
 #include <limits>
 #include <map>
@@ -7,25 +6,14 @@ module;
 #include <optional>
 #include <span>
 #include <string>
-#include <system_error>
 #include <vector>
 
 module cubist.cli;
 
 import cubist.reference;
-import cubist.safetensors;
 
 namespace cubist::cli {
 namespace {
-
-/// The write would say so too, but only after all the work.
-void check_folder_of(const std::filesystem::path& output) {
-  std::error_code ignored;
-  if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), ignored)) {
-    throw InputError(detail::concat("cannot write ", output.string(), ": there is no folder ",
-                                    output.parent_path().string()));
-  }
-}
 
 void print_problem(const Device& device, const Operation& operation, const Tensors& tensors) {
   std::vector<std::string> shapes;
@@ -63,7 +51,7 @@ class Run final : public Command {
         path("--output", "A safetensors file to hold the tensor 'out'", output_),
         flag("--check", "Check the result against f64, as is always done for random inputs",
              check_),
-        choice("--device", "Default: a suitable GPU, else the simulator", {"sim", "cuda"}, device_),
+        device_choice("Default: a suitable GPU, else the simulator", device_),
         integer("--seed", "Of random inputs and of the simulator's schedule (default: 0)", 0,
                 std::numeric_limits<i64>::max(), seed_),
         wait_timeout(wait_timeout_ms_)};
@@ -80,61 +68,75 @@ class Run final : public Command {
     const Program program = operation.program(device.target(), inputs.layouts());
     std::optional<SimulatorOptions> settings;
     if (device.is_simulator()) {
-      settings = simulation_.settings(seed_, operation.multiply_adds(inputs.layouts()));
+      settings = simulation_.settings(seed_.value_or(0), operation.multiply_adds(inputs.layouts()));
     }
-    const Storage storage = inputs.load(seed_);
+    const Storage storage = inputs.load(seed_.value_or(0));
     const Tensors tensors = views_of(storage);
     print_problem(device, operation, tensors);
 
     if (settings) {
       const Verdict verdict = simulate(
           program, *settings, std::span<const KernelArgument>(operation.arguments(tensors)));
+      simulation_.check_clusters(verdict);
       simulation_.print(verdict);
-      if (verdict.outcome == Outcome::hazard) {
+      if (verdict.outcome != Outcome::clean) {
         return ExitStatus::wrong;
       }
     } else {
       launch(device, device.load(program, {.wait_timeout_ms = wait_timeout_ms_}), operation,
              tensors);
     }
-    return simulation_.is_partial() ? ExitStatus::done
-                                    : deliver(operation, tensors, check_ || !source.path);
+    return simulation_.is_partial() ? ExitStatus::done : deliver(operation, tensors, source);
   }
 
  private:
   void check_options(const Source& source) const {
-    if (device_ == "cuda" && !simulation_.requested_by().empty()) {
+    const bool wants_gpu = device_ && !device_->is_simulator;
+    if (wants_gpu && !simulation_.requested_by().empty()) {
       throw InputError(simulation_.requested_by() + " is for the simulator, not --device cuda");
+    }
+    if (wants_gpu && seed_ && !source.files.empty()) {
+      throw InputError("--seed is for random inputs and the simulator, not --inputs on a GPU");
+    }
+    if (wants_simulator() && wait_timeout_ms_ != 0) {
+      throw InputError("--wait-timeout is for a GPU; the simulator finds a deadlock by itself");
     }
     if (simulation_.is_partial() && (output_ || check_)) {
       throw InputError("--sync-only and --clusters leave no result for --output or --check");
     }
-    if (source.path && !output_ && !check_ && !simulation_.is_partial()) {
+    if (!source.files.empty() && !output_ && !check_ && !simulation_.is_partial()) {
       throw InputError("--inputs needs --output FILE, or --check");
     }
     if (output_) {
-      check_folder_of(*output_);
+      check_result_path(*output_, source.files);
     }
+  }
+
+  [[nodiscard]] bool wants_simulator() const {
+    return (device_ && device_->is_simulator) || !simulation_.requested_by().empty();
   }
 
   [[nodiscard]] Device choose_device() const {
-    if (device_ == "sim" || !simulation_.requested_by().empty()) {
+    if (wants_simulator()) {
       return simulation_.device();
     }
-    return device_ == "cuda" ? Device::cuda() : Device::best(sm_90a);
+    return device_ ? Device::cuda(device_->ordinal) : Device::best(sm_90a);
   }
 
   [[nodiscard]] ExitStatus deliver(const Operation& operation, const Tensors& tensors,
-                                   bool check) const {
-    if (check) {
-      const reference::Comparison comparison = operation.check(tensors);
+                                   const Source& source) const {
+    const TensorView& out = tensors.at("out");
+    if (check_ || source.files.empty()) {
+      // An empty result may still have very many rows.
+      const reference::Comparison comparison =
+          out.size() == 0 ? reference::Comparison(out.dtype(), 0) : operation.check(tensors);
       std::cout << "check:   " << comparison.describe() << '\n';
       if (!comparison.passed()) {
         return ExitStatus::wrong;
       }
     }
     if (output_) {
-      write_safetensors(*output_, {{"out", tensors.at("out")}});
+      write_result(*output_, source.files, out);
       std::cout << "wrote:   " << *output_ << '\n';
     }
     return ExitStatus::done;
@@ -142,8 +144,8 @@ class Run final : public Command {
 
   std::optional<std::string> output_;
   bool check_ = false;
-  std::string device_;
-  u64 seed_ = 0;
+  std::optional<DeviceChoice> device_;
+  std::optional<u64> seed_;
   int wait_timeout_ms_ = 0;
   Simulation simulation_;
 };

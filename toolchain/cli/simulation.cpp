@@ -4,7 +4,7 @@ module;
 #include <iostream>
 #include <limits>
 #include <optional>
-#include <sstream>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,9 +21,7 @@ constexpr int max_sm_count = 256;
 Option cluster_list(std::vector<int>& clusters) {
   return {"--clusters", "N,N...", "Simulate only these clusters",
           [&clusters](const std::string& text) {
-            std::istringstream items(text + ",");
-            for (std::string item; std::getline(items, item, ',');) {
-              const i64 cluster = parse_integer(item, 0, std::numeric_limits<int>::max());
+            for (const i64 cluster : parse_integers(text, 0, std::numeric_limits<int>::max())) {
               clusters.push_back(static_cast<int>(cluster));
             }
           }};
@@ -61,6 +59,9 @@ Device Simulation::device() const {
 }
 
 SimulatorOptions Simulation::settings(u64 seed, f64 multiply_adds) const {
+  if (settings_.exact_mma && settings_.synchronisation_only) {
+    throw InputError("--exact-mma needs the arithmetic that --sync-only leaves out");
+  }
   const f64 max_work = std::exp2(max_work_exponent);
   if (settings_.clusters.empty() && multiply_adds > max_work) {
     throw InputError(detail::concat(
@@ -80,8 +81,25 @@ SimulatorOptions Simulation::settings(u64 seed, f64 multiply_adds) const {
   return settings;
 }
 
+void Simulation::check_clusters(const Verdict& verdict) const {
+  const std::set<int> chosen(settings_.clusters.begin(), settings_.clusters.end());
+  const Coverage& coverage = verdict.coverage;
+  if (chosen.empty() || verdict.outcome == Outcome::hazard) {
+    return;
+  }
+  if (coverage.steps == 0 || *chosen.rbegin() >= coverage.clusters ||
+      (verdict.outcome == Outcome::clean && coverage.clusters_run < std::ssize(chosen))) {
+    throw InputError(detail::concat("--clusters: no kernel of this program has a cluster ",
+                                    *chosen.rbegin(), "; they are numbered from 0, and there are ",
+                                    coverage.clusters, " in all"));
+  }
+}
+
 void Simulation::print(const Verdict& verdict) const {
   std::cout << verdict.printed << "verdict: " << describe(verdict) << '\n';
+  if (verdict.outcome == Outcome::incomplete && settings_.synchronisation_only) {
+    std::cout << "remedy:  if the kernel branches on its data, leave out --sync-only\n";
+  }
   if (counts_) {
     std::cout << describe(verdict.lines) << '\n';
   }

@@ -25,6 +25,9 @@ class Simulation {
   /// Throws an `InputError` for a problem that would take too long.
   [[nodiscard]] SimulatorOptions settings(u64 seed, f64 multiply_adds) const;
 
+  /// Throws an `InputError` if a cluster that was chosen is not there.
+  void check_clusters(const Verdict& verdict) const;
+
   void print(const Verdict& verdict) const;
 
  private:

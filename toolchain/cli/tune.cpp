@@ -24,13 +24,9 @@ constexpr int max_simulated_exponent = 30;
 
 /// The merge would say so too, but only after all the work.
 void check_table(const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (std::filesystem::exists(path, ignored)) {
+  check_writable(path);
+  if (std::error_code ignored; std::filesystem::exists(path, ignored)) {
     DispatchTable::load(path);
-  } else if (path.has_parent_path() &&
-             !std::filesystem::is_directory(path.parent_path(), ignored)) {
-    throw InputError(concat("cannot write ", path.string(), ": there is no folder ",
-                            path.parent_path().string()));
   }
 }
 
@@ -62,8 +58,7 @@ class Tune final : public Command {
             integer("--timeout", "Seconds after which a candidate has hung (default: 60)", 1, day,
                     timeout_seconds_),
             path("--table", "Also add the result to this table, to ship it", table_),
-            choice("--device", "Default: cuda. The simulator's times say nothing of a GPU's",
-                   {"sim", "cuda"}, device_)};
+            device_choice("Default: cuda. The simulator's times say nothing of a GPU's", device_)};
   }
 
   [[nodiscard]] ExitStatus execute(const Operation& operation,
@@ -75,11 +70,12 @@ class Tune final : public Command {
       check_table(*table_);
     }
     const Tensors& tensors = inputs.layouts();
+    const DeviceChoice device = device_.value_or(DeviceChoice{});
     // Only the child opens the device, since CUDA does not survive a fork.
     const auto work = [&](const TuningOptions& options) {
-      return tuner(
-          device_ == "sim" ? simulator_for(operation.multiply_adds(tensors)) : Device::cuda(),
-          tensors, options);
+      return tuner(device.is_simulator ? simulator_for(operation.multiply_adds(tensors))
+                                       : Device::cuda(device.ordinal),
+                   tensors, options);
     };
     const TableEntry entry = tune_isolated(work,
                                            {.criterion = criterion(),
@@ -117,7 +113,7 @@ class Tune final : public Command {
   bool again_ = false;
   int timeout_seconds_ = 60;
   std::optional<std::string> table_;
-  std::string device_ = "cuda";
+  std::optional<DeviceChoice> device_;
 };
 
 }  // namespace
