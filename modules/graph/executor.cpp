@@ -88,6 +88,7 @@ struct Executor::State {
   std::function<void(Stream)> replay;  ///< for these addresses; last, as it refers to the rest
 
   void load_memory(const ParameterSource& parameters) {
+    const graphs::Quantisations quantised = graphs::check_parameters(dag.parameters(), parameters);
     const std::vector<Lifetime> lives = graphs::lifetimes(dag);
     addresses.resize(lives.size());
     const Arena arena = plan_arena(dag, lives);
@@ -100,7 +101,7 @@ struct Executor::State {
       if (buffer.kind == DagBuffer::Kind::input) {
         inputs.emplace(buffer.name, index);
       } else if (buffer.kind == DagBuffer::Kind::constant && lives[index].is_used()) {
-        const std::vector<std::byte> bytes = graphs::make_constant(buffer, parameters);
+        const std::vector<std::byte> bytes = graphs::make_constant(buffer, parameters, quantised);
         constants.push_back(device.upload_bytes(bytes, DType::u8, {bytes.size()}));
         addresses[index] = bytes_of(constants.back());
       }
@@ -175,7 +176,6 @@ struct Executor::State {
 
 Executor::Executor(const Device& device, Dag dag, const ParameterSource& parameters)
     : state_(std::make_unique<State>(State{.device = device, .dag = std::move(dag)})) {
-  graphs::check_parameters(state_->dag.parameters(), parameters);
   state_->load_memory(parameters);
   state_->load_kernels();
   if (!device.is_simulator()) {

@@ -25,6 +25,9 @@ class ParameterSource {
   /// Views of host memory, which must last until the executor is made.
   ParameterSource(NamedTensors tensors) : tensors_(std::move(tensors)) {}
 
+  /// In alphabetical order.
+  [[nodiscard]] std::vector<std::string> names() const;
+
   /// A tensor's type and extents, if it is there.
   [[nodiscard]] std::optional<TensorView> layout(const std::string& name) const;
   [[nodiscard]] Tensor read(const std::string& name) const;
@@ -71,10 +74,31 @@ class Executor {
 
 namespace cubist::graphs {
 
+/// The tensors that turn a parameter's codes into its values: (code - zero point) * scale.
+struct Quantisation {
+  std::string scale;
+  std::optional<std::string> zero_point;
+};
+
+using Quantisations = std::map<std::string, Quantisation>;
+
+/// Leaves out the parameters whose scales the graph takes too. Refuses scales that would be lost.
+Quantisations find_quantised(const std::vector<ParameterType>& wanted,
+                             const ParameterSource& source);
+
+/// As f64.
+Tensor dequantised(const std::string& name, const Quantisation& quantisation,
+                   const ParameterSource& source);
+
+/// Dense, and of type `dtype`. `name` is for the error if a number does not fit.
+Tensor converted(const TensorView& source, DType dtype, const std::string& name);
+
 /// Names all that the source lacks, or has in another shape or kind of type.
-void check_parameters(const std::vector<ParameterType>& wanted, const ParameterSource& source);
+Quantisations check_parameters(const std::vector<ParameterType>& wanted,
+                               const ParameterSource& source);
 
 /// The bytes of a constant buffer.
-std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSource& source);
+std::vector<std::byte> make_constant(const DagBuffer& buffer, const ParameterSource& source,
+                                     const Quantisations& quantised);
 
 }  // namespace cubist::graphs
