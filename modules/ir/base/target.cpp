@@ -40,7 +40,7 @@ std::string name_of(const Target& target) {
 
 Target parse_target(std::string_view name) {
   std::vector<std::string> known;
-  for (const Target& target : std::array{sm_80, sm_89, sm_90a, sm_120}) {
+  for (const Target& target : std::array{sm_80, sm_86, sm_89, sm_90a, sm_120}) {
     known.push_back(name_of(target));
     if (known.back() == name || known.back() == detail::concat("sm_", name)) {
       return target;

@@ -55,6 +55,9 @@ struct Target {
 constexpr Target sm_80{
     .compute_capability = 80, .shared_bytes = 166912, .threads_per_sm = 2048, .sm_count = 108};
 
+constexpr Target sm_86{
+    .compute_capability = 86, .shared_bytes = 101376, .threads_per_sm = 1536, .sm_count = 84};
+
 constexpr Target sm_89 =
     Target{
         .compute_capability = 89, .shared_bytes = 101376, .threads_per_sm = 1536, .sm_count = 128}
