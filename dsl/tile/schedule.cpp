@@ -9,7 +9,7 @@ namespace cubist {
 
 void persistent_grid(Scope& s, const std::optional<Size>& items, Here here) {
   const CallSite site{here};
-  Size clusters = max(s.sm_count() * s.blocks_per_sm() / s.cluster_size(), 1);
+  Size clusters = s.resident_clusters();
   if (items) {
     // No more than finish in the same number of waves: idle SMs leave power to the others.
     clusters = ceil_div(*items, max(ceil_div(*items, clusters), 1));

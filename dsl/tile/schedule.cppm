@@ -9,7 +9,7 @@ import cubist.thread;
 
 export namespace cubist {
 
-/// Sets the grid to the clusters that are resident at once, and no more than `items` keep busy.
+/// Sets the grid to `s.resident_clusters()`, but to no more clusters than `items` keep busy.
 /// Leave `items` out when only the device knows it.
 void persistent_grid(Scope& s, const std::optional<Size>& items = {}, Here here = {});
 

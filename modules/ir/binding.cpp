@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -186,18 +187,102 @@ bool interleaves(const ArgumentValue& a, const ArgumentValue& b) {
   return false;
 }
 
-/// `evaluate`, with the cases that every launch meets kept out of a call and of a 64-bit division.
-i64 evaluate_quickly(ExpressionKind kind, i64 left, i64 right) {
-  if (kind == ExpressionKind::equal) {
-    return left == right ? 1 : 0;
+/// False if it overflows or divides by zero.
+inline bool compute(ExpressionKind kind, i64 left, i64 right, i64& result) {
+  switch (kind) {
+    case ExpressionKind::add:
+      return !__builtin_add_overflow(left, right, &result);
+    case ExpressionKind::subtract:
+      return !__builtin_sub_overflow(left, right, &result);
+    case ExpressionKind::multiply:
+      return !__builtin_mul_overflow(left, right, &result);
+    case ExpressionKind::equal:
+      result = left == right ? 1 : 0;
+      return true;
+    case ExpressionKind::less_equal:
+      result = left <= right ? 1 : 0;
+      return true;
+    case ExpressionKind::divide:
+      result = evaluate(kind, left, right);
+      return right != 0 && (right != -1 || left != std::numeric_limits<i64>::min());
+    case ExpressionKind::remainder: {
+      // Every launch checks alignments, which this keeps out of a 64-bit division.
+      const bool is_mask = left >= 0 && right > 0 && (right & (right - 1)) == 0;
+      result = is_mask ? left & (right - 1) : evaluate(kind, left, right);
+      return right != 0;
+    }
+    default:
+      result = evaluate(kind, left, right);
+      return true;
   }
-  if (kind == ExpressionKind::less_equal) {
-    return left <= right ? 1 : 0;
+}
+
+/// For each expression that has no value, the one that overflowed or divided by zero.
+using Causes = std::vector<std::optional<ExpressionId>>;
+
+Causes trace_causes(const Plan& plan, const Binding& binding) {
+  const std::vector<bool> conditions = find_conditions(plan);
+  Causes causes(plan.expressions.size());
+  for (std::size_t i = 0; i < causes.size(); ++i) {
+    const Expression& node = plan.expressions[i];
+    if (!node.is_binary()) {
+      continue;
+    }
+    const auto settles = [&](ExpressionId operand) {
+      return !causes[index(operand)] &&
+             ((node.kind == ExpressionKind::multiply && binding[operand] == 0) ||
+              (node.kind == ExpressionKind::max && conditions[i] && binding[operand] == 1));
+    };
+    if (std::ranges::any_of(node.operands, settles)) {
+      continue;
+    }
+    const auto [left, right] = node.operands;
+    causes[i] = causes[index(left)] ? causes[index(left)] : causes[index(right)];
+    if (i64 unused = 0; !causes[i] && !compute(node.kind, binding[left], binding[right], unused)) {
+      causes[i] = static_cast<ExpressionId>(i);
+    }
   }
-  if (kind == ExpressionKind::remainder && left >= 0 && right > 0 && (right & (right - 1)) == 0) {
-    return left & (right - 1);
+  return causes;
+}
+
+[[noreturn]] void refuse_arithmetic(const Plan& plan, const Binding& binding, ExpressionId id) {
+  const auto [left, right] = plan[id].operands;
+  const std::string size = concat("the size ", formula_of(plan, id));
+  if (binding[right] == 0) {
+    throw InputError(concat(size, " divides ", binding[left],
+                            " by zero; if the divisor may be 0, divide by max(divisor, 1)"));
   }
-  return evaluate(kind, left, right);
+  throw InputError(concat(size, " overflows 64 bits: its operands are ", binding[left], " and ",
+                          binding[right]));
+}
+
+/// For a call at which some arithmetic failed. A check that fails soundly says more, so it is
+/// first.
+void check_needed_values(const Plan& plan, const Binding& binding) {
+  const Causes causes = trace_causes(plan, binding);
+  const auto need = [&](ExpressionId id) {
+    if (const std::optional<ExpressionId> cause = causes[index(id)]) {
+      refuse_arithmetic(plan, binding, *cause);
+    }
+  };
+  for (const Check& check : plan.checks) {
+    if (!causes[index(check.condition)] && binding[check.condition] == 0) {
+      refuse_check(check, binding);
+    }
+  }
+  for (const Check& check : plan.checks) {
+    need(check.condition);
+  }
+  for (const Scratch& scratch : plan.scratch) {
+    need(scratch.offset);
+    need(scratch.bytes);
+  }
+  for (const Launch& launch : plan.launches) {
+    need(launch.blocks);
+    if (binding[launch.blocks] != 0) {
+      std::ranges::for_each(inputs_of(launch), need);
+    }
+  }
 }
 
 }  // namespace
@@ -225,8 +310,8 @@ bool may_overlap(const ArgumentValue& a, const ArgumentValue& b) {
   return !interleaves(a, b) && !interleaves(b, a);
 }
 
-void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments, int sm_count,
-                   u64 workspace) {
+void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments,
+                   const Capacity& capacity, u64 workspace) {
   if (arguments.size() != plan.arguments.size()) {
     refuse_count(plan, arguments.size());
   }
@@ -234,6 +319,7 @@ void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments, i
     check_argument(plan.arguments[i], arguments[i]);
   }
 
+  bool all_computed = true;
   const auto value_of = [&](const Expression& expression) -> i64 {
     switch (expression.kind) {
       case ExpressionKind::constant:
@@ -247,12 +333,17 @@ void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments, i
       case ExpressionKind::scalar:
         return to_integer(arguments[expression.argument].type, arguments[expression.argument].bits);
       case ExpressionKind::sm_count:
-        return sm_count;
+        return capacity.sm_count;
+      case ExpressionKind::resident_clusters:
+        return capacity.resident_clusters.at(expression.argument);
       case ExpressionKind::workspace:
         return static_cast<i64>(workspace);
-      default:
-        return evaluate_quickly(expression.kind, values_[index(expression.operands[0])],
-                                values_[index(expression.operands[1])]);
+      default: {
+        i64 result = 0;
+        all_computed &= compute(expression.kind, values_[index(expression.operands[0])],
+                                values_[index(expression.operands[1])], result);
+        return result;
+      }
     }
   };
   values_.resize(plan.expressions.size());
@@ -261,6 +352,9 @@ void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments, i
     *next++ = value_of(expression);
   }
 
+  if (!all_computed) {
+    check_needed_values(plan, *this);
+  }
   for (const Check& check : plan.checks) {
     if (values_[index(check.condition)] == 0) {
       refuse_check(check, *this);
@@ -270,7 +364,10 @@ void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments, i
 
   workspace_bytes_ = 0;
   for (const Scratch& scratch : plan.scratch) {
-    const i64 end = evaluate(ExpressionKind::add, (*this)[scratch.offset], (*this)[scratch.bytes]);
+    i64 end = 0;
+    if (!compute(ExpressionKind::add, (*this)[scratch.offset], (*this)[scratch.bytes], end)) {
+      throw InputError("the workspace would have 2^63 bytes or more");
+    }
     workspace_bytes_ = std::max(workspace_bytes_, end);
   }
 }

@@ -8,6 +8,7 @@ export module cubist.ir:binding;
 
 import cubist.base;
 import :plan;
+import :residency;
 
 export namespace cubist::ir {
 
@@ -28,8 +29,9 @@ struct ArgumentValue {
 class Binding {
  public:
   /// Throws an `InputError` unless the arguments fit the signature, pass the plan's checks and
-  /// keep the aliasing rule. `workspace` may be 0 to learn `workspace_bytes` first.
-  void bind(const Plan& plan, std::span<const ArgumentValue> arguments, int sm_count,
+  /// keep the aliasing rule, and every size that is needed has a value. `workspace` may be 0 to
+  /// learn `workspace_bytes` first.
+  void bind(const Plan& plan, std::span<const ArgumentValue> arguments, const Capacity& capacity,
             u64 workspace = 0);
 
   i64 operator[](ExpressionId id) const { return values_[static_cast<u32>(id)]; }

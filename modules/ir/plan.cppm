@@ -26,7 +26,10 @@ enum class ExpressionKind : u8 {
   scalar,     ///< an integer argument's value, or a float argument's bits
   sm_count,   ///< of the device
   workspace,  ///< the workspace's address
-  // On two operands, as the IR's i64 arithmetic; comparisons give 0 or 1.
+  resident_clusters,  ///< on the device, of the kernel whose index is `argument`
+  // On two operands, in i64; comparisons give 0 or 1. An overflow or a division by zero gives no
+  // value, and a launch that needs one is refused. But 0 times anything is 0, and the `max` of a
+  // true condition and any other is true, so `select`, `&` and `|` guard their operands.
   add,
   subtract,
   multiply,
@@ -125,7 +128,16 @@ struct Plan {
   const Expression& operator[](ExpressionId id) const { return expressions[static_cast<u32>(id)]; }
 };
 
-/// The value of a binary expression.
+/// The value of a binary expression, as the kernels' i64 arithmetic gives it.
 i64 evaluate(ExpressionKind kind, i64 left, i64 right);
+
+/// For each expression, whether it is a comparison or is built from some by `!`, `&` and `|`.
+std::vector<bool> find_conditions(const Plan& plan);
+
+/// An expression as its author may have written it, for messages: "x.extent(0) / (n - 1)".
+std::string formula_of(const Plan& plan, ExpressionId id);
+
+/// The expressions that a launch reads unless its grid is empty.
+std::vector<ExpressionId> inputs_of(const Launch& launch);
 
 }  // namespace cubist::ir

@@ -200,6 +200,8 @@ class Printer {
         return "sm_count";
       case ExpressionKind::workspace:
         return "workspace";
+      case ExpressionKind::resident_clusters:
+        return concat("resident_clusters(", node.argument, ')');
       default:
         return concat(node.constant);
     }

@@ -2,6 +2,7 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <limits>
 #include <random>
 #include <set>
 #include <string>
@@ -24,7 +25,7 @@ Plan copy_plan() {
 }
 
 void bind(const Plan& plan, const std::vector<ArgumentValue>& arguments) {
-  Binding().bind(plan, arguments, 132);
+  Binding().bind(plan, arguments, {132});
 }
 
 bool share_a_byte(const ArgumentValue& a, const ArgumentValue& b) {
@@ -61,10 +62,52 @@ TEST_CASE("a binding evaluates the plan and sizes the workspace") {
                               ArgumentValue{.type = DType::i8, .is_tensor = false, .bits = 0xFE}};
 
   Binding binding;
-  binding.bind(r.program.plan, arguments, 10);
+  binding.bind(r.program.plan, arguments, {10});
   CHECK(binding[shift] == -2);
   CHECK(binding.workspace_bytes() == 306);
-  CHECK_THROWS_WITH(binding.bind(r.program.plan, arguments, 4), "5 rows are over 4.");
+  CHECK_THROWS_WITH(binding.bind(r.program.plan, arguments, {4}), "5 rows are over 4.");
+}
+
+TEST_CASE("arithmetic that has no value is refused wherever a launch needs it") {
+  constexpr i64 most = std::numeric_limits<i64>::max();
+  const auto plan_of = [](ExpressionKind kind, i64 left, i64 right) {
+    const Expression result{.kind = kind, .operands = {ExpressionId{0}, ExpressionId{1}}};
+    return Plan{.expressions = {{.constant = left}, {.constant = right}, result, {.constant = 0}},
+                .launches = {{.blocks = ExpressionId{0}, .parameters = {ExpressionId{2}}}}};
+  };
+  const auto refuses = [](const Plan& plan, const std::string& reason) {
+    CHECK_THROWS_WITH(bind(plan, {}), ContainsSubstring(reason));
+  };
+  using enum ExpressionKind;
+  refuses(plan_of(add, most, 1), "the size 9223372036854775807 + 1 overflows 64 bits");
+  refuses(plan_of(subtract, -2, most), "overflows");
+  refuses(plan_of(multiply, i64{1} << 32, i64{1} << 31), "overflows");
+  refuses(plan_of(divide, -most - 1, -1), "overflows");
+  refuses(plan_of(remainder, 7, 0), "the size 7 % 0 divides 7 by zero");
+  CHECK_NOTHROW(bind(plan_of(add, most - 1, 1), {}));
+  CHECK_NOTHROW(bind(plan_of(remainder, -most - 1, -1), {}));
+
+  const ExpressionId quotient{2};
+  const ExpressionId zero{3};
+  Plan plan = plan_of(divide, 7, 0);
+  plan.launches[0].blocks = zero;
+  SECTION("a skipped launch needs no parameter") {
+    CHECK_NOTHROW(bind(plan, {}));
+  }
+  SECTION("a grid") {
+    plan.launches[0].blocks = quotient;
+    refuses(plan, "by zero");
+  }
+  SECTION("a workspace") {
+    plan.scratch = {{.offset = zero, .bytes = quotient}};
+    refuses(plan, "by zero");
+  }
+  SECTION("a check, unless another one explains it") {
+    plan.checks = {{quotient, "meaningless"}};
+    refuses(plan, "by zero");
+    plan.checks.push_back({zero, "it is empty"});
+    refuses(plan, "it is empty");
+  }
 }
 
 TEST_CASE("a refused argument is named, with what was expected and given") {

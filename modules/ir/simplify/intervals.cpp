@@ -119,6 +119,7 @@ Interval leaf_range(const Plan& plan, const Expression& leaf) {
     case ExpressionKind::stride:
       return {0, any.high};
     case ExpressionKind::sm_count:
+    case ExpressionKind::resident_clusters:
       return {1, Interval::of(DType::i32).high};
     case ExpressionKind::scalar: {
       const DType type = plan.arguments[leaf.argument].type;

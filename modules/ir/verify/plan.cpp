@@ -174,6 +174,11 @@ Fault find_plan_fault(const Plan& plan) {
     }
   }
   for (std::size_t i = 0; i < plan.expressions.size(); ++i) {
+    if (const Expression& asked = plan.expressions[i];
+        asked.kind == ExpressionKind::resident_clusters &&
+        (asked.argument < 0 || asked.argument >= std::ssize(plan.launches))) {
+      return fault("s.resident_clusters() is called after the last kernel; call it inside one");
+    }
     if (!is_sound(plan, plan.expressions[i], i)) {
       return fault("plan expression ", i, " names a missing operand, argument or axis");
     }
