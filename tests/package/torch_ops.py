@@ -15,6 +15,7 @@ from unittest import mock
 
 try:
     import torch
+    from torch.autograd import forward_ad
 except ImportError:
     print(f"skipped: {sys.executable} has no PyTorch; CUBIST_TORCH_PYTHON may name another")
     sys.exit(77)
@@ -85,6 +86,38 @@ class Operators(unittest.TestCase):
             self.assertEqual(int(take_calls("launch")[0][-3]), bits, name)
         with self.assertRaisesRegex(ValueError, "'lambda_' is 128, which is no torch.int8"):
             torch.ops.renamed.with_i8(128, torch.zeros(1))
+
+    def test_a_scalar_that_its_type_cannot_hold_is_refused(self) -> None:
+        for operator in (scalars.with_f32, scalars.with_bf16):
+            for value in (1e300, -1e39):
+                with self.assertRaisesRegex(ValueError, "cannot hold"):
+                    operator(value, torch.zeros(1))
+            for value in (3e38, 1e-300, torch.inf, torch.nan):
+                operator(value, torch.zeros(1))
+        self.assertEqual(len(take_calls("launch")), 8)
+
+    def test_a_gradient_is_neither_lost_nor_made_wrong(self) -> None:
+        weight = torch.nn.Parameter(self.weight)
+        with self.assertRaisesRegex(RuntimeError, "gradient of 'b' would be lost"):
+            linear(self.x, weight.t(), self.out)
+        with self.assertRaisesRegex(RuntimeError, "gradient of 'out' would be made wrong"):
+            linear(self.x, self.weight.t(), bf16(40, 256).requires_grad_() * 2)
+        with forward_ad.dual_level(), self.assertRaisesRegex(RuntimeError, "gradient of 'a'"):
+            linear(forward_ad.make_dual(self.x, bf16(40, 128)), self.weight.t(), self.out)
+        with self.assertRaisesRegex(RuntimeError, "gradient of 'b'"):
+            torch.compile(lambda w: linear(self.x, w.t(), self.out), fullgraph=True)(weight)
+        self.assertEqual(take_calls("launch"), [])
+
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                linear(self.x, weight.t(), self.out)
+        self.assertEqual(len(take_calls("launch")), 2)
+
+    def test_backward_notices_that_a_tensor_which_it_saved_was_overwritten(self) -> None:
+        loss = (bf16(40, 256).requires_grad_() * self.out).sum()
+        linear(self.x, self.weight.t(), self.out)
+        with self.assertRaisesRegex(RuntimeError, "modified by an inplace operation"):
+            loss.backward()
 
     def test_bad_arguments_are_refused_with_the_cause(self) -> None:
         for x, cause in [

@@ -5,13 +5,15 @@
 
 An operator takes the C function's arguments, writes its outputs in place and returns nothing. It
 runs on PyTorch's current stream with a workspace from PyTorch's allocator, so CUDA graphs can
-capture it and `torch.compile` can trace it. This file needs only PyTorch, and may be copied.
+capture it and `torch.compile` can trace it. It has no derivative, so it refuses a tensor whose
+gradient is being recorded. This file needs only PyTorch, and may be copied.
 """
 
 import contextlib
 import ctypes
 import json
 import keyword
+import math
 import os
 import re
 import threading
@@ -22,6 +24,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 __all__ = ["load"]
 
@@ -110,9 +113,17 @@ class _Argument:
                 raise ValueError(f"argument '{self.name}' is {value}, which is no {self.dtype}")
             return value
         if self.c_type in (ctypes.c_float, ctypes.c_double):
+            self.check_rounding(value, self.c_type(value).value)
             return value
-        rounded = torch.tensor([value], dtype=self.dtype, device="cpu")
+        rounded = torch.tensor([value], dtype=torch.float64, device="cpu").to(self.dtype)
+        self.check_rounding(value, rounded.float().item())
         return int.from_bytes(bytes(rounded.view(torch.uint8).tolist()), "little")
+
+    def check_rounding(self, value: float, held: float) -> None:
+        """A number that is too large becomes infinite or NaN, or an 8-bit type's largest."""
+        is_near = math.isfinite(held) and abs(value) <= 1.125 * abs(held) + 1
+        if not (is_near or held == value or math.isnan(value)):
+            raise ValueError(f"argument '{self.name}' is {value}, which {self.dtype} cannot hold")
 
 
 @contextlib.contextmanager
@@ -139,14 +150,36 @@ class _Function:
         self.last_error.restype = ctypes.c_char_p
 
     def register(self, namespace: str) -> None:
-        schema = ", ".join(argument.schema(i) for i, argument in enumerate(self.arguments))
-        operator = torch.library.custom_op(
-            f"{namespace}::{self.name}",
+        """Autograd is off inside a custom operator, so an outer one looks for gradients first."""
+        parameters = ", ".join(argument.schema(i) for i, argument in enumerate(self.arguments))
+        schema = f"({parameters}) -> ()"
+        inner = torch.library.custom_op(
+            f"{namespace}::_{self.name}",  # no export's name starts so
             self.run,
             mutates_args=[argument.name for argument in self.arguments if argument.is_written],
-            schema=f"({schema}) -> ()",
+            schema=schema,
         )
-        operator.register_fake(self.trace)
+        inner.register_fake(self.trace)
+
+        def outer(*values: torch.Tensor | float) -> None:
+            self.refuse_gradients(values)
+            inner(*values)
+
+        torch.library.define(f"{namespace}::{self.name}", schema)
+        torch.library.impl(f"{namespace}::{self.name}", "CompositeImplicitAutograd", outer)
+
+    def refuse_gradients(self, values: tuple[torch.Tensor | float, ...]) -> None:
+        for argument, value in zip(self.arguments, values, strict=True):
+            if not isinstance(value, torch.Tensor):
+                continue
+            is_recorded = value.requires_grad and torch.is_grad_enabled()
+            if is_recorded or forward_ad.unpack_dual(value).tangent is not None:
+                fate = "made wrong by overwriting it" if argument.is_written else "lost"
+                raise RuntimeError(
+                    f"{self.name} has no derivative, so the gradient of '{argument.name}' would be "
+                    f"{fate}; call it under torch.inference_mode(), or in the forward of a "
+                    "torch.autograd.Function"
+                )
 
     def trace(self, *values: torch.Tensor | float) -> None:
         for argument, value in zip(self.arguments, values, strict=True):

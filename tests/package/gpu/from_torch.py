@@ -58,6 +58,35 @@ def check_captured_decode() -> None:
     print("decode is right in a CUDA graph")
 
 
+def expect_refusal(words: str, call: Callable[[], object]) -> None:
+    try:
+        call()
+    except (RuntimeError, ValueError) as error:
+        if words not in str(error):
+            raise
+    else:
+        sys.exit(f"FAILED: nothing said '{words}'")
+
+
+def check_refusals() -> None:
+    x, weight = small_integers(16, 128), torch.nn.Parameter(small_integers(256, 128))
+    recorded = small_integers(16, 256).requires_grad_() * 2
+    compiled = torch.compile(layer, fullgraph=True)
+    expect_refusal("gradient of 'b' would be lost", lambda: layer(x, weight))
+    expect_refusal("gradient of 'b' would be lost", lambda: compiled(x, weight))
+    expect_refusal("gradient of 'out'", lambda: ops.linear(x, weight.detach().t(), recorded))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            exact = (2 * x.double() @ weight.double().t()).relu()
+            for function in (layer, compiled):
+                torch.testing.assert_close(function(x, weight).double(), exact, rtol=0, atol=0)
+
+    q, cache = small_integers(1, 8, 1, 64), small_integers(1, 2, 4096, 64)
+    lengths = torch.ones(1, dtype=torch.int32, device="cuda")
+    expect_refusal("cannot hold", lambda: decode(q, cache, cache, q.clone(), 1e300, lengths))
+    print("gradients and scalars that would be lost are refused")
+
+
 def main() -> None:
     torch.manual_seed(0)
     check_layer("on the default stream", layer, [16, 1, 17, 5000])
@@ -68,6 +97,8 @@ def main() -> None:
     torch.compiler.reset()
     graphed = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
     check_layer("compiled into CUDA graphs", graphed, [300] * 4)
+    torch.compiler.reset()
+    check_refusals()
 
 
 if __name__ == "__main__":
