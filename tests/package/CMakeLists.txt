@@ -1,5 +1,5 @@
 cubist_add_kernels(sums SOURCES sums.cpp ARCHITECTURES 80 90a 120 WARNINGS_AS_ERRORS)
-cubist_add_kernels(plans SOURCES plans.cpp ARCHITECTURES 80 90a IMPORTS cubist::ir)
+cubist_add_kernels(plans SOURCES plans.cpp ARCHITECTURES 80 86 90a IMPORTS cubist::ir)
 cubist_add_kernels(linear SHARED SOURCES linear.cpp IMPORTS cubist::matmul
                    ARCHITECTURES 80 90a SHAPES dynamic,256,128 16,256,128 WARNINGS_AS_ERRORS)
 cubist_add_kernels(decode SHARED SOURCES decode.cpp IMPORTS cubist::attention
@@ -27,7 +27,8 @@ cubist_set_flags(fake_driver)
 target_link_options(fake_driver PRIVATE "$<$<CONFIG:Release>:-static-libstdc++;-Wl,--exclude-libs,ALL>")
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/fake")
-cubist_add_test(launches LABEL package SOURCES launches.cpp IMPORTS plans sums fake_driver cubist::cuda)
+cubist_add_test(launches LABEL package SOURCES launches.cpp symbols.cpp types.cpp
+                IMPORTS plans sums fake_driver cubist::cuda dlpack::dlpack)
 cubist_add_test(layers LABEL package SOURCES layers.cpp linear.cpp decode.cpp
                 IMPORTS linear decode fake_driver cubist::attention cubist::matmul
                         cubist::reference_attention)

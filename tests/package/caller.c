@@ -30,6 +30,11 @@ static void check_refusals(void) {
   expect_refusal(cubist_vector(NULL, 8), total, "its address is null");
   expect_refusal(cubist_vector(memory, -8), total, "has extent -8");
   expect_refusal(cubist_vector((char*)memory + 1, 4), total, "must start at a multiple of 4 bytes");
+  static const double doubles[2];
+  static int integers[8];
+  expect_refusal(cubist_vector(doubles, 2), total, "of f32, but has f64");
+  expect_refusal(cubist_dense(integers, 1, (int64_t[]){8, 0}), total, "but has i32");
+  expect_refusal(cubist_typed(x, CUBIST_BF16), total, "but has bf16");
   expect_refusal(x, cubist_vector(memory + 7, 1), "is written, but overlaps");
   expect_refusal(x, cubist_vector(memory + 8, 3), "total must have 1 element, but has 3");
 
@@ -64,9 +69,10 @@ static float download(cubist_tensor total) {
 
 static int check_result(void) {
   static float values[length];
+  float sum = 0;
   size_t bytes = 0;
   const cubist_status status =
-      scaled_sum_workspace(cubist_vector(values, length), 1, cubist_vector(&bytes, 1), &bytes);
+      scaled_sum_workspace(cubist_vector(values, length), 1, cubist_vector(&sum, 1), &bytes);
   if (status != CUBIST_OK && status != CUBIST_BAD_ARGUMENT &&
       getenv("CUBIST_TEST_DEVICE") == NULL) {
     printf("SKIPPED: %s\n", sums_last_error());
@@ -74,7 +80,6 @@ static int check_result(void) {
   }
   expect(status == CUBIST_OK && bytes > 0, "the workspace has a size");
 
-  float sum = 0;
   for (int i = 0; i < length; ++i) {
     values[i] = (float)(i % 7);
     sum += values[i];

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -47,6 +48,23 @@ CUcontext the_context() {
   return reinterpret_cast<CUcontext>(&fake_driver());
 }
 
+int most_shared_bytes() {
+  switch (fake_driver().capability) {
+    case 80:
+    case 87:
+      return 166912;
+    case 90:
+    case 100:
+      return 232448;
+    default:
+      return 101376;
+  }
+}
+
+int blocks_on_an_sm(std::size_t shared_bytes) {
+  return static_cast<int>((most_shared_bytes() + 1024) / (shared_bytes + 1024));
+}
+
 /// A kernel's handle is its name.
 const char* name_of(const void* kernel) {
   return static_cast<const char*>(kernel);
@@ -86,6 +104,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       *value = fake_driver().capability % 10;
+      return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      *value = most_shared_bytes();
       return CUDA_SUCCESS;
     default:
       return CUDA_ERROR_INVALID_VALUE;
@@ -133,9 +154,27 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary /*library*/, const char*
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
                               CUdevice device) {
-  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+                 value <= most_shared_bytes()
              ? note("allow", name_of(kernel), value, "on", device)
              : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction kernel, int threads,
+                                                     size_t shared_bytes) {
+  *blocks = blocks_on_an_sm(shared_bytes);
+  return note("occupancy", name_of(kernel), threads, shared_bytes);
+}
+
+/// The six SMs are in one GPC of four and one of two.
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction kernel,
+                                      const CUlaunchConfig* config) {
+  if (config->numAttrs != 1 || config->attrs->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const auto size = static_cast<int>(config->attrs->value.clusterDim.x);
+  *clusters = (4 / size + 2 / size) * blocks_on_an_sm(config->sharedMemBytes);
+  return note("occupancy", name_of(kernel), config->blockDimX, config->sharedMemBytes, size);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t bytes, CUstream stream) {
@@ -146,6 +185,9 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t bytes, 
 /// Shows the first four bytes of the first parameter, or of a map the word that has bit 21.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** parameters,
                           void** /*extra*/) {
+  if (std::cmp_greater(config->sharedMemBytes, most_shared_bytes())) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   std::string attributes = "[";
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {

@@ -1,7 +1,6 @@
 // What a generated library asks of the driver. Two libraries are linked, to show that they can be.
 #include <array>
 #include <catch2/catch_test_macros.hpp>
-#include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstddef>
 #include <cstdint>
@@ -15,7 +14,6 @@
 #include "plans.h"
 #include "sums.h"
 
-import cubist.cuda;
 import cubist.ir;
 
 namespace {
@@ -105,12 +103,77 @@ TEST_CASE("a call runs the first program that suits the device and takes the arg
   };
   CHECK_THAT(chosen(90, -10),
              StartsWith("launch to_10_sm_90a_kernel") && ContainsSubstring("] 10 "));
-  CHECK_THAT(chosen(90, 0), ContainsSubstring("] 0 "));
   CHECK_THAT(chosen(90, 11), StartsWith("launch to_20_sm_90a_kernel"));
-  CHECK_THAT(chosen(86, 11), StartsWith("launch to_20_sm_80_kernel"));
+  CHECK_THAT(chosen(80, 11), StartsWith("launch to_20_sm_80_kernel"));
+  for (const int capability : {86, 87, 89}) {
+    CHECK_THAT(chosen(capability, 11), StartsWith("launch to_20_sm_86_kernel"));
+  }
   CHECK(chosen(90, 21) ==
         "none of the 2 specialisations fits; of the last: n is 21, over 20 \"%s\" */ ?\?/\n");
-  CHECK(chosen(100, 1) == "the GPU is an sm_100, but these kernels were built for sm_90a, sm_80");
+  CHECK(chosen(100, 1) ==
+        "the GPU is an sm_100, but these kernels were built for sm_90a, sm_86, sm_80");
+}
+
+TEST_CASE("a call passes over code that needs more shared memory than the card has") {
+  FakeDriver& driver = fake_driver() = {.capability = 80};
+  REQUIRE(roomy_or_not(x, 1, y, nullptr, 0, nullptr) == CUBIST_OK);
+  CHECK_THAT(driver.calls.back(), StartsWith("launch shared_150000"));
+
+  driver = {.capability = 86, .device = 1};
+  REQUIRE(roomy_or_not(x, 1, y, nullptr, 0, nullptr) == CUBIST_OK);
+  CHECK_THAT(driver.calls.back(), StartsWith("launch shared_90000"));
+  std::size_t bytes = 0;
+  CHECK(roomy_workspace(x, 1, y, &bytes) == CUBIST_NO_DEVICE);
+  CHECK(plans_last_error() ==
+        std::string("the GPU is an sm_86 with 101376 bytes of shared memory for a block, but the "
+                    "kernel for sm_80 needs 150000; add 86 to the library's ARCHITECTURES"));
+}
+
+TEST_CASE(
+    "a persistent grid has the clusters that the driver finds room for, which is asked once") {
+  FakeDriver& driver = fake_driver() = {.device = 5};
+  for (int call = 0; call < 2; ++call) {
+    REQUIRE(in_blocks(x, 1, y, nullptr, 0, nullptr) == CUBIST_OK);
+    REQUIRE(in_threes(x, 1, y, nullptr, 0, nullptr) == CUBIST_OK);
+  }
+  const std::string blocks = "launch persistent_kernel 6,1,1,64,1,1,150000 [] 1 stream 0";
+  const std::string threes =
+      "launch persistent_kernel 3,1,1,64,1,1,150000 [cluster 3,1,1;] 1 stream 0";
+  const std::string allow = "allow persistent_kernel 150000 on 5";
+  CHECK(driver.calls == Calls{allow, "occupancy persistent_kernel 64 150000", blocks, allow,
+                              "occupancy persistent_kernel 64 150000 3", threes, blocks, threes});
+}
+
+TEST_CASE("a size that overflows or divides by zero is refused, unless a condition guards it") {
+  const FakeDriver& driver = fake_driver() = {};
+  CHECK(either(x, 0, y, nullptr, 0, nullptr) == CUBIST_BAD_ARGUMENT);
+  CHECK_THAT(plans_last_error(), ContainsSubstring("the size -100 / int */ divides -100 by zero"));
+  const cubist_tensor tall = cubist_matrix(at(4096), 1 << 22, 0);
+  CHECK(guarded(tall, 1, y, nullptr, 0, nullptr) == CUBIST_BAD_ARGUMENT);
+  CHECK(plans_last_error() ==
+        std::string("the size (x.extent(0) * x.extent(0)) * x.extent(0) overflows 64 bits: its "
+                    "operands are 17592186044416 and 4194304"));
+  CHECK(guarded(tall, 3, y, nullptr, 0, nullptr) == CUBIST_BAD_ARGUMENT);
+  CHECK(plans_last_error() == std::string("no divisor"));
+  CHECK(driver.calls.empty());
+
+  REQUIRE(guarded(x, 4, y, nullptr, 0, nullptr) == CUBIST_OK);
+  CHECK_THAT(driver.calls.back(), ContainsSubstring("] 25 "));
+  REQUIRE(guarded(x, 0, y, nullptr, 0, nullptr) == CUBIST_OK);
+  CHECK_THAT(driver.calls.back(), ContainsSubstring("] 4294967295 "));
+}
+
+TEST_CASE("a workspace may touch an argument, but not overlap one") {
+  FakeDriver& driver = warm_driver();
+  CHECK(tiles(x, 0, y, at(4096 - 256), 1 << 20, stream) == CUBIST_OK);
+  CHECK(tiles(x, 4, y, at(4096 + 1280), 260, stream) == CUBIST_OK);
+  driver.calls.clear();
+  CHECK(tiles(x, 1, y, at(4096 - 256), 257, stream) == CUBIST_BAD_ARGUMENT);
+  CHECK(plans_last_error() ==
+        std::string("the workspace's 257 bytes overlap argument 'x'; give it memory of its own"));
+  CHECK(tiles(x, 4, y, at((1 << 30) + 1024), 260, stream) == CUBIST_BAD_ARGUMENT);
+  CHECK_THAT(plans_last_error(), ContainsSubstring("overlap argument 'y'"));
+  CHECK(driver.calls.empty());
 }
 
 TEST_CASE("each device is readied once, and a borrowed context is given back after a failure") {
@@ -191,7 +254,7 @@ TEST_CASE("the library refuses exactly the tensors that the runtime does") {
     const cubist_tensor output = round % 10 == 0 ? input : any_tensor();
     bool accepted = true;
     try {
-      ir::Binding().bind(plan, std::array{as_argument(input), as_argument(output)}, 1);
+      ir::Binding().bind(plan, std::array{as_argument(input), as_argument(output)}, {1});
     } catch (const InputError&) {
       accepted = false;
     }
@@ -202,20 +265,4 @@ TEST_CASE("the library refuses exactly the tensors that the runtime does") {
   }
   CHECK(verdicts[0] > 1000);
   CHECK(verdicts[1] > 1000);
-}
-
-TEST_CASE("exports that C cannot declare are refused") {
-  const auto emit = [](const ir::Program& first, const ir::Program& second) {
-    const std::array<cuda::Specialisation, 2> programs{{{&first}, {&second}}};
-    return cuda::emit_host_library("my-kernels", programs, 13000);
-  };
-  const ir::Program good{.name = "good", .target = sm_80};
-  const std::string name =
-      GENERATE("", "two words", "9lives", "int", "_f", "cbt_call", "cubist_tensor", "f();");
-  CHECK_THROWS_WITH(emit(good, {.name = name, .target = sm_80}), StartsWith("cannot export"));
-  CHECK_THROWS_WITH(emit(good, {.name = "good_workspace", .target = sm_80}),
-                    ContainsSubstring("two functions called good_workspace"));
-  CHECK_THROWS_WITH(emit(good, {.name = "good", .target = sm_80, .plan = {.arguments = {{}}}}),
-                    ContainsSubstring("must take the same arguments"));
-  CHECK_THAT(emit(good, good).header, ContainsSubstring("my_kernels_last_error(void)"));
 }

@@ -63,7 +63,8 @@ ir::Binding bound(const Program& program, const std::vector<KernelArgument>& arg
     std::ranges::copy(view.strides(), values.back().strides.begin());
   }
   ir::Binding binding;
-  binding.bind(program.plan, values, sm_count, reinterpret_cast<u64>(workspace));
+  binding.bind(program.plan, values, ir::modelled_capacity(program, sm_count),
+               reinterpret_cast<u64>(workspace));
   return binding;
 }
 

@@ -83,11 +83,52 @@ ir::Program at_most(const Target& target, i64 limit) {
   return d.program;
 }
 
+ir::Program with_shared(const Target& target, int bytes) {
+  Draft d(target);
+  d.launch(detail::concat("shared_", bytes), d.constant(1), d.n());
+  d.program.kernels.back().shared_buffers[0].bytes = bytes;
+  return d.program;
+}
+
+/// It promises two blocks on an SM, where its shared memory allows one.
+ir::Program persistent(const Target& target, int cluster) {
+  Draft d(target);
+  const ExpressionId clusters = d.add({.kind = Kind::resident_clusters});
+  d.launch("persistent", d.apply(Kind::multiply, clusters, d.constant(cluster)), d.n(), cluster);
+  d.program.kernels.back().shared_buffers[0].bytes = 150'000;
+  d.program.kernels.back().blocks_per_sm = 2;
+  return d.program;
+}
+
+/// Its one parameter is 100 / n, or -1 if n is 0, once the cube of x's rows has passed a check.
+ir::Program guarded(const Target& target) {
+  Draft d(target);
+  const ExpressionId rows = d.of_x(Kind::extent);
+  const ExpressionId cube = d.apply(Kind::multiply, d.apply(Kind::multiply, rows, rows), rows);
+  d.program.plan.checks.push_back({d.apply(Kind::less_equal, cube, d.constant(1000)), "too tall"});
+  const ExpressionId is_zero = d.apply(Kind::equal, d.n(), d.constant(0));
+  const ExpressionId rest = d.apply(Kind::remainder, d.constant(100), d.n());
+  d.program.plan.checks.push_back(
+      {d.apply(Kind::max, d.apply(Kind::equal, rest, d.constant(0)), is_zero), "no divisor"});
+  const ExpressionId share = d.apply(Kind::multiply, d.apply(Kind::divide, d.constant(100), d.n()),
+                                     d.apply(Kind::subtract, d.constant(1), is_zero));
+  d.launch("guarded", d.constant(1), d.apply(Kind::subtract, share, is_zero));
+  return d.program;
+}
+
 }  // namespace
 
 void cubist_exports(Exports& exports) {
   if (exports.target().has(Feature::tma)) {
     exports.add("tiles", tiles(exports.target()));
+    exports.add("in_blocks", persistent(exports.target(), 1));
+    exports.add("in_threes", persistent(exports.target(), 3));
+    exports.add("guarded", guarded(exports.target()));
+  }
+  if (exports.target() == sm_80) {
+    exports.add("roomy", with_shared(sm_80, 150'000));
+    exports.add("roomy_or_not", with_shared(sm_80, 150'000));
+    exports.add("roomy_or_not", with_shared(sm_80, 90'000));
   }
   exports.add("either", at_most(exports.target(), 10));
   exports.add("either", at_most(exports.target(), 20));

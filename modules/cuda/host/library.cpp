@@ -12,64 +12,15 @@ module;
 
 module cubist.cuda;
 
+import :c_api;
 import :plan;
 import :signature;
 import :support;
+import :symbols;
 import :text;
 
 namespace cubist::cuda {
 namespace {
-
-/// The same in every library, so that one file may include several. It may grow, but never change.
-constexpr std::string_view shared_declarations = R"c(
-#ifndef CUBIST_C_API_1
-#define CUBIST_C_API_1
-
-typedef enum cubist_status {
-  CUBIST_OK = 0,
-  CUBIST_BAD_ARGUMENT = 1, /* nothing was launched */
-  CUBIST_NO_DRIVER = 2,
-  CUBIST_OLD_DRIVER = 3,
-  CUBIST_NO_DEVICE = 4, /* no GPU, or none of an architecture that the kernels were built for */
-  CUBIST_OUT_OF_MEMORY = 5,
-  CUBIST_DRIVER_ERROR = 6
-} cubist_status;
-
-/* The same type as cudaStream_t and CUstream. */
-typedef struct CUstream_st* cubist_stream;
-
-/* A view of device memory. Axes go outermost first, and strides count elements. */
-typedef struct cubist_tensor {
-  void* data;
-  int32_t rank;
-  int64_t extents[8];
-  int64_t strides[8];
-} cubist_tensor;
-
-/* A row-major tensor with no gaps. */
-static inline cubist_tensor cubist_dense(const void* data, int32_t rank, const int64_t* extents) {
-  cubist_tensor tensor = {(void*)(uintptr_t)data, rank, {0}, {0}};
-  uint64_t stride = 1;
-  for (int32_t axis = rank <= 8 ? rank : 0; axis-- > 0;) {
-    tensor.extents[axis] = extents[axis];
-    tensor.strides[axis] = (int64_t)stride;
-    stride *= (uint64_t)extents[axis];
-  }
-  return tensor;
-}
-
-static inline cubist_tensor cubist_vector(const void* data, int64_t length) {
-  return cubist_dense(data, 1, &length);
-}
-
-static inline cubist_tensor cubist_matrix(const void* data, int64_t rows, int64_t columns) {
-  const int64_t extents[2] = {rows, columns};
-  return cubist_dense(data, 2, extents);
-}
-
-#endif
-)c";
-static_assert(ir::max_rank == 8 && ir::workspace_alignment == 256, "the C API has fixed these");
 
 constexpr std::string_view header_pattern = R"c(/* The kernels of $library, written by Cubist.
  *
@@ -77,8 +28,8 @@ constexpr std::string_view header_pattern = R"c(/* The kernels of $library, writ
  * runs in the thread's current CUDA context, or else in the primary context of device 0.
  *
  * Its workspace is device memory that starts at a multiple of 256 bytes, and that nothing else uses
- * until the kernels end. For the same arguments, NAME_workspace gives its size; if that is 0, it may
- * be null.
+ * until the kernels end, not even an argument. For the same arguments, NAME_workspace gives its
+ * size; if that is 0, it may be null.
  */
 #ifndef CUBIST_LIBRARY_$library
 #define CUBIST_LIBRARY_$library
@@ -116,6 +67,7 @@ constexpr std::string_view source_pattern = R"c(/* The kernels of $library, writ
 enum {
   cbt_cuda_version = $version,
   cbt_most_values = $values,
+  cbt_most_kernels = $kernels,
   cbt_most_maps = $maps,
   cbt_most_parameters = $parameters
 };
@@ -158,27 +110,6 @@ std::string describe(const ir::Argument& argument) {
   constexpr std::array uses{"read", "written", "read and written"};
   return concat("rank ", argument.rank, " of ", name_of(argument.type), ", ",
                 uses.at(ir::index(argument.access)));
-}
-
-void claim_symbol(std::set<std::string>& symbols, const std::string& name) {
-  const auto is_letter = [](char c) { return is_alphanumeric(c) || c == '_'; };
-  const auto has_word = [&](std::string_view text) {
-    return text.find(concat(' ', name, '(')) != std::string_view::npos ||
-           text.find(concat(' ', name, ';')) != std::string_view::npos;
-  };
-  const bool is_ours = name.starts_with("cbt_") || name.starts_with("CBT_") ||
-                       name.starts_with("CUBIST_") ||
-                       (name.starts_with("cubist_") && has_word(shared_declarations));
-  if (name.empty() || is_digit(name[0]) || name[0] == '_' ||
-      !std::ranges::all_of(name, is_letter) || is_reserved(name) || is_ours) {
-    throw InputError(concat("cannot export ", string_literal(name),
-                            ": a name is a letter, then letters, digits and underscores, and is "
-                            "not one that C, C++ or Cubist has taken"));
-  }
-  if (!symbols.insert(name).second) {
-    throw InputError(
-        concat("the library would have two functions called ", name, "; rename an export"));
-  }
 }
 
 void check_same_arguments(const Function& function, const std::vector<ir::Argument>& arguments) {
@@ -248,9 +179,8 @@ std::string definitions(const Function& function, std::size_t number) {
   std::vector<std::string> values;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const ir::Argument& argument = function.arguments[i];
-    rows.push_back(concat('{', string_literal(argument.name), ", ",
-                          string_literal(name_of(argument.type)), ", ", size_of(argument.type),
-                          ", ", argument.rank, ", ",
+    rows.push_back(concat('{', string_literal(argument.name), ", ", type_constant(argument.type),
+                          ", ", size_of(argument.type), ", ", argument.rank, ", ",
                           argument.access == Access::in ? "false" : "true", ", ",
                           argument.in_place_with.value_or(-1), '}'));
     values.push_back(passed(argument, names[i]));
@@ -300,6 +230,7 @@ std::vector<Function> group_by_name(std::span<const Specialisation> programs,
 /// The sizes of the arrays that a call keeps on its stack.
 Substitutions array_sizes(std::span<const Specialisation> programs) {
   std::size_t values = 1;
+  std::size_t kernels = 1;
   std::size_t maps = 1;
   std::size_t parameters = 1;
   for (const Specialisation& specialisation : programs) {
@@ -310,9 +241,13 @@ Substitutions array_sizes(std::span<const Specialisation> programs) {
       parameters = std::max(parameters, launch.parameters.size());
     }
     values = std::max(values, plan.expressions.size());
+    kernels = std::max(kernels, plan.launches.size());
     maps = std::max(maps, own_maps);
   }
-  return {{"values", concat(values)}, {"maps", concat(maps)}, {"parameters", concat(parameters)}};
+  return {{"values", concat(values)},
+          {"kernels", concat(kernels)},
+          {"maps", concat(maps)},
+          {"parameters", concat(parameters)}};
 }
 
 /// A library's name as the start of C names. Targets' names may hold a few more characters.
@@ -354,17 +289,18 @@ HostLibrary emit_host_library(std::string_view name, std::span<const Specialisat
   }
 
   Substitutions parts = array_sizes(programs);
-  parts.insert(parts.end(),
-               {{"library", prefix},
-                {"file", std::string(name)},
-                {"error", prefix + "_last_error"},
-                {"describe", prefix + "_signature"},
-                {"signature", signature_literal(prefix, signatures)},
-                {"version", concat(cuda_version)},
-                {"shared", std::string(shared_declarations)},
-                {"support", concat(argument_support(), driver_support(), launch_support())},
-                {"functions", declared},
-                {"definitions", defined}});
+  parts.insert(
+      parts.end(),
+      {{"library", prefix},
+       {"file", std::string(name)},
+       {"error", prefix + "_last_error"},
+       {"describe", prefix + "_signature"},
+       {"signature", signature_literal(prefix, signatures)},
+       {"version", concat(cuda_version)},
+       {"shared", concat(tensor_declarations, type_declarations)},
+       {"support", concat(argument_support(), size_support(), driver_support(), launch_support())},
+       {"functions", declared},
+       {"definitions", defined}});
   return {substitute(header_pattern, parts), substitute(source_pattern, parts)};
 }
 

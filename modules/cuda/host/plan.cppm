@@ -49,47 +49,55 @@ std::string value_of(ir::ExpressionId id) {
   return concat("values[", ir::index(id), ']');
 }
 
-std::string computed(const ir::Expression& expression) {
+/// The statement that gives an expression its value.
+std::string computation(const ir::Plan& plan, ir::ExpressionId id, bool is_condition) {
+  const ir::Expression& expression = plan[id];
   const std::string argument = concat("arguments[", expression.argument, ']');
-  const auto binary = [&](std::string_view name) {
-    return concat("cbt_", name, '(', value_of(expression.operands[0]), ", ",
-                  value_of(expression.operands[1]), ')');
+  const auto leaf = [&](const auto&... parts) {
+    return concat(value_of(id), " = ", parts..., ';');
+  };
+  const auto binary = [&](std::string_view name, bool may_fail) {
+    return concat("cbt_compute(sizes, ", ir::index(id), ", cbt_", name, ", ",
+                  ir::index(expression.operands[0]), ", ", ir::index(expression.operands[1]), ", ",
+                  may_fail ? string_literal(ir::formula_of(plan, id)) : "NULL", ");");
   };
   using enum ir::ExpressionKind;
   switch (expression.kind) {
     case constant:
-      return expression.constant < 0 ? concat("(cbt_int)", hex(expression.constant), "ULL")
-                                     : concat(expression.constant);
+      return expression.constant < 0 ? leaf("(cbt_int)", hex(expression.constant), "ULL")
+                                     : leaf(expression.constant);
     case address:
-      return concat("(cbt_int)cbt_address(", argument, ".tensor)");
+      return leaf("(cbt_int)cbt_address(", argument, ".tensor)");
     case extent:
-      return concat(argument, ".tensor->extents[", expression.axis, ']');
+      return leaf(argument, ".tensor->extents[", expression.axis, ']');
     case stride:
-      return concat(argument, ".tensor->strides[", expression.axis, ']');
+      return leaf(argument, ".tensor->strides[", expression.axis, ']');
     case scalar:
-      return argument + ".scalar";
+      return leaf(argument, ".scalar");
     case sm_count:
-      return "sm_count";
+      return leaf("capacity->sm_count");
+    case resident_clusters:
+      return leaf("capacity->resident_clusters[", expression.argument, ']');
     case workspace:
-      return "(cbt_int)(uintptr_t)workspace";
+      return leaf("(cbt_int)(uintptr_t)workspace");
     case add:
-      return binary("add");
+      return binary("add", true);
     case subtract:
-      return binary("subtract");
+      return binary("subtract", !is_condition);
     case multiply:
-      return binary("multiply");
+      return binary("multiply", !is_condition);
     case divide:
-      return binary("divide");
+      return binary("divide", true);
     case remainder:
-      return binary("remainder");
+      return binary("remainder", true);
     case min:
-      return binary("min");
+      return binary("min", false);
     case max:
-      return binary("max");
+      return binary(is_condition ? "either" : "max", false);
     case equal:
-      return binary("equal");
+      return binary("equal", false);
     case less_equal:
-      return binary("less_equal");
+      return binary("less_equal", false);
   }
   throw InternalError("an expression of an unknown kind");
 }
@@ -104,24 +112,46 @@ std::string refusal(const ir::Check& check) {
     values += has_value ? ", " + value_of(check.values[i - 1]) : "";
   }
   return concat(
-      "  if (!", value_of(check.condition), ") {\n",
+      "  if (cbt_is_false(sizes, ", ir::index(check.condition), ")) {\n",
       wrapped(concat("return cbt_fail(CUBIST_BAD_ARGUMENT, ", string_literal(format), values, ");"),
               4),
       "\n  }\n");
 }
 
-std::string bind_function(const ir::Plan& plan, const std::string& name) {
-  std::string text = concat("\nstatic cubist_status ", name,
-                            "(const struct cbt_argument* arguments, int sm_count,\n"
-                            "    void* workspace, cbt_int* values) {\n"
-                            "  (void)arguments, (void)sm_count, (void)workspace, (void)values;\n");
-  for (std::size_t i = 0; i < plan.expressions.size(); ++i) {
-    text += concat("  values[", i, "] = ", computed(plan.expressions[i]), ";\n");
+/// Statements that refuse the call unless these expressions have values.
+std::string needs(const std::vector<ir::ExpressionId>& ids, std::string_view indent) {
+  std::string text;
+  for (const ir::ExpressionId id : ids) {
+    text += concat(indent, "CBT_TRY(cbt_need(sizes, ", ir::index(id), "));\n");
   }
+  return text;
+}
+
+std::string bind_function(const ir::Plan& plan, const std::string& name) {
+  std::string text = concat(
+      "\nstatic cubist_status ", name,
+      "(const struct cbt_argument* arguments,\n"
+      "    const struct cbt_capacity* capacity, void* workspace, struct cbt_sizes* sizes) {\n"
+      "  cbt_int* values = sizes->values;\n"
+      "  (void)arguments, (void)capacity, (void)workspace, (void)values;\n"
+      "  memset(sizes->causes, 0, sizeof sizes->causes);\n");
+  const std::vector<bool> conditions = ir::find_conditions(plan);
+  for (std::size_t i = 0; i < plan.expressions.size(); ++i) {
+    text += concat("  ", computation(plan, static_cast<ir::ExpressionId>(i), conditions[i]), '\n');
+  }
+  std::string needed;
   for (const ir::Check& check : plan.checks) {
     text += refusal(check);
+    needed += needs({check.condition}, "  ");
   }
-  return text + "  return CUBIST_OK;\n}\n";
+  for (const ir::Scratch& scratch : plan.scratch) {
+    needed += needs({scratch.offset, scratch.bytes}, "  ");
+  }
+  for (const ir::Launch& launch : plan.launches) {
+    needed += concat(needs({launch.blocks}, "  "), "  if (", value_of(launch.blocks), " != 0) {\n",
+                     needs(ir::inputs_of(launch), "    "), "  }\n");
+  }
+  return concat(text, needed, "  return CUBIST_OK;\n}\n");
 }
 
 /// The driver's CUtensorMapDataType. A type that it lacks moves as plain bits.
@@ -155,11 +185,19 @@ std::string map_row(const ir::TensorMapRecipe& map) {
   return row + '}';
 }
 
-std::string kernel_row(const ir::Kernel& kernel, const ir::Launch& launch,
-                       std::string_view entry_point, std::size_t first_map) {
+std::string kernel_row(const ir::Program& program, std::size_t index, std::string_view entry_point,
+                       std::size_t first_map) {
+  const ir::Kernel& kernel = program.kernels[index];
+  const ir::Launch& launch = program.plan.launches.at(index);
+  const int sm_count = program.target.sm_count;
+  const int usual_clusters = ir::resident_clusters(
+      kernel, sm_count, ir::modelled_clusters(program.target, kernel, sm_count));
   return concat("{.entry_point = ", string_literal(entry_point),
                 ", .block_size = ", kernel.block_size, ", .cluster_size = ", kernel.cluster_size,
                 ", .shared_bytes = ", kernel.shared_bytes(),
+                ", .blocks_per_sm = ", kernel.blocks_per_sm,
+                ", .asks_residency = ", ir::asks_residency(program.plan, index) ? "true" : "false",
+                ", .usual_clusters = ", usual_clusters,
                 ", .is_dependent = ", launch.dependent ? "true" : "false",
                 ", .blocks = ", ir::index(launch.blocks), ", .first_map = ", first_map,
                 ", .map_count = ", launch.tensor_maps.size(),
@@ -187,8 +225,7 @@ std::string program_definition(const std::string& name, const ir::Program& progr
   std::vector<std::string> kernel_rows;
   for (std::size_t i = 0; i < program.kernels.size(); ++i) {
     const ir::Launch& launch = plan.launches.at(i);
-    kernel_rows.push_back(
-        kernel_row(program.kernels[i], launch, entry_points.at(i), map_rows.size()));
+    kernel_rows.push_back(kernel_row(program, i, entry_points.at(i), map_rows.size()));
     for (const ir::TensorMapRecipe& map : launch.tensor_maps) {
       map_rows.push_back(map_row(map));
     }

@@ -6,8 +6,11 @@ module cubist.cuda:support;
 
 namespace cubist::cuda {
 
-/// Errors, the plan's arithmetic, and the checks that every tensor passes.
+/// Errors, and the checks that every tensor passes.
 std::string_view argument_support();
+
+/// The plan's arithmetic.
+std::string_view size_support();
 
 /// The driver's functions, and the current device.
 std::string_view driver_support();

@@ -29,23 +29,10 @@ static cubist_status cbt_fail(cubist_status status, const char* format, ...) {
     if (cbt_status != CUBIST_OK) return cbt_status; \
   } while (0)
 
-/* A plan's arithmetic wraps, and is defined for every divisor. */
+/* Arguments. */
 
 typedef long long cbt_int;
 typedef unsigned long long cbt_uint;
-
-#define CBT_OPERATION(name, result) \
-  __attribute__((unused)) static cbt_int name(cbt_int a, cbt_int b) { return result; }
-
-CBT_OPERATION(cbt_add, (cbt_int)((cbt_uint)a + (cbt_uint)b))
-CBT_OPERATION(cbt_subtract, (cbt_int)((cbt_uint)a - (cbt_uint)b))
-CBT_OPERATION(cbt_multiply, (cbt_int)((cbt_uint)a * (cbt_uint)b))
-CBT_OPERATION(cbt_divide, b == 0 ? 0 : b == -1 ? cbt_subtract(0, a) : a / b)
-CBT_OPERATION(cbt_remainder, b == 0 ? a : b == -1 ? 0 : a % b)
-CBT_OPERATION(cbt_min, a < b ? a : b)
-CBT_OPERATION(cbt_max, a > b ? a : b)
-CBT_OPERATION(cbt_equal, a == b)
-CBT_OPERATION(cbt_less_equal, a <= b)
 
 __attribute__((unused)) static cbt_int cbt_bits(const void* value, size_t size) {
   cbt_int bits = 0;
@@ -53,11 +40,9 @@ __attribute__((unused)) static cbt_int cbt_bits(const void* value, size_t size) 
   return bits;
 }
 
-/* Arguments. */
-
 struct cbt_parameter {
   const char* name;
-  const char* type;
+  cubist_type type;
   int element_bytes;
   int rank;
   bool is_written;
@@ -78,12 +63,42 @@ static bool cbt_is_empty(const cubist_tensor* tensor) {
   return false;
 }
 
+static const char* cbt_type_name(cubist_type type) {
+  static const char* const names[] = {"",    "bool", "i8",   "i16",  "i32", "i64",  "u8",
+                                      "u16", "u32",  "u64",  "e4m3", "e5m2", "f16", "bf16",
+                                      "tf32", "f32", "f64",  "f16x2", "bf16x2"};
+  return type <= CUBIST_BF16X2 ? names[type] : "a type that Cubist lacks";
+}
+
+/* C holds a type that it lacks in the unsigned integer of that size, and tf32 in a float. */
+static bool cbt_can_hold(cubist_type given, cubist_type expected) {
+  switch (given) {
+    case CUBIST_UNTYPED: return true;
+    case CUBIST_U8:
+      return expected == given || expected == CUBIST_BOOL || expected == CUBIST_E4M3 ||
+             expected == CUBIST_E5M2;
+    case CUBIST_U16: return expected == given || expected == CUBIST_F16 || expected == CUBIST_BF16;
+    case CUBIST_U32:
+      return expected == given || expected == CUBIST_TF32 || expected == CUBIST_F16X2 ||
+             expected == CUBIST_BF16X2;
+    case CUBIST_F32: return expected == given || expected == CUBIST_TF32;
+    default: return expected == given;
+  }
+}
+
 static cubist_status cbt_check_tensor(const struct cbt_parameter* parameter,
                                       const cubist_tensor* tensor) {
   const char* name = parameter->name;
   if (tensor->rank != parameter->rank) {
     return cbt_fail(CUBIST_BAD_ARGUMENT, "argument '%s' must have rank %d, but has rank %d", name,
                     parameter->rank, (int)tensor->rank);
+  }
+  const cubist_type type = cubist_type_of(tensor);
+  if (!cbt_can_hold(type, parameter->type)) {
+    return cbt_fail(CUBIST_BAD_ARGUMENT,
+                    "argument '%s' must have elements of %s, but has %s; convert them, or if only "
+                    "the pointer's type is wrong, cast it to void*", name,
+                    cbt_type_name(parameter->type), cbt_type_name(type));
   }
   const bool is_empty = cbt_is_empty(tensor);
   double reach = 0; /* in floating point, where it cannot overflow */
@@ -112,7 +127,8 @@ static cubist_status cbt_check_tensor(const struct cbt_parameter* parameter,
   if (excess != 0) {
     return cbt_fail(CUBIST_BAD_ARGUMENT,
                     "argument '%s' must start at a multiple of %d bytes, the size of %s, but "
-                    "starts %llu past one", name, parameter->element_bytes, parameter->type, excess);
+                    "starts %llu past one", name, parameter->element_bytes,
+                    cbt_type_name(parameter->type), excess);
   }
   return CUBIST_OK;
 }
@@ -164,7 +180,7 @@ static cubist_status cbt_check_pair(const struct cbt_parameter* parameters,
     return CUBIST_OK;
   }
   const bool in_place = first->in_place_with == other || second->in_place_with == written;
-  if (in_place && strcmp(first->type, second->type) == 0 && cbt_is_same_view(a.tensor, b.tensor)) {
+  if (in_place && first->type == second->type && cbt_is_same_view(a.tensor, b.tensor)) {
     return CUBIST_OK;
   }
   return cbt_fail(CUBIST_BAD_ARGUMENT,
@@ -182,6 +198,24 @@ static cubist_status cbt_check_arguments(const struct cbt_parameter* parameters,
     for (int other = 0; parameters[written].is_written && other < count; ++other) {
       if (other != written) CBT_TRY(cbt_check_pair(parameters, arguments, written, other));
     }
+  }
+  return CUBIST_OK;
+}
+
+/* Only the `bytes` that the call uses count, so a workspace may be the start of a larger block. */
+static cubist_status cbt_check_workspace(const struct cbt_parameter* parameters,
+                                         const struct cbt_argument* arguments, int count,
+                                         void* workspace, cbt_int bytes) {
+  const cubist_tensor used = cubist_vector(workspace, bytes);
+  const struct cbt_view a = {&used, 1};
+  for (int i = 0; bytes > 0 && i < count; ++i) {
+    const struct cbt_view b = {arguments[i].tensor, (cbt_uint)parameters[i].element_bytes};
+    if (b.tensor == NULL || cbt_is_empty(b.tensor) || cbt_keeps_clear(a, b) || cbt_keeps_clear(b, a)) {
+      continue;
+    }
+    return cbt_fail(CUBIST_BAD_ARGUMENT,
+                    "the workspace's %lld bytes overlap argument '%s'; give it memory of its own",
+                    bytes, parameters[i].name);
   }
   return CUBIST_OK;
 }

@@ -34,7 +34,7 @@ struct cbt_tensor_map {
 
 enum {
   cbt_out_of_memory = 2, cbt_stub_driver = 34, cbt_no_device = 100, cbt_invalid_value = 1,
-  cbt_sm_count = 16, cbt_major = 75, cbt_minor = 76,
+  cbt_sm_count = 16, cbt_major = 75, cbt_minor = 76, cbt_most_shared_bytes = 97,
   cbt_dynamic_shared_limit = 8, cbt_relaxed_capture = 2, cbt_cluster_size = 4, cbt_may_overlap = 6
 };
 
@@ -52,6 +52,8 @@ enum {
   X(cuLibraryLoadData, void**, const void*, int*, void**, unsigned, int*, void**, unsigned)        \
   X(cuLibraryGetKernel, void**, void*, const char*)                                                \
   X(cuKernelSetAttribute, int, int, void*, int)                                                    \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, void*, int, size_t)                         \
+  X(cuOccupancyMaxActiveClusters, int*, void*, const struct cbt_launch*)                           \
   X(cuMemsetD8Async, cbt_uint, unsigned char, size_t, cubist_stream)                               \
   X(cuLaunchKernelEx, const struct cbt_launch*, void*, void**, void**)                             \
   X(cuTensorMapEncodeTiled, struct cbt_tensor_map*, int, unsigned, void*, const cbt_uint*,         \
@@ -113,7 +115,7 @@ static cubist_status cbt_load_driver(void) {
 }
 
 struct cbt_device {
-  int handle, sm_count, capability;
+  int handle, sm_count, capability, shared_bytes;
   bool pushed_context;
 };
 
@@ -143,6 +145,7 @@ static cubist_status cbt_open_device(struct cbt_device* device) {
   CBT_TRY(CBT_CALL(cuDeviceGetAttribute, &device->sm_count, cbt_sm_count, device->handle));
   CBT_TRY(CBT_CALL(cuDeviceGetAttribute, &major, cbt_major, device->handle));
   CBT_TRY(CBT_CALL(cuDeviceGetAttribute, &minor, cbt_minor, device->handle));
+  CBT_TRY(CBT_CALL(cuDeviceGetAttribute, &device->shared_bytes, cbt_most_shared_bytes, device->handle));
   device->capability = 10 * major + minor;
   return CUBIST_OK;
 }

@@ -14,6 +14,9 @@ std::string_view launch_support() {
 
 typedef int cbt_value;
 
+/* What is learnt about a device is kept for this many. Any other is asked at each call. */
+enum { cbt_most_devices = 64 };
+
 struct cbt_map {
   const char* name;
   int type, element_bytes, rank, swizzle, promotion, fill;
@@ -26,13 +29,16 @@ struct cbt_map {
 struct cbt_kernel {
   const char* entry_point;
   unsigned block_size, cluster_size;
-  int shared_bytes;
+  int shared_bytes, blocks_per_sm;
+  bool asks_residency;
+  int usual_clusters; /* that are resident, for when there is no device to ask */
   bool is_dependent;
   cbt_value blocks;
   int first_map, map_count;
   int parameter_count;
   cbt_value parameters[cbt_most_parameters];
   void* handle;
+  int resident_clusters[cbt_most_devices + 1];
 };
 
 struct cbt_scratch {
@@ -45,7 +51,8 @@ struct cbt_program {
   bool needs_exact_capability;
   int usual_sm_count;
   const cbt_uint* cubin;
-  cubist_status (*bind)(const struct cbt_argument*, int sm_count, void* workspace, cbt_int* values);
+  cubist_status (*bind)(const struct cbt_argument*, const struct cbt_capacity*, void* workspace,
+                        struct cbt_sizes*);
   const struct cbt_map* maps;
   const struct cbt_scratch* scratch;
   int scratch_count;
@@ -63,7 +70,30 @@ struct cbt_function {
   const char* architectures;
 };
 
-static cubist_status cbt_load_kernels(struct cbt_program* program, int device) {
+static int cbt_slot(const struct cbt_device* device) {
+  return device->handle < cbt_most_devices ? device->handle : cbt_most_devices;
+}
+
+/* As ir::resident_clusters: no more than fit, nor than blocks_per_sm on each SM, and at least 1. */
+static cubist_status cbt_ask_residency(struct cbt_kernel* kernel, const struct cbt_device* device) {
+  int fitting = 0;
+  if (kernel->cluster_size == 1) {
+    CBT_TRY(CBT_CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &fitting, kernel->handle,
+                     (int)kernel->block_size, (size_t)kernel->shared_bytes));
+    fitting *= device->sm_count;
+  } else {
+    struct cbt_attribute cluster = {cbt_cluster_size, {{kernel->cluster_size, 1, 1}}};
+    const struct cbt_launch launch = {{kernel->cluster_size, 1, 1}, {kernel->block_size, 1, 1},
+                                      (unsigned)kernel->shared_bytes, NULL, &cluster, 1};
+    CBT_TRY(CBT_CALL(cuOccupancyMaxActiveClusters, &fitting, kernel->handle, &launch));
+  }
+  const int promised = device->sm_count * kernel->blocks_per_sm / (int)kernel->cluster_size;
+  const int clusters = fitting < promised ? fitting : promised;
+  kernel->resident_clusters[cbt_slot(device)] = clusters > 1 ? clusters : 1;
+  return CUBIST_OK;
+}
+
+static cubist_status cbt_load_kernels(struct cbt_program* program, const struct cbt_device* device) {
   if (program->library == NULL) {
     void* library = NULL;
     CBT_TRY(CBT_CALL(cuLibraryLoadData, &library, program->cubin, NULL, NULL, 0, NULL, NULL, 0));
@@ -75,14 +105,16 @@ static cubist_status cbt_load_kernels(struct cbt_program* program, int device) {
       CBT_TRY(CBT_CALL(cuLibraryGetKernel, &kernel->handle, program->library, kernel->entry_point));
     }
     CBT_TRY(CBT_CALL(cuKernelSetAttribute, cbt_dynamic_shared_limit, kernel->shared_bytes,
-                     kernel->handle, device));
+                     kernel->handle, device->handle));
+    if (kernel->asks_residency) CBT_TRY(cbt_ask_residency(kernel, device));
   }
   return CUBIST_OK;
 }
 
 /* Loading is no part of a graph that the caller may be capturing. */
-static cubist_status cbt_load_outside_capture(struct cbt_program* program, int device) {
-  const cbt_uint bit = device < 64 ? 1ULL << device : 0;
+static cubist_status cbt_load_outside_capture(struct cbt_program* program,
+                                              const struct cbt_device* device) {
+  const cbt_uint bit = device->handle < cbt_most_devices ? 1ULL << device->handle : 0;
   int mode = cbt_relaxed_capture;
   if ((program->ready_devices & bit) != 0) return CUBIST_OK;
   CBT_TRY(CBT_CALL(cuThreadExchangeStreamCaptureMode, &mode));
@@ -161,8 +193,8 @@ static cubist_status cbt_launch_kernel(const struct cbt_kernel* kernel, cbt_int*
   return CBT_CALL(cuLaunchKernelEx, &launch, kernel->handle, parameters, NULL);
 }
 
-static cubist_status cbt_run(struct cbt_program* program, int device, cbt_int* values,
-                             void* workspace, cubist_stream stream) {
+static cubist_status cbt_run(struct cbt_program* program, const struct cbt_device* device,
+                             cbt_int* values, void* workspace, cubist_stream stream) {
   struct cbt_tensor_map maps[cbt_most_maps];
   pthread_mutex_lock(&cbt_mutex);
   const cubist_status status = cbt_load_outside_capture(program, device);
@@ -189,30 +221,75 @@ static cubist_status cbt_run(struct cbt_program* program, int device, cbt_int* v
   return CUBIST_OK;
 }
 
-/* Finds the first program that suits the device and takes the arguments. If all refuse them, the
-   last one says why. With no device, it goes by the arguments alone. */
+static bool cbt_suits(const struct cbt_program* program, const struct cbt_device* device) {
+  if (program->needs_exact_capability) return device->capability == program->capability;
+  return device->capability / 10 == program->capability / 10 &&
+         device->capability >= program->capability;
+}
+
+static int cbt_shared_bytes(const struct cbt_program* program) {
+  int most = 0;
+  for (int i = 0; i < program->kernel_count; ++i) {
+    if (program->kernels[i].shared_bytes > most) most = program->kernels[i].shared_bytes;
+  }
+  return most;
+}
+
+/* Of `device`, or if that is null, of the usual card of the program's target. */
+static cubist_status cbt_find_capacity(struct cbt_program* program, const struct cbt_device* device,
+                                       struct cbt_capacity* capacity) {
+  capacity->sm_count = device != NULL ? device->sm_count : program->usual_sm_count;
+  for (int i = 0; i < program->kernel_count; ++i) {
+    const struct cbt_kernel* kernel = &program->kernels[i];
+    capacity->resident_clusters[i] = kernel->usual_clusters;
+    if (device == NULL || !kernel->asks_residency) continue;
+    pthread_mutex_lock(&cbt_mutex);
+    const cubist_status status = cbt_load_outside_capture(program, device);
+    capacity->resident_clusters[i] = kernel->resident_clusters[cbt_slot(device)];
+    pthread_mutex_unlock(&cbt_mutex);
+    CBT_TRY(status);
+  }
+  return CUBIST_OK;
+}
+
+/* Finds the first program that suits the device, fits in it and takes the arguments. If all refuse
+   them, the last one says why. With no device, it goes by the arguments alone. */
 static cubist_status cbt_choose(const struct cbt_function* function,
                                 const struct cbt_argument* arguments,
-                                const struct cbt_device* device, void* workspace, cbt_int* values,
-                                struct cbt_program** chosen) {
+                                const struct cbt_device* device, void* workspace,
+                                struct cbt_sizes* sizes, struct cbt_program** chosen) {
+  const struct cbt_program* too_large = NULL;
   int refusals = 0;
   for (int i = 0; i < function->program_count; ++i) {
     struct cbt_program* program = function->programs[i];
-    const int capability = device != NULL ? device->capability : program->capability;
-    const bool is_newer = capability / 10 == program->capability / 10 && capability > program->capability;
-    if (capability != program->capability && (program->needs_exact_capability || !is_newer)) continue;
-    *chosen = program;
-    const int sm_count = device != NULL ? device->sm_count : program->usual_sm_count;
-    if (program->bind(arguments, sm_count, workspace, values) == CUBIST_OK) return CUBIST_OK;
-    ++refusals;
+    struct cbt_capacity capacity;
+    if (device != NULL && !cbt_suits(program, device)) continue;
+    const bool fits = device == NULL || cbt_shared_bytes(program) <= device->shared_bytes;
+    CBT_TRY(cbt_find_capacity(program, fits ? device : NULL, &capacity));
+    if (program->bind(arguments, &capacity, workspace, sizes) != CUBIST_OK) {
+      ++refusals;
+    } else if (fits) {
+      *chosen = program;
+      return CUBIST_OK;
+    } else {
+      too_large = program;
+    }
   }
-  if (refusals > 1 && device != NULL) {
+  if (device == NULL) return CUBIST_BAD_ARGUMENT;
+  if (too_large != NULL) {
+    return cbt_fail(CUBIST_NO_DEVICE,
+                    "the GPU is an sm_%d with %d bytes of shared memory for a block, but the kernel "
+                    "for sm_%d needs %d; add %d to the library's ARCHITECTURES",
+                    device->capability, device->shared_bytes, too_large->capability,
+                    cbt_shared_bytes(too_large), device->capability);
+  }
+  if (refusals > 1) {
     char last[sizeof cbt_message];
     strcpy(last, cbt_message);
     return cbt_fail(CUBIST_BAD_ARGUMENT, "none of the %d specialisations fits; of the last: %.900s",
                     refusals, last);
   }
-  if (refusals > 0 || device == NULL) return CUBIST_BAD_ARGUMENT;
+  if (refusals > 0) return CUBIST_BAD_ARGUMENT;
   return cbt_fail(CUBIST_NO_DEVICE, "the GPU is an sm_%d, but these kernels were built for %s",
                   device->capability, function->architectures);
 }
@@ -227,7 +304,8 @@ struct cbt_request {
 
 static cubist_status cbt_serve(const struct cbt_function* function,
                                const struct cbt_request* request, struct cbt_device* device) {
-  cbt_int values[cbt_most_values];
+  struct cbt_sizes sizes;
+  cbt_int* values = sizes.values;
   struct cbt_program* program = NULL;
   CBT_TRY(cbt_check_arguments(function->parameters, request->arguments, function->parameter_count));
 
@@ -236,13 +314,17 @@ static cubist_status cbt_serve(const struct cbt_function* function,
   char why_not_opened[sizeof cbt_message];
   if (opened != CUBIST_OK) strcpy(why_not_opened, cbt_message);
   CBT_TRY(cbt_choose(function, request->arguments, opened == CUBIST_OK ? device : NULL,
-                     request->workspace, values, &program));
+                     request->workspace, &sizes, &program));
   if (opened != CUBIST_OK) return cbt_fail(opened, "%s", why_not_opened);
 
   cbt_int needed = 0;
   for (int i = 0; i < program->scratch_count; ++i) {
     const struct cbt_scratch* scratch = &program->scratch[i];
-    needed = cbt_max(needed, cbt_add(values[scratch->offset], values[scratch->bytes]));
+    cbt_int end = 0;
+    if (!cbt_evaluate(cbt_add, values[scratch->offset], values[scratch->bytes], &end)) {
+      return cbt_fail(CUBIST_BAD_ARGUMENT, "the workspace would have 2^63 bytes or more");
+    }
+    if (end > needed) needed = end;
   }
   if (request->needed_bytes != NULL) {
     *request->needed_bytes = (size_t)needed;
@@ -254,11 +336,13 @@ static cubist_status cbt_serve(const struct cbt_function* function,
                     "the workspace must have %lld bytes and start at a multiple of 256, but has %zu "
                     "and starts %d past one", needed, given, (int)((uintptr_t)request->workspace % 256));
   }
-  return cbt_run(program, device->handle, values, request->workspace, request->stream);
+  CBT_TRY(cbt_check_workspace(function->parameters, request->arguments, function->parameter_count,
+                              request->workspace, needed));
+  return cbt_run(program, device, values, request->workspace, request->stream);
 }
 
 static cubist_status cbt_call(const struct cbt_function* function, struct cbt_request request) {
-  struct cbt_device device = {0, 0, 0, false};
+  struct cbt_device device = {0, 0, 0, 0, false};
   const cubist_status status = cbt_serve(function, &request, &device);
   void* popped = NULL;
   if (device.pushed_context) CBT_TRY(CBT_CALL(cuCtxPopCurrent_v2, &popped));
