@@ -100,7 +100,7 @@ class BareLaunch {
     std::vector<ir::ArgumentValue> given(arguments.size());
     std::ranges::transform(arguments, given.begin(), value_of);
     ir::Binding binding;
-    binding.bind(program.plan, given, device.target().sm_count);
+    binding.bind(program.plan, given, ir::modelled_capacity(program, device.target().sm_count));
     set_parameters(program.plan.launches.at(0), binding);
     configure(program, binding, stream);
 

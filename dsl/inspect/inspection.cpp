@@ -45,6 +45,9 @@ i64 blocks_by_shared_memory(int bytes, const Target& target) {
 }
 
 int block_slots(const Target& target) {
+  if (target.compute_capability == 86 || target.compute_capability == 87) {
+    return 16;
+  }
   return target.threads_per_sm >= 2048 ? 32 : 24;
 }
 

@@ -8,8 +8,9 @@ cubist_add_module(cuda
     device/tables.cppm device/tensor_cores.cppm
     device/threads.cppm device/timeouts.cppm device/usage.cppm device/user_text.cppm
     device/variables.cppm
-    host/plan.cppm host/signature.cppm host/support.cppm
+    host/c_api.cppm host/plan.cppm host/signature.cppm host/support.cppm host/symbols.cppm
   SOURCES
     device/source.cpp host/library.cpp host/support_arguments.cpp host/support_driver.cpp
-    host/support_launch.cpp warnings.cpp
+    host/support_launch.cpp host/support_sizes.cpp warnings.cpp
   IMPORTS cubist::ir)
+target_link_libraries(cubist_cuda PRIVATE ${CMAKE_DL_LIBS})

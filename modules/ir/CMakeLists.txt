@@ -3,11 +3,11 @@ cubist_add_module(ir
     base/base.cppm base/errors.cppm base/numbers.cppm base/options.cppm base/target.cppm
     base/text.cppm
     attributes.cppm binding.cppm ir.cppm kernel.cppm location.cppm opcode.cppm passes.cppm
-    plan.cppm program.cppm semantics.cppm
+    plan.cppm program.cppm residency.cppm semantics.cppm
     semantics/lanes.cppm simplify/facts.cppm simplify/steps.cppm verify/rules.cppm
   SOURCES
     base/numbers.cpp base/target.cpp
-    binding.cpp kernel.cpp location.cpp opcode.cpp printer.cpp
+    binding.cpp kernel.cpp location.cpp opcode.cpp plan.cpp printer.cpp residency.cpp
     semantics/floats.cpp semantics/integers.cpp semantics/math.cpp semantics/semantics.cpp
     simplify/addresses.cpp simplify/builder.cpp simplify/compact.cpp simplify/dead_code.cpp
     simplify/facts.cpp simplify/fold.cpp simplify/identities.cpp simplify/intervals.cpp

@@ -11,4 +11,5 @@ export import :opcode;
 export import :passes;
 export import :plan;
 export import :program;
+export import :residency;
 export import :semantics;

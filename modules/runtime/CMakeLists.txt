@@ -2,7 +2,7 @@ cubist_add_module(runtime
   INTERFACES compile.cppm device.cppm executable.cppm runtime.cppm tensor.cppm
   SOURCES
     device.cpp executable.cpp simulator.cpp tensor.cpp
-    gpu/driver.cpp gpu/gpu.cpp gpu/program.cpp gpu/tensor_map.cpp
+    gpu/driver.cpp gpu/gpu.cpp gpu/program.cpp gpu/residency.cpp gpu/tensor_map.cpp
     nvrtc/cache.cpp nvrtc/compile.cpp nvrtc/nvrtc.cpp
   IMPORTS cubist::ir cubist::cuda cubist::sim
   USES cubist::files cubist_cuda_headers)

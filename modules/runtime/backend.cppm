@@ -25,21 +25,28 @@ void check_workspace(const TensorView& workspace, i64 needed);
 class LoadedProgram {
  public:
   LoadedProgram(Program program, int sm_count)
-      : program_(std::move(program)), sm_count_(sm_count) {}
+      : program_(std::move(program)), capacity_(ir::modelled_capacity(program_, sm_count)) {}
   LoadedProgram(const LoadedProgram&) = delete;
   LoadedProgram& operator=(const LoadedProgram&) = delete;
   virtual ~LoadedProgram() = default;
 
   [[nodiscard]] const Program& program() const { return program_; }
-  [[nodiscard]] int sm_count() const { return sm_count_; }
+  [[nodiscard]] const ir::Capacity& capacity() const { return capacity_; }
 
   virtual void launch(const LaunchOptions& options,
                       std::span<const ir::ArgumentValue> arguments) const = 0;
   [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
 
+ protected:
+  /// Replaces the model's answer with the driver's.
+  void set_fitting_clusters(std::size_t kernel, i64 fitting) {
+    capacity_.resident_clusters.at(kernel) =
+        ir::resident_clusters(program_.kernels.at(kernel), capacity_.sm_count, fitting);
+  }
+
  private:
   Program program_;
-  int sm_count_;
+  ir::Capacity capacity_;
 };
 
 /// Evenly spaced runs of bytes that do not overlap.

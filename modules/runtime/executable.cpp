@@ -171,7 +171,7 @@ void Executable::launch(const LaunchOptions& options,
 i64 Executable::workspace_bytes(std::span<const KernelArgument> arguments) const {
   return naming(program(), [&] {
     ir::Binding binding;
-    binding.bind(program().plan, values_of(program().plan, arguments), loaded_->sm_count());
+    binding.bind(program().plan, values_of(program().plan, arguments), loaded_->capacity());
     return binding.workspace_bytes();
   });
 }

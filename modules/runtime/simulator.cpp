@@ -56,7 +56,7 @@ class SimulatedProgram final : public LoadedProgram {
     // The simulator brings its own workspace, but refuses what a GPU would.
     if (options.workspace.data() != nullptr) {
       ir::Binding binding;
-      binding.bind(program().plan, arguments, sm_count());
+      binding.bind(program().plan, arguments, capacity());
       check_workspace(options.workspace, binding.workspace_bytes());
     }
     // The user's host functions for inline PTX may launch too, and reuse the arguments' storage.

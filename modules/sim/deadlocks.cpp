@@ -147,7 +147,7 @@ Finding word_deadlock(const Machine& machine, Cause cause) {
         return {
             Hazard::deadlock,
             concat(stuck, ", and ", unstarted, " blocks cannot start until a resident one ends"),
-            "wait only on blocks of a lower index, or launch no more blocks than fit at once"};
+            "wait only on blocks of a lower index, or size the grid by s.resident_clusters()"};
       }
       return {Hazard::deadlock, stuck, "have some thread write the value that is awaited"};
     case Cause::bytes:

@@ -19,7 +19,6 @@ import :reports;
 namespace cubist::sim {
 namespace {
 
-constexpr int max_blocks_per_sm = 32;
 constexpr i64 max_serial = low_bits(agent_serial_bits);
 
 std::vector<u64> parameter_bits(const ir::Kernel& kernel, const ir::Launch& launch,
@@ -197,16 +196,8 @@ Agent Machine::new_barrier_agent() {
 }
 
 i64 resident_limit(const Machine& machine) {
-  const ir::Kernel& kernel = machine.kernel;
-  const Target& target = machine.simulation.program.target;
-  const int threads = static_cast<int>(machine.scopes.warps_per_block) * warp_size;
-  constexpr int reserved = shared_base;
-  int blocks = std::min({max_blocks_per_sm, target.threads_per_sm / threads,
-                         (target.shared_bytes + reserved) / (kernel.shared_bytes() + reserved)});
-  if (machine.code.sets_registers) {
-    blocks = std::min(blocks, Target::registers_per_sm / (kernel.entry_registers() * threads));
-  }
-  return std::max<i64>(1, i64{blocks} * machine.options.sm_count / kernel.cluster_size);
+  return ir::modelled_clusters(machine.simulation.program.target, machine.kernel,
+                               machine.options.sm_count);
 }
 
 std::unique_ptr<Cluster> start_cluster(Machine& machine) {

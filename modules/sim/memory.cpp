@@ -108,9 +108,10 @@ Element Buffer::element_at(u64 address) const {
 GlobalMemory::GlobalMemory(const ir::Program& program, std::span<const ir::ArgumentValue> arguments,
                            const SimulatorOptions& options, ir::Binding& binding) {
   const ir::Plan& plan = program.plan;
-  binding.bind(plan, arguments, options.sm_count);
+  const ir::Capacity capacity = ir::modelled_capacity(program, options.sm_count);
+  binding.bind(plan, arguments, capacity);
   const u64 workspace = allocate_workspace(binding.workspace_bytes());
-  binding.bind(plan, arguments, options.sm_count, workspace);
+  binding.bind(plan, arguments, capacity, workspace);
 
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].is_tensor) {

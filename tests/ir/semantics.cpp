@@ -245,7 +245,7 @@ TEST_CASE("targets and dtypes are parsed from their names") {
   CHECK(parse_target("90a") == sm_90a);
   CHECK(parse_target("sm_120") == sm_120);
   CHECK_THROWS_WITH(parse_target("sm_90"),
-                    "unknown target 'sm_90'; the targets are sm_80, sm_89, sm_90a, sm_120");
+                    "unknown target 'sm_90'; the targets are sm_80, sm_86, sm_89, sm_90a, sm_120");
   CHECK(parse_dtype("bf16") == DType::bf16);
   CHECK_FALSE(parse_dtype("float").has_value());
 }

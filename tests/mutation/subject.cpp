@@ -43,6 +43,9 @@ bool try_on_gpu(const Subject& subject, Program program, int wait_timeout_ms) {
   for (ir::Expression& expression : program.plan.expressions) {
     if (expression.kind == ir::ExpressionKind::sm_count) {
       expression = {.constant = subject.sm_count};
+    } else if (expression.kind == ir::ExpressionKind::resident_clusters) {
+      const ir::Capacity capacity = ir::modelled_capacity(program, subject.sm_count);
+      expression = {.constant = capacity.resident_clusters.at(expression.argument)};
     }
   }
   const Device gpu = Device::cuda();

@@ -205,6 +205,31 @@ TEST_CASE("a program is compiled for the card, and refused if it uses what the c
                        says("clusters"));
 }
 
+TEST_CASE("a program that needs more shared memory than the card has is refused") {
+  const FakeGpu fake;
+  fake->capabilities = {86};
+  Sketch sketch(sm_80);
+  sketch.kernel().shared_buffers.push_back({.name = "stage", .bytes = 150'000});
+  CHECK_THROWS_MATCHES(Device::cuda().load(sketch.program), DeviceError, says("at most 101376"));
+}
+
+TEST_CASE("the resident clusters are the driver's answer, which a launch does not ask again") {
+  const FakeGpu fake;
+  const auto blocks_for = [&](int cluster_size) {
+    Sketch sketch;
+    sketch.kernel().cluster_size = cluster_size;
+    sketch.kernel().blocks_per_sm = 2;
+    const auto clusters = sketch.add({.kind = Kind::resident_clusters});
+    sketch.launch().blocks =
+        sketch.add({.kind = Kind::multiply, .operands = {clusters, sketch.constant(cluster_size)}});
+    const Executable kernel = Device::cuda().load(sketch.program);
+    CHECK(fake.calls_of([&] { kernel(matrix(1, 8)); }) == Names{"cuLaunchKernelEx"});
+    return fake->launches.back().blocks;
+  };
+  CHECK(blocks_for(1) == 114);
+  CHECK(blocks_for(8) == 96);
+}
+
 TEST_CASE("a launch follows the plan, on the caller's stream, and calls nothing else") {
   const FakeGpu fake;
   Sketch sketch;

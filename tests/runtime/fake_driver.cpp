@@ -249,6 +249,15 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     }
   });
 }
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction /*function*/,
+                                                     int /*threads*/, size_t /*shared_bytes*/) {
+  return serve(Needs::context, [&] { *blocks = 1; });
+}
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction /*function*/,
+                                      const CUlaunchConfig* config) {
+  return serve(Needs::context,
+               [&] { *clusters = 100 / static_cast<int>(config->attrs->value.clusterDim.x); });
+}
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** parameters,
                           void** /*extra*/) {
   const Function& function = *reinterpret_cast<Function*>(handle);

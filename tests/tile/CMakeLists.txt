@@ -2,6 +2,6 @@ cubist_add_module(tile_harness INTERFACES harness.cppm
                   IMPORTS cubist::cubist cubist::reference cubist::testing)
 
 cubist_add_test(tile LABEL conformance
-  SOURCES copy_test.cpp layout_test.cpp mma_test.cpp ring_test.cpp schedule_test.cpp
-          window_test.cpp
+  SOURCES copy_test.cpp layout_test.cpp mma_test.cpp residency_test.cpp ring_test.cpp
+          schedule_test.cpp size_test.cpp window_test.cpp
   IMPORTS cubist::tile_harness)

@@ -72,6 +72,9 @@ class KernelRecorder {
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 
+  /// `result`, a division by `divisor`; but 0 at a launch where that is 0 and no thread gets here.
+  [[nodiscard]] Size guard_division(const Size& result, const Size& divisor) const;
+
   /// Joins the entry code and the body. Refused if a block is still open.
   void seal();
   void check_blocks_closed(int expected_depth) const;

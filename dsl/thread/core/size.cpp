@@ -78,8 +78,10 @@ Size Size::combine(Kind kind, const Size& a, const Size& b) {
   if (const std::optional<Size> simpler = by_identity(kind, a, b)) {
     return *simpler;
   }
-  return from_plan({.kind = kind, .operands = {a.expression(), b.expression()}},
-                   divisor_of(kind, a, b));
+  const Size result = from_plan({.kind = kind, .operands = {a.expression(), b.expression()}},
+                                divisor_of(kind, a, b));
+  const bool divides = kind == Kind::divide || kind == Kind::remainder;
+  return divides && !b.known() ? detail::recorder().guard_division(result, b) : result;
 }
 
 ir::ExpressionId Size::expression() const {

@@ -34,6 +34,10 @@ class Scope {
   /// Of the device that the program is launched on.
   [[nodiscard]] Size sm_count() const;
 
+  /// How many of this kernel's clusters, or blocks if it has none, that device runs at once, with
+  /// at most `blocks_per_sm()` blocks on an SM. In a grid of no more, all can wait for each other.
+  [[nodiscard]] Size resident_clusters() const;
+
   /// Refuses, at expansion or at launch, unless `condition` holds. "{}" stands for each value.
   template <std::convertible_to<Size>... Values>
   void require(const Condition& condition, const LocatedText& message, const Values&... values) {

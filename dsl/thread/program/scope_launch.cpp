@@ -51,6 +51,11 @@ Size Scope::sm_count() const {
   return Size::from_plan({.kind = ir::ExpressionKind::sm_count});
 }
 
+Size Scope::resident_clusters() const {
+  const auto kernel = static_cast<int>(Expansion::current().program.kernels.size());
+  return Size::from_plan({.kind = ir::ExpressionKind::resident_clusters, .argument = kernel});
+}
+
 void Scope::kernel(const std::string& name, detail::Body body, Here here) {
   const CallSite site{here};
   Expansion& expansion = Expansion::current();

@@ -91,6 +91,10 @@ class Driver {
   Entry<decltype(cuModuleUnload)> module_unload{library, "cuModuleUnload"};
   Entry<decltype(cuModuleGetFunction)> module_function{library, "cuModuleGetFunction"};
   Entry<decltype(cuFuncSetAttribute)> function_set{library, "cuFuncSetAttribute"};
+  Entry<decltype(cuOccupancyMaxActiveBlocksPerMultiprocessor)> active_blocks{
+      library, "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Entry<decltype(cuOccupancyMaxActiveClusters)> active_clusters{library,
+                                                                "cuOccupancyMaxActiveClusters"};
   Entry<decltype(cuLaunchKernelEx)> launch{library, "cuLaunchKernelEx"};
   Entry<decltype(cuTensorMapEncodeTiled)> encode_tiled{library, "cuTensorMapEncodeTiled"};
   Entry<decltype(cuTensorMapEncodeIm2col)> encode_im2col{library, "cuTensorMapEncodeIm2col"};
@@ -196,5 +200,9 @@ Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& op
 /// `recipe_id` stands for the recipe among all that this process ever loads.
 void encode_tensor_map(const Driver& driver, const ir::TensorMapRecipe& recipe, u64 recipe_id,
                        const ir::Binding& binding, CUtensorMap& map);
+
+/// How many of a loaded kernel's clusters the GPU has room for. Its context must be current.
+i64 fitting_clusters(const Gpu& gpu, CUfunction function, const ir::Kernel& kernel,
+                     unsigned shared_bytes);
 
 }  // namespace cubist::detail

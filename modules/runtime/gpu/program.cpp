@@ -131,6 +131,10 @@ class GpuProgram final : public LoadedProgram {
                    source.entry_points.at(i).c_str());
       driver_.call(driver_.function_set, kernel.function,
                    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes[i]);
+      if (ir::asks_residency(program().plan, i)) {
+        set_fitting_clusters(
+            i, fitting_clusters(gpu, kernel.function, program().kernels[i], kernel.shared_bytes));
+      }
     }
     first_recipe_id_ = reserve_recipe_ids(map_count_);
     if (!source.fault_sites.empty()) {
@@ -144,7 +148,7 @@ class GpuProgram final : public LoadedProgram {
     LaunchState& state = thread_state;
     const ir::Plan& plan = program().plan;
     auto workspace = reinterpret_cast<u64>(options.workspace.data());
-    state.binding.bind(plan, arguments, sm_count(), workspace);
+    state.binding.bind(plan, arguments, capacity(), workspace);
     const i64 workspace_bytes = state.binding.workspace_bytes();
 
     const CurrentContext context(gpu_);
@@ -153,7 +157,7 @@ class GpuProgram final : public LoadedProgram {
       check_workspace(options.workspace, workspace_bytes);
     } else if (workspace_bytes != 0) {
       workspace = pooled.emplace(gpu_, workspace_bytes, options.stream).address();
-      state.binding.bind(plan, arguments, sm_count(), workspace);
+      state.binding.bind(plan, arguments, capacity(), workspace);
     }
 
     // All that can be refused is refused before anything is written.
