@@ -149,7 +149,7 @@ Finding word_deadlock(const Machine& machine, Cause cause) {
         return {
             Hazard::deadlock,
             concat(stuck, ", and ", unstarted, " blocks cannot start until a resident one ends"),
-            "wait only on blocks of a lower index, or size the grid with persistent_grid()"};
+            "wait only on blocks of a lower index, or size the grid by s.resident_clusters()"};
       }
       return {
           Hazard::deadlock, stuck,
