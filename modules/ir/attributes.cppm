@@ -1,6 +1,7 @@
 // What an operation carries besides its operands: all that is settled at expansion.
 module;
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -94,11 +95,20 @@ struct GroupWait {
   bool reads_only = false;  ///< bulk copies only: wait for their sources, not for their writes
 };
 
+/// The blocks of a multicast each load a share of one tile. This is how far each block's box lies
+/// from that of the block before it.
+struct Share {
+  int axis = 0;  ///< of the tensor map
+  int elements = 0;
+  int shared_bytes = 0;
+};
+
 struct TensorCopy {
   int map = 0;  ///< an index into the launch's tensor maps
   bool multicast = false;
   CacheHint cache = CacheHint::normal;
   std::optional<AtomicOp> reduction;  ///< stores only
+  std::optional<Share> share;         ///< a promise, which the simulator checks
 };
 
 struct MatrixMove {
@@ -137,6 +147,15 @@ struct Text {
   std::string text;
 };
 
+/// What the code takes on trust about an integer, read as an i64.
+struct Promise {
+  i64 factor = 1;
+  i64 lowest = std::numeric_limits<i64>::min();
+  i64 highest = std::numeric_limits<i64>::max();
+  std::string breach;  ///< what a report says; "{}" stands for the integer
+  std::string remedy;
+};
+
 /// Computes one thread's outputs from its inputs, both as zero-extended bits.
 using PtxMeaning = std::function<void(std::span<const u64> inputs, std::span<u64> outputs)>;
 
@@ -149,7 +168,7 @@ struct InlinePtx {
 using Attributes =
     std::variant<std::monostate, MathFunction, VariableId, TableId, SharedBufferId, MemoryAccess,
                  Atomic, ShuffleMode, Unroll, AsyncCopy, GroupWait, TensorCopy, MatrixMove,
-                 MmaTypes, Wgmma, RegisterBudget, Text, InlinePtx>;
+                 MmaTypes, Wgmma, RegisterBudget, Text, Promise, InlinePtx>;
 
 // Instantiates the variant beside its name: otherwise GCC 15's importers find it incomplete.
 static_assert(std::is_move_constructible_v<Attributes>);

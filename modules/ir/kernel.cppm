@@ -32,6 +32,11 @@ struct Variable {
   std::string name;
   DType type = DType::i32;
   int length = 1;
+
+  // What reports say of a variable that its author did not name. Neither reaches the printed IR,
+  // by which a dispatch table knows the code that it timed.
+  std::string description;  ///< an identifier, such as "accumulator_64x128_f32"
+  LocationId location = LocationId::unknown;
 };
 
 /// A constant array.
@@ -60,6 +65,10 @@ struct Operation {
   Attributes attributes;
   std::vector<Region> regions;
   LocationId location = LocationId::unknown;
+
+  /// What the simulator alone runs before this operation: promises, and any values that only they
+  /// need yet. `simplify` moves them here, where `walk` and so the emitter do not look.
+  Region promises;
 
   template <class Attribute>
   [[nodiscard]] const Attribute& get() const {

@@ -134,6 +134,7 @@ constexpr std::array<OpcodeInfo, index(Opcode::inline_ptx) + 1> opcodes{{
 
     {Opcode::print, "print", "_* ->", writes},
     {Opcode::assertion, "assertion", "bool ->", writes},
+    {Opcode::promise, "promise", "integer ->", writes},
     {Opcode::inline_ptx, "inline_ptx", "_* -> _*", syncs},
 }};
 

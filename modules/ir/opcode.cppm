@@ -137,6 +137,7 @@ enum class Opcode : u8 {
 
   print,       ///< (values...) and a newline [Text: "{}" stands for each value]
   assertion,   ///< (boolean): traps if false [Text]
+  promise,     ///< (integer): the simulator checks it, and a GPU does nothing [Promise]
   inline_ptx,  ///< (inputs...) -> outputs... [InlinePtx]
 };
 

@@ -38,6 +38,13 @@ class Renumbering {
   std::vector<std::optional<Id>> ids_;
 };
 
+/// What only promises use is numbered last, so that they leave no trace in the rest.
+template <class Visit>
+void walk_with_promises(Region& body, const Visit& visit) {
+  walk(body, visit);
+  walk(body, [&](Operation& operation) { walk(operation.promises, visit); });
+}
+
 void compact_values(Kernel& kernel, Launch& launch) {
   std::vector<std::optional<ExpressionId>> sources(kernel.values.size());
   for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
@@ -47,7 +54,7 @@ void compact_values(Kernel& kernel, Launch& launch) {
   launch.parameters.clear();
 
   Renumbering<ValueId, ValueInfo> renumber(kernel.values);
-  walk(kernel.body, [&](Operation& operation) {
+  walk_with_promises(kernel.body, [&](Operation& operation) {
     for (ValueId& operand : operation.operands) {
       const auto source = std::exchange(sources[index(operand)], std::nullopt);
       renumber(operand);
@@ -66,7 +73,7 @@ void compact_attributes(Kernel& kernel, Launch& launch) {
   Renumbering<VariableId, Variable> variables(kernel.variables);
   Renumbering<TableId, Table> tables(kernel.tables);
   Renumbering<int, TensorMapRecipe> maps(launch.tensor_maps);
-  walk(kernel.body, [&](Operation& operation) {
+  walk_with_promises(kernel.body, [&](Operation& operation) {
     if (auto* variable = std::get_if<VariableId>(&operation.attributes)) {
       variables(*variable);
     } else if (auto* table = std::get_if<TableId>(&operation.attributes)) {

@@ -20,7 +20,13 @@ bool changes_variable(Opcode opcode) {
 /// An endless `loop` is an effect; a branch or a counted loop has only those of its contents.
 bool is_root(const Operation& operation) {
   return effect_of(operation) > Effect::reads && !changes_variable(operation.opcode) &&
-         operation.opcode != Opcode::branch && operation.opcode != Opcode::for_loop;
+         operation.opcode != Opcode::branch && operation.opcode != Opcode::for_loop &&
+         operation.opcode != Opcode::promise;
+}
+
+/// Scheduling neither moves it, nor moves a load past it.
+bool stays_in_place(const Operation& operation) {
+  return effect_of(operation) > Effect::reads && operation.opcode != Opcode::checked_index;
 }
 
 /// Operations are numbered in the order of a walk.
@@ -94,12 +100,18 @@ class Liveness {
   }
 
   void sweep(Region& region, std::size_t& position) const {
+    Region promises;  // Nothing can rely on those that are left at the end.
     for (Operation& operation : std::exchange(region, {})) {
       const bool live = nodes_[position++].live;
       for (Region& nested : operation.regions) {
         sweep(nested, position);
       }
-      if (live) {
+      if (operation.opcode == Opcode::promise) {
+        promises.push_back(std::move(operation));
+      } else if (live) {
+        if (stays_in_place(operation)) {
+          operation.promises = std::exchange(promises, {});
+        }
         region.push_back(std::move(operation));
       }
     }

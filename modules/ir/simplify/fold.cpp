@@ -101,6 +101,8 @@ class Folder {
 
   Flow fold_into(Region& out, Region& region) {
     for (Operation& operation : region) {
+      Region promises = std::exchange(operation.promises, {});
+      fold_into(out, promises);
       for (ValueId& operand : operation.operands) {
         operand = current(operand);
       }
@@ -155,6 +157,9 @@ class Folder {
       replace(operation.results[0], *element);
       return;
     }
+    if (opcode == Opcode::promise && is_always_kept(operation)) {
+      return;
+    }
     if (opcode == Opcode::assertion) {
       if (kernel_[operation.operands[0]].constant == 1) {
         return;
@@ -169,6 +174,13 @@ class Folder {
       facts_.assume_within(operation.results[0], facts_.range(operation.operands[0]));
     }
     out.push_back(std::move(operation));
+  }
+
+  [[nodiscard]] bool is_always_kept(const Operation& operation) const {
+    const auto& promise = operation.get<Promise>();
+    const Interval range = facts_.sharp_range(operation.operands[0]);
+    return Interval{promise.lowest, promise.highest}.contains(range) &&
+           (promise.factor == 1 || (range.is_point() && range.low % promise.factor == 0));
   }
 
   void fold_global_address(Operation& operation) {

@@ -15,8 +15,10 @@ void simplify(Program& program) {
     Kernel& kernel = program.kernels[i];
     Launch& launch = program.plan.launches[i];
     fold(kernel, launch, plan_facts);
+    const Region sources = sources_of_promises(kernel);
     remove_dead_code(kernel);
     schedule(kernel);
+    supply_promises(kernel, sources);
     compact(kernel, launch);
   }
   compact(program.plan);

@@ -23,10 +23,18 @@ namespace cubist::ir {
 /// Rebuilds the kernel from its simplest values, and settles the control flow that facts decide.
 void fold(Kernel& kernel, Launch& launch, const PlanFacts& plan);
 
+/// Copies of the movable operations that lead to the operands of promises, in their order.
+Region sources_of_promises(const Kernel& kernel);
+
+/// A promise keeps nothing alive, and is set aside with the next operation that has an effect.
 void remove_dead_code(Kernel& kernel);
 
 /// Puts each operation that can move just before its first use. The kernel has no dead code.
 void schedule(Kernel& kernel);
+
+/// Gives each promise its own copies of the `sources` that have died, or have moved past it. One
+/// about a load, a variable or a parameter that nothing else reads is dropped.
+void supply_promises(Kernel& kernel, const Region& sources);
 
 /// Numbers values, parameters, variables, tables and tensor maps by first use, and drops the rest.
 void compact(Kernel& kernel, Launch& launch);

@@ -39,6 +39,8 @@ Fault Rules::dispatch() const {
     case Opcode::checked_index:
     case Opcode::assertion:
       return carries<Text>();
+    case Opcode::promise:
+      return with(&Rules::promise);
     case Opcode::declare:
     case Opcode::read_variable:
     case Opcode::write_variable:
@@ -216,6 +218,11 @@ Fault Rules::print(const Text& format) const {
   return holes == operation_.operands.size()
              ? Fault()
              : fault("print's text has ", holes, " {} for ", operation_.operands.size(), " values");
+}
+
+Fault Rules::promise(const Promise& promise) const {
+  return promise.factor >= 1 ? Fault()
+                             : fault(name_, " needs a positive factor, not ", promise.factor);
 }
 
 Fault Rules::inline_ptx(const InlinePtx& /*ptx*/) const {

@@ -96,6 +96,7 @@ class Rules {
   [[nodiscard]] Fault shared_address(const SharedBufferId& id) const;
   [[nodiscard]] Fault set_registers(const RegisterBudget& budget) const;
   [[nodiscard]] Fault print(const Text& format) const;
+  [[nodiscard]] Fault promise(const Promise& promise) const;
   [[nodiscard]] Fault inline_ptx(const InlinePtx& ptx) const;
 
   // memory.cpp
