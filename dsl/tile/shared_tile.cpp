@@ -7,6 +7,7 @@ module;
 
 module cubist.tile;
 
+import cubist.ir;
 import :state;
 
 namespace cubist::detail {
@@ -30,6 +31,14 @@ void check_part(const Value<i32>& first, int count, int extent) {
   if (count < 1 || count > extent || (known && (*known < 0 || *known + count > extent))) {
     refuse("a part of ", count, " from ", known ? std::to_string(*known) : "a staged position",
            " does not fit a shared tile's axis of ", extent);
+  }
+  if (!known) {
+    promise(first.any(),
+            {.lowest = 0,
+             .highest = extent - count,
+             .breach = concat("a part of ", count, " from {} does not fit a shared tile's axis of ",
+                              extent),
+             .remedy = "correct the part's position, or take the part inside an s.if_()"});
   }
 }
 

@@ -9,6 +9,7 @@ module;
 
 module cubist.tile;
 
+import cubist.ir;
 import :transfer;
 
 namespace cubist::detail {
@@ -172,11 +173,14 @@ void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier&
   const Value<i32> first = member * share;
   const AnySharedTile part = by_slabs == to.storage.column_major ? to.part_of_rows(first, share)
                                                                  : to.part_of_columns(first, share);
+  const int share_bytes = by_slabs ? share / to.storage.slab_width() * to.slab_bytes()
+                                   : share * static_cast<int>(to.storage.swizzle());
+  const ir::Share promised{.axis = by_slabs ? 0 : 1, .elements = share, .shared_bytes = share_bytes};
   const auto [map, box_rows] = map_for(part, from);
   for_each_box(part, box_rows, [&](const Address& place, int outer, int inner) {
     map.load(place,
              by_slabs ? from.indices(outer, first + inner) : from.indices(first + outer, inner),
-             barrier, mask);
+             barrier, mask, {}, promised);
   });
 }
 

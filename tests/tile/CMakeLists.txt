@@ -3,5 +3,5 @@ cubist_add_module(tile_harness INTERFACES harness.cppm
 
 cubist_add_test(tile LABEL conformance
   SOURCES copy_test.cpp layout_test.cpp mma_test.cpp ring_test.cpp schedule_test.cpp
-          window_test.cpp
-  IMPORTS cubist::tile_harness)
+          window_test.cpp arrays_test.cpp names_test.cpp promises_test.cpp
+  IMPORTS cubist::inspect cubist::tile_harness)

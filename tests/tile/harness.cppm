@@ -31,6 +31,12 @@ void run_on(const Device& device, const Target& target, const Kernel& kernel,
   run(device, expand(target, kernel, tensors...), tensors...);
 }
 
+/// The simulator's verdict on a kernel that is specialised for exactly these tensors.
+template <class Kernel, class... Tensors>
+Verdict verdict_of(const Kernel& kernel, const Tensors&... tensors) {
+  return simulate(expand(sm_90a, kernel, tensors...), {}, tensors...);
+}
+
 /// The elements of a tensor on `device`, with the last index running fastest.
 std::vector<f64> values_on(const Device& device, const TensorView& view) {
   const Tensor host = Device::simulator().allocate(view.dtype(), view.extents());

@@ -160,6 +160,10 @@ AnyTensorMap::AnyTensorMap(const AnyTensor& tensor, const std::vector<int>& box,
   if (!std::ranges::all_of(strides, [](int stride) { return stride >= 1 && stride <= 8; })) {
     refuse("TMA's element strides are 1 to 8, not (", join(strides), ")");
   }
+  if (!strides.empty() && strides.back() != 1) {
+    refuse("TMA cannot skip elements along the last axis, so its element stride is 1, not ",
+           strides.back(), "; copy whole rows, and take every nth element from shared memory");
+  }
   describe_axes(box, strides);
   check_box_rows(tensor, box.back(), options.swizzle);
 }
@@ -267,7 +271,8 @@ ir::TensorCopy AnyTensorMap::copy_attribute() const {
 
 void AnyTensorMap::load(const Address& to, Indices corner, const MBarrier& barrier,
                         const std::optional<Value<u16>>& multicast,
-                        std::span<const Value<i32>> offsets) const {
+                        std::span<const Value<i32>> offsets,
+                        const std::optional<ir::Share>& share) const {
   std::vector<AnyValue> operands{
       to.in(ir::Space::shared, "the destination of a TMA load"),
       barrier.address().in(ir::Space::shared, "the barrier of a TMA load")};
@@ -278,6 +283,7 @@ void AnyTensorMap::load(const Address& to, Indices corner, const MBarrier& barri
   if (multicast) {
     operands.push_back(multicast->any());
     attribute.multicast = true;
+    attribute.share = share;
   }
   recorder().record(ir::Opcode::tma_load, operands, {}, attribute);
 }

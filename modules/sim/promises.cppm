@@ -1,0 +1,33 @@
+// Checks what a GPU takes on trust.
+module;
+#include <map>
+#include <tuple>
+#include <vector>
+
+module cubist.sim:promises;
+
+import cubist.ir;
+import :shadow;
+
+namespace cubist::sim {
+
+struct Step;
+
+/// A box of a multicast tile, of which some blocks have yet to load their shares.
+struct SharedLoad {
+  Deed deed;  ///< of the first block to load one
+  int map = 0;
+  std::vector<i64> corner;  ///< of the first share, innermost first
+  i64 outermost = 0;        ///< that block's own last coordinate
+  u32 ranks = 0;            ///< that have loaded theirs
+};
+
+/// Oldest first, for each cluster, mask of ranks and destination.
+using SharedLoads = std::map<std::tuple<int, u32, u64>, std::vector<SharedLoad>>;
+
+void check_promise(const Step& step);
+
+/// Reports a TMA load that is meant as a share of the same tile as its peers', and is not.
+void check_share(const Step& step, int lane, u32 ranks);
+
+}  // namespace cubist::sim
