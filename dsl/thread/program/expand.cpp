@@ -19,6 +19,10 @@ Program detail::run_expansion(const ExpandOptions& options, std::span<const Spec
   const CallSite site{here};
   Signature signature{specs};
   site.call_back([&] { body(signature); });
+  if (options.name.empty()) {
+    expansion.program.name = default_kernel_name(expansion, signature.parameters(), here);
+    expansion.kernel().kernel.name = expansion.program.name;
+  }
   expansion.next_kernel({});
   if (expansion.program.kernels.empty()) {
     refuse("the function expands to no kernel; call s.grid(blocks, threads) in it");

@@ -21,7 +21,7 @@ export namespace cubist {
 
 struct ExpandOptions {
   Target target = sm_90a;
-  std::string name = "kernel";
+  std::string name;  ///< if empty, that of the function, or of the function or file around a lambda
   bool simplify = true;
 };
 
@@ -53,6 +53,7 @@ struct KernelTraits<void (*)(Scope&, Parameters...)> {
     const boost::hana::tuple<std::remove_cvref_t<Parameters>...> parameters{
         Parameter<std::remove_cvref_t<Parameters>>::make(signature)...};
     signature.finish();
+    signature.set_parameters(sizeof...(Parameters));
     const auto run = [&](const auto&... each) { kernel(Scope::current(), each...); };
     boost::hana::unpack(parameters, run);
   }

@@ -27,7 +27,7 @@ std::vector<ir::Argument>& arguments() {
 int add_argument(ir::Argument argument) {
   const auto number = static_cast<int>(arguments().size());
   if (argument.name.empty()) {
-    argument.name = concat("argument", number);
+    argument.name = default_argument_name(argument, number);
   }
   arguments().push_back(std::move(argument));
   return number;

@@ -72,12 +72,17 @@ class Signature {
   /// Refuses specs that no parameter took.
   void finish();
 
+  /// How many the kernel's C++ function has after its `Scope`.
+  void set_parameters(int count) { parameters_ = count; }
+  [[nodiscard]] int parameters() const { return parameters_; }
+
  private:
   template <class Kind>
   const Kind* take();
 
   std::span<const Spec> specs_;
   std::size_t taken_ = 0;
+  int parameters_ = 0;
   std::vector<std::pair<int, std::string>> in_place_;
 };
 
