@@ -175,7 +175,8 @@ void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier&
                                                                  : to.part_of_columns(first, share);
   const int share_bytes = by_slabs ? share / to.storage.slab_width() * to.slab_bytes()
                                    : share * static_cast<int>(to.storage.swizzle());
-  const ir::Share promised{.axis = by_slabs ? 0 : 1, .elements = share, .shared_bytes = share_bytes};
+  const ir::Share promised{
+      .axis = by_slabs ? 0 : 1, .elements = share, .shared_bytes = share_bytes};
   const auto [map, box_rows] = map_for(part, from);
   for_each_box(part, box_rows, [&](const Address& place, int outer, int inner) {
     map.load(place,

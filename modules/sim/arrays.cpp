@@ -53,8 +53,8 @@ const Buffer* buffer_of(const Simulation& simulation, ir::ExpressionId parameter
   return found;
 }
 
-/// An address is always the left operand, and its offset the right. A wgmma descriptor is made of an
-/// address's bits in the same way.
+/// An address is always the left operand, and its offset the right. A wgmma descriptor is made of
+/// an address's bits in the same way.
 Source source_of(const ir::Kernel& kernel, const ir::Operation& operation,
                  const std::vector<Source>& sources) {
   const auto operand = [&](int i) { return sources[ir::index(operation.operands[i])]; };

@@ -1,4 +1,4 @@
-// Which array each address was made from. An access must stay in that one, whatever lies next to it.
+// Which array each address was made from. An access must stay in it, whatever lies next to it.
 module;
 #include <array>
 #include <vector>

@@ -45,7 +45,8 @@ void check_promise(const Step& step) {
     const i64 value = ir::to_integer(type, values.bits[lane]);
     const u64 size = value < 0 && is_signed_integer(type) ? 0 - static_cast<u64>(value)
                                                           : static_cast<u64>(value);
-    const bool is_multiple = (std::has_single_bit(factor) ? size & (factor - 1) : size % factor) == 0;
+    const bool is_multiple =
+        (std::has_single_bit(factor) ? size & (factor - 1) : size % factor) == 0;
     if (is_multiple && value >= promise.lowest && value <= promise.highest) {
       continue;
     }

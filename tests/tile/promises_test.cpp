@@ -54,7 +54,8 @@ TEST_CASE("a part of a shared tile at a staged position must fit", "[promises]")
 
   REQUIRE(verdict_of(kernel, numbers({last}), x, y).outcome == Outcome::clean);
   const int axis = cut == Cut::columns ? 1 : 0;
-  CHECK(values_on(device, y) == values_on(device, x.slice(axis, last * 64, 64).slice(1 - axis, 0, 64)));
+  CHECK(values_on(device, y) ==
+        values_on(device, x.slice(axis, last * 64, 64).slice(1 - axis, 0, 64)));
   for (const int beyond : {last + 1, -1}) {
     const Verdict verdict = verdict_of(kernel, numbers({beyond}), x, y);
     check_report(verdict, Hazard::out_of_bounds, line,
@@ -178,9 +179,9 @@ TEST_CASE("the blocks of a multicast load the same tile at each step", "[promise
   INFO(describe(verdict));
   if (slip == Slip::none || slip == Slip::all_miss_the_tensor) {
     REQUIRE(verdict.outcome == Outcome::clean);
-    CHECK(values_on(device, y.select(0, 3)) ==
-          (slip == Slip::none ? values_on(device, x.slice(2, width, width))
-                              : std::vector<f64>(y.size() / 4)));
+    CHECK(values_on(device, y.select(0, 3)) == (slip == Slip::none
+                                                    ? values_on(device, x.slice(2, width, width))
+                                                    : std::vector<f64>(y.size() / 4)));
     return;
   }
   REQUIRE(verdict.report);

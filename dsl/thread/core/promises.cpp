@@ -28,9 +28,11 @@ void promise_multiple(const AnyValue& value, int factor) {
     return;
   }
   // No kernel has begun, and several may follow, so the host checks it for all of them.
-  const Size size = value.bits() ? Size{ir::to_integer(value.type, value.payload)}
-                                 : Size::from_plan(Expansion::current().program.plan[static_cast<
-                                       ir::ExpressionId>(value.payload)]);
+  const Size size =
+      value.bits()
+          ? Size{ir::to_integer(value.type, value.payload)}
+          : Size::from_plan(
+                Expansion::current().program.plan[static_cast<ir::ExpressionId>(value.payload)]);
   require(size % factor == 0, breach, {size});
 }
 

@@ -33,8 +33,8 @@ int nesting_of(char c) {
 /// How many parameters follow `Scope&`, in the innermost function that takes one first.
 std::optional<int> parameters_after_scope(std::string_view function) {
   // Template arguments come last, and may spell other functions.
-  function = function.substr(0, function.rfind(']') + 1 == function.size() ? function.find(" [")
-                                                                           : function.size());
+  function = function.substr(
+      0, function.rfind(']') + 1 == function.size() ? function.find(" [") : function.size());
   for (const std::string_view start : {"(Scope &", "(cubist::Scope &", "(cubist::Scope&"}) {
     if (const std::size_t at = function.rfind(start); at != std::string_view::npos) {
       int commas = 0;
@@ -48,8 +48,8 @@ std::optional<int> parameters_after_scope(std::string_view function) {
   return std::nullopt;
 }
 
-/// The outermost function's own name, or for a call operator its class's. Empty for a lambda that is
-/// in no function.
+/// The outermost function's own name, or for a call operator its class's. Empty for a lambda that
+/// is in no function.
 std::string outermost_name(std::string_view function) {
   std::string word;
   std::string qualifier;

@@ -37,9 +37,8 @@ class Supplier {
     }
     for (const Operation& source : sources) {
       const bool can_be_repeated =
-          effect_of(source) == Effect::pure && std::ranges::all_of(source.operands, [&](ValueId id) {
-            return at(id).is_obtainable;
-          });
+          effect_of(source) == Effect::pure &&
+          std::ranges::all_of(source.operands, [&](ValueId id) { return at(id).is_obtainable; });
       for (const ValueId result : source.results) {
         at(result).source = &source;
         at(result).is_obtainable |= can_be_repeated;
