@@ -13,6 +13,7 @@ cubist_add_module(thread
   SOURCES
     core/any_value.cpp core/bundle.cpp core/expansion.cpp core/hooks.cpp core/recorder.cpp
     core/size.cpp core/variable.cpp
+    core/promises.cpp program/names.cpp
     values/bits.cpp
     memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/views.cpp
     hardware/barriers.cpp hardware/copies.cpp hardware/inline_ptx.cpp hardware/tensor_cores.cpp

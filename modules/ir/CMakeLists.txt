@@ -11,6 +11,6 @@ cubist_add_module(ir
     semantics/floats.cpp semantics/integers.cpp semantics/math.cpp semantics/semantics.cpp
     simplify/addresses.cpp simplify/builder.cpp simplify/compact.cpp simplify/dead_code.cpp
     simplify/facts.cpp simplify/fold.cpp simplify/identities.cpp simplify/intervals.cpp
-    simplify/schedule.cpp simplify/simplify.cpp
+    simplify/promises.cpp simplify/schedule.cpp simplify/simplify.cpp
     verify/matrices.cpp verify/memory.cpp verify/operations.cpp verify/plan.cpp
     verify/signatures.cpp verify/verify.cpp)

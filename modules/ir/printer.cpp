@@ -107,6 +107,7 @@ struct AttributePrinter {
   std::string operator()(AsyncCopy copy) const { return concat(copy.bytes, " bytes"); }
   std::string operator()(MatrixMove move) const { return move.transposed ? "transposed" : ""; }
   std::string operator()(const Text& text) const { return quote(text.text); }
+  std::string operator()(const Promise& promise) const { return quote(promise.breach); }
 
   std::string operator()(const MemoryAccess& access) const {
     const bool scoped = access.order != MemoryOrder::weak || access.scope != MemoryScope::block;

@@ -6,6 +6,7 @@ module;
 module cubist.sim:accesses;
 
 import cubist.ir;
+import :arrays;
 import :machine;
 
 namespace cubist::sim {
@@ -16,6 +17,7 @@ struct Extent {
   u64 bytes = 0;
   u64 alignment = 1;
   bool writes = false;
+  Operand operand = Operand::first;
 };
 
 /// Reports an address that is misaligned, out of bounds, or in a block that is not there.

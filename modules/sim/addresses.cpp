@@ -14,17 +14,6 @@ import :reports;
 namespace cubist::sim {
 namespace {
 
-[[noreturn]] void report_outside(const Step& step, int lane, const Element& element,
-                                 Extent extent) {
-  report(step.machine,
-         {.hazard = Hazard::out_of_bounds,
-          .what = concat(extent.writes ? "a write of " : "a read of ", extent.bytes, " bytes at ",
-                         describe(element), " is not within ", element.buffer),
-          .remedy = "guard or mask the access, or correct its index",
-          .element = element,
-          .deed = step.deed(lane_bit(lane))});
-}
-
 Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
   GlobalMemory& memory = step.machine.simulation.memory;
   Buffer* buffer = memory.find(address, extent.bytes);
@@ -97,6 +86,7 @@ Place locate_shared(const Step& step, int lane, ir::Space space, u64 address, Ex
 }  // namespace
 
 Place locate(const Step& step, int lane, ir::Space space, u64 address, Extent extent) {
+  check_array(step, lane, space, address, extent);
   const Place place = space == ir::Space::global
                           ? locate_global(step, lane, address, extent)
                           : locate_shared(step, lane, space, address, extent);

@@ -76,6 +76,7 @@ class Flattener {
 
   void add_region(const ir::Region& region) {
     for (const ir::Operation& operation : region) {
+      add_region(operation.promises);
       add_operation(operation);
     }
   }

@@ -105,7 +105,8 @@ class BulkCopy {
 
   void load_one(u64 shared, u64 barrier_address, bool stands_for_the_read) {
     const Step& step = *step_;
-    const Place barrier = locate(step, lane_, Space::cluster, barrier_address, {8, 8});
+    const Place barrier =
+        locate(step, lane_, Space::cluster, barrier_address, {8, 8, false, Operand::second});
     Transfer transfer = transfer_;
     transfer.block = locate_box(Space::cluster, shared).block;
     if (transfer.block != barrier.block) {
@@ -311,6 +312,7 @@ void tma_load(const Step& step) {
                      concat("a multicast has the mask ", ranks, " in a cluster of ", cluster_size),
                      "set one bit for each block that receives it");
     }
+    check_share(step, lane, ranks);
     const auto offsets =
         integers(step, lane, 2 + map.rank(), map.recipe().im2col ? map.rank() - 2 : 0);
     Transfer transfer{.pieces = map.box(static_cast<u32>(shared) & low_bits(rank_shift),

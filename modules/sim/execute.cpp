@@ -8,6 +8,7 @@ module cubist.sim;
 
 import cubist.ir;
 import :operations;
+import :promises;
 
 namespace cubist::sim {
 namespace {
@@ -222,6 +223,8 @@ Status execute(const Step& step) {
       return run(print, step);
     case Opcode::assertion:
       return run(check_assertion, step);
+    case Opcode::promise:
+      return run(check_promise, step);
     case Opcode::inline_ptx:
       return run(run_inline_ptx, step);
   }

@@ -242,6 +242,7 @@ void run_kernel(Simulation& simulation, std::size_t index) {
   }
   machine.counts.resize(machine.code.instructions.size());
   machine.mma_operands.resize(2);
+  machine.arrays = trace_arrays(machine);
   try {
     check_launch(machine);
     choose_clusters(machine);

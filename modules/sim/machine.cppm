@@ -12,10 +12,12 @@ module cubist.sim:machine;
 
 import cubist.ir;
 import cubist.sim.verdict;
+import :arrays;
 import :clock;
 import :code;
 import :lanes;
 import :memory;
+import :promises;
 import :shadow;
 import :state;
 import :tensor_core;
@@ -91,6 +93,8 @@ struct Machine {
   bool has_awaited_dependency = false;
   bool has_triggered_early = false;  ///< let the next kernel start before the previous one ended
   std::vector<MmaOperand> mma_operands;
+  std::vector<Arrays> arrays;  ///< by position
+  SharedLoads shared_loads;
 
   [[nodiscard]] int block_index(u32 warp_serial) const;
   [[nodiscard]] const ir::Operation& operation_at(Position position) const {

@@ -91,8 +91,11 @@ void claim_registers(const Step& step, ir::Registers registers, int count, bool 
 }
 
 void check_chunks(const Step& step, const Deed& deed, std::span<const Chunk> chunks,
-                  std::span<const Observer> observers) {
+                  std::span<const Observer> observers, Operand operand = Operand::first) {
   const auto [lowest, highest] = std::ranges::minmax(chunks, {}, &Chunk::address);
+  for (const u32 address : {lowest.address, highest.address}) {
+    check_array(step, 0, ir::Space::shared, address, {.bytes = granule, .operand = operand});
+  }
   const auto covers = [&](const auto& range) {
     return lowest.address >= range.first && highest.address + granule <= range.second;
   };
@@ -127,7 +130,7 @@ void start(const Step& step, Product& product) {
   }
   check_chunks(step, product.deed,
                MatrixDescriptor(product.b, shape.b_major, shape.types.b).chunks(shape.n, storage),
-               observers);
+               observers, Operand::second);
 
   LineCounts& counts = step.machine.counts[step.position];
   counts.shared_bytes += (shape.n + (shape.a_registers ? 0 : wgmma_rows)) * mma_k_bytes;

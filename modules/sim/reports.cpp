@@ -195,8 +195,12 @@ Element element_at(const Machine& machine, const Place& place) {
 }
 
 Element element_of(const Machine& machine, ir::VariableId variable, i64 index) {
-  const std::string& name = machine.kernel[variable].name;
-  return {.buffer = name.empty() ? "variable" : name, .coordinates = {index}};
+  const ir::Variable& declared = machine.kernel[variable];
+  if (declared.description.empty()) {
+    return {.buffer = declared.name.empty() ? "variable" : declared.name, .coordinates = {index}};
+  }
+  const int line = machine.simulation.program.locations[declared.location].line;
+  return {.buffer = concat(declared.description, "_line", line), .coordinates = {index}};
 }
 
 Taint trace(Machine& machine, Taint taint, const Deed& reader, const Place& place) {

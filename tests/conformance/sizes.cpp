@@ -113,7 +113,7 @@ TEST_CASE("TMA refuses a pitch that is no multiple of 16 bytes, and names it") {
     y(0) = x(127, 1732);
   };
   const auto names_the_pitch =
-      ContainsSubstring("multiples of 16 bytes, but axis 0 of argument0 has a pitch of 6932 bytes");
+      ContainsSubstring("of 16 bytes, but axis 0 of input0_f32 has a pitch of 6932 bytes");
   CHECK_THROWS_WITH(expand(sm_90a, kernel, shape(128, 1733)), names_the_pitch);
 
   const Executable last = build({}, kernel);

@@ -125,6 +125,7 @@ void add_control_flow(Sketch& s) {
     s.branch(s.unknown(DType::boolean), [&] { s.add(Opcode::exit); }, [&] { s.keep(s.word(1)); });
   });
   s.add(Opcode::assertion, {s.unknown(DType::boolean)}, ir::Text{"it holds"});
+  s.add(Opcode::promise, {s.unknown(DType::i32)}, ir::Promise{.factor = 8});
   s.keep(s.add(Opcode::inline_ptx, {s.integer(DType::i16, 2), s.integer(DType::i64, 3)},
                ir::InlinePtx{"{ cvt.u32.u16 %0, %2; mov.u32 %0, %laneid; mov.b64 %1, %3; }"},
                {DType::u32, DType::f64}));

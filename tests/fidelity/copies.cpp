@@ -113,6 +113,16 @@ Probe store(const std::string& variant, const Box& box, std::optional<AtomicOp> 
                   random.noise(dtype_of<T>, box.tensor), kernel);
 }
 
+/// The hardware ignores this stride, which is why `TensorMap` refuses it.
+Probe with_last_stride(Probe probe) {
+  probe.expand = [plain = probe.expand](const TensorSpec& in, const TensorSpec& out) {
+    Program program = plain(in, out);
+    program.plan.launches[0].tensor_maps[0].element_strides[0] = 2;
+    return program;
+  };
+  return probe;
+}
+
 /// Clears the exponents' high bits, so that many sums are subnormal and many round.
 Probe with_tiny_floats(Probe probe) {
   const int size = size_of(probe.output.type);
@@ -222,8 +232,7 @@ void add_edges(std::vector<Probe>& probes) {
        load<f16>("element stride 3", {{20, 32}, {16, 32}, {-2, 0}, {.element_strides = {3, 1}}}),
        load<f16>("element strides 2 and 4",
                  {{7, 12, 16}, {7, 9, 16}, {1, 5, 0}, {.element_strides = {2, 4, 1}}}),
-       load<f16>("element stride on the last axis",
-                 {{8, 64}, {8, 32}, {0, 0}, {.element_strides = {1, 2}}}),
+       with_last_stride(load<f16>("element stride on the last axis", {{8, 64}, {8, 32}, {0, 0}})),
        store<f16>("clipped", {{20, 48}, {16, 32}, {11, 32}}),
        store<u8>("clipped, swizzled", {{12, 160}, {16, 128}, {3, 64}, swizzled}),
        store<f16>("wholly outside", {{8, 16}, {8, 16}, {8, 0}}),

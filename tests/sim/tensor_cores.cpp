@@ -52,7 +52,7 @@ Kernel product(Faults faults) {
     }
     s.sync_block();
 
-    Var<Line<f32, 4>> sums = Line<f32, 4>{1000.0F};
+    Var<Line<f32, 4>> sums{Line<f32, 4>{1000.0F}, "sums"};
     if (!faults.no_wgmma_fence) {
       wgmma_fence();
     }
@@ -111,7 +111,7 @@ TEST_CASE("wgmma needs its fences") {
   run_faulty(product({.no_proxy_fence = true}),
              {Hazard::missing_proxy_fence, "a", {"wgmma", "store"}});
   run_faulty(product({.no_wgmma_fence = true}),
-             {Hazard::missing_wgmma_fence, "variable", {"wgmma", "write_variable"}});
+             {Hazard::missing_wgmma_fence, "sums", {"wgmma", "write_variable"}});
 }
 
 TEST_CASE("a wgmma's operands are not overwritten before its wait") {
@@ -119,7 +119,7 @@ TEST_CASE("a wgmma's operands are not overwritten before its wait") {
 }
 
 TEST_CASE("an accumulator is not read before its wait") {
-  const Expected in_use{Hazard::register_in_use, "variable", {"wgmma", "read_variable"}};
+  const Expected in_use{Hazard::register_in_use, "sums", {"wgmma", "read_variable"}};
   run_faulty(product({.reads_early = true}), in_use);
   run_faulty(product({.no_commit = true}), in_use);
 }
@@ -137,7 +137,7 @@ TEST_CASE("registers that hold A are not written before the wait") {
         proxy_fence();
         s.sync_block();
         Var<Line<f32, 4>> sums = Line<f32, 4>{0.0F};
-        Var<Line<u32, 4>> a = Line<u32, 4>{0U};
+        Var<Line<u32, 4>> a{Line<u32, 4>{0U}, "a"};
         for ([[maybe_unused]] auto step : s.range(3)) {
           a ^= 0x40004000U;  // 2, 0, 2
           wgmma_fence();
@@ -148,7 +148,7 @@ TEST_CASE("registers that hold A are not written before the wait") {
         wgmma_wait();
         store_fragment(s, y, sums);
       },
-      {Hazard::register_in_use, "variable", {"wgmma", "write_variable"}});
+      {Hazard::register_in_use, "a", {"wgmma", "write_variable"}});
   CHECK(pair.mended.at(40, 3) == 16 * 2 * (2 + 0 + 2));
 }
 

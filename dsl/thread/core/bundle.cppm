@@ -78,6 +78,10 @@ std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type);
 
 void set_name(const Bundle& bundle, std::string_view name);
 
+/// Has the simulator check an integer here, at no cost on a GPU.
+void promise(const AnyValue& value, ir::Promise promised);
+void promise_multiple(const AnyValue& value, int factor);
+
 /// When a handle was made. Rebinding it from a staged block that opened later is refused, since
 /// the host runs that block once, however often the device does.
 class Birth {

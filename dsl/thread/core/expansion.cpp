@@ -111,6 +111,7 @@ void Expansion::enter(Here here) {
   }
   const auto [entry, is_new] = locations_.try_emplace({where.file_name(), where.line(), call_site});
   if (is_new) {
+    functions.push_back(where.function_name());
     entry->second = program.locations.add(
         {.file = where.file_name(), .line = static_cast<int>(where.line()), .caller = call_site});
   }

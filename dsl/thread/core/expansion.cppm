@@ -10,6 +10,7 @@ module;
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -150,6 +151,7 @@ class Expansion {
 
   ir::Program program;
   ir::LocationId call_site = ir::LocationId::unknown;
+  std::vector<const char*> functions;  ///< of each known location, as the compiler spells it
   Size workspace_bytes = 0;
   std::string pending_error;  ///< found by a destructor, which cannot throw
 
@@ -168,6 +170,13 @@ class Expansion {
 
 /// Adds the entry and exit code, and lays out shared memory.
 void complete_kernel(Expansion& expansion);
+
+/// The name of the function that was expanded, which has so many parameters after its `Scope`.
+std::string default_kernel_name(const Expansion& expansion, int parameters, Here expanded_at);
+std::string default_argument_name(const ir::Argument& argument, int position);
+
+/// Empty for a variable that its author named.
+std::string describe_variable(const Bundle& shape, std::string_view name);
 
 inline KernelRecorder& recorder() {
   return Expansion::current().kernel();

@@ -28,7 +28,9 @@ AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_
     : shape_(shape),
       id_(recorder().declare({.name = std::string{name},
                               .type = shape.type(),
-                              .length = static_cast<int>(shape.values.size())},
+                              .length = static_cast<int>(shape.values.size()),
+                              .description = describe_variable(shape, name),
+                              .location = Expansion::current().location()},
                              levels_up)),
       kernel_(recorder().serial()) {}
 

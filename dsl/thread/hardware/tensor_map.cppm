@@ -22,7 +22,7 @@ export namespace cubist {
 
 struct TensorMapOptions {
   SwizzleWidth swizzle = SwizzleWidth::none;
-  std::vector<int> element_strides;  ///< take every nth index of each axis; all 1 if empty
+  std::vector<int> element_strides;  ///< take every nth index of each axis but the last
   bool fills_nan = false;            ///< out of range, instead of zero
   bool rounds_to_tf32 = false;       ///< loads of f32, to nearest with ties to even
   int l2_promotion_bytes = 128;
@@ -54,8 +54,8 @@ class AnyTensorMap {
   [[nodiscard]] int box_bytes() const;
 
   void load(const Address& to, Indices corner, const MBarrier& barrier,
-            const std::optional<Value<u16>>& multicast,
-            std::span<const Value<i32>> offsets = {}) const;
+            const std::optional<Value<u16>>& multicast, std::span<const Value<i32>> offsets = {},
+            const std::optional<ir::Share>& share = {}) const;
   void store(Indices corner, const Address& from, std::optional<AtomicOp> reduction) const;
   void prefetch(Indices corner) const;
 

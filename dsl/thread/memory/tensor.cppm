@@ -203,7 +203,7 @@ class TensorRef {
     return TensorRef<T, KnownRank, Rights>{tensor_};
   }
 
-  /// Without bounds checks on the GPU. The simulator still reports accesses that miss the memory.
+  /// Without bounds checks on the GPU. The simulator still reports accesses that leave the array.
   [[nodiscard]] TensorRef unchecked() const { return TensorRef{tensor_.unchecked()}; }
 
   [[nodiscard]] TensorRef with_cache_hint(CacheHint hint) const {

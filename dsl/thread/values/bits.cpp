@@ -6,6 +6,8 @@ module;
 
 module cubist.thread;
 
+import cubist.ir;
+
 namespace cubist {
 
 FastDivisor::FastDivisor(const Size& divisor, Here here) : divisor_(divisor) {
@@ -16,6 +18,9 @@ FastDivisor::FastDivisor(const Size& divisor, Here here) : divisor_(divisor) {
 
 FastDivisor::Result FastDivisor::divide(const Value<i32>& dividend, Here here) const {
   const CallSite site{here};
+  detail::promise(dividend.any(), {.lowest = 0,
+                                   .breach = "a FastDivisor is given the negative dividend {}",
+                                   .remedy = "guard the division, or use / and %"});
   const Value<u32> number = cast<u32>(dividend);
   if (divisor_.known()) {
     return {.quotient = cast<i32>(number / divisor_), .remainder = cast<i32>(number % divisor_)};

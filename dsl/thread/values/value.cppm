@@ -54,7 +54,7 @@ class Value : public detail::Immutable<Value<T>, T> {
     return bits ? std::optional<T>{from_bits<T>(*bits)} : std::nullopt;
   }
 
-  /// A promise, which lets tile copies choose wider instructions. The factor is a power of two.
+  /// A promise, which the simulator checks. It lets tile copies choose wider instructions.
   [[nodiscard]] Value assume_multiple_of(int factor, Here here = {}) const
     requires Integer<T>
   {
@@ -63,6 +63,7 @@ class Value : public detail::Immutable<Value<T>, T> {
       refuse("assume_multiple_of() takes a positive factor, not ", factor);
     }
     detail::AnyValue value = any();
+    detail::promise_multiple(value, factor);
     while (value.low_zeros < 31 && factor % (i64{2} << value.low_zeros) == 0) {
       ++value.low_zeros;
     }

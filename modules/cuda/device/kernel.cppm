@@ -414,6 +414,8 @@ class KernelPrinter {
         return place(print_call(prelude_, text(), in));
       case Opcode::assertion:
         return guards_.check(in[0], "an assertion failed: " + text());
+      case Opcode::promise:
+        return;
       case Opcode::inline_ptx:
         return print_inline_ptx(operation);
     }
