@@ -12,11 +12,11 @@ cubist_add_module(thread
     program/spec.cppm
   SOURCES
     core/any_value.cpp core/bundle.cpp core/expansion.cpp core/hooks.cpp core/recorder.cpp
-    core/guarded_division.cpp core/size.cpp core/variable.cpp
+    core/guarded_division.cpp core/promises.cpp core/size.cpp core/variable.cpp
     values/bits.cpp
     memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/views.cpp
     hardware/barriers.cpp hardware/copies.cpp hardware/inline_ptx.cpp hardware/tensor_cores.cpp
     hardware/tensor_map.cpp hardware/warp.cpp
-    program/completion.cpp program/control.cpp program/expand.cpp program/scope_launch.cpp
+    program/completion.cpp program/control.cpp program/expand.cpp program/names.cpp program/scope_launch.cpp
     program/scope_memory.cpp program/scope_statements.cpp program/signature.cpp program/spec.cpp
   IMPORTS cubist::ir cubist::runtime cubist_hana)

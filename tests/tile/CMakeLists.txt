@@ -2,6 +2,7 @@ cubist_add_module(tile_harness INTERFACES harness.cppm
                   IMPORTS cubist::cubist cubist::reference cubist::testing)
 
 cubist_add_test(tile LABEL conformance
-  SOURCES copy_test.cpp layout_test.cpp mma_test.cpp residency_test.cpp ring_test.cpp
-          schedule_test.cpp size_test.cpp window_test.cpp
-  IMPORTS cubist::tile_harness)
+  SOURCES arrays_test.cpp copy_test.cpp layout_test.cpp mma_test.cpp names_test.cpp
+          promises_test.cpp residency_test.cpp ring_test.cpp schedule_test.cpp size_test.cpp
+          window_test.cpp
+  IMPORTS cubist::inspect cubist::tile_harness)
