@@ -3,7 +3,7 @@ cubist_add_module(cuda
     cuda.cppm text.cppm
     device/arithmetic.cppm device/body.cppm device/code.cppm
     device/conversions.cppm device/copies.cppm device/guards.cppm
-    device/integers.cppm device/kernel.cppm
+    device/in_flight.cppm device/integers.cppm device/kernel.cppm
     device/memory.cppm device/placed_helpers.cppm device/prelude.cppm
     device/tables.cppm device/tensor_cores.cppm
     device/threads.cppm device/timeouts.cppm device/usage.cppm device/user_text.cppm

@@ -16,6 +16,7 @@ module cubist.testing;
 
 import cubist.clang_cuda;
 import cubist.reference;
+import cubist.testing.wgmma_scan;
 
 namespace cubist::testing {
 namespace {
@@ -95,6 +96,7 @@ void check_sass(const std::string& sass, const std::vector<std::string>& instruc
     CHECK(sass.find(instruction) != std::string::npos);
   }
   CHECK(sass.find(" STL") == std::string::npos);
+  CHECK(scan_wgmmas(sass).hazards == std::vector<std::string>{});
 }
 
 }  // namespace cubist::testing

@@ -58,7 +58,8 @@ std::vector<T> integer_values(i64 count, u64 seed, int limit = 3);
 /// A cubin's SASS. It needs the CUDA toolkit that the tests were built with.
 std::string disassemble(std::span<const std::byte> cubin);
 
-/// Checks that it holds each of `instructions`, and spills no register.
+/// Checks that it holds each of `instructions`, spills no register, and writes none that a wgmma
+/// may be using.
 void check_sass(const std::string& sass, const std::vector<std::string>& instructions);
 
 }  // namespace cubist::testing

@@ -15,6 +15,7 @@ import :body;
 import :code;
 import :copies;
 import :guards;
+import :in_flight;
 import :integers;
 import :memory;
 import :prelude;
@@ -40,6 +41,7 @@ class KernelPrinter {
         prelude_(prelude),
         names_(names),
         usage_(kernel_),
+        in_flight_(kernel_),
         body_(kernel_, program.locations, usage_, names, line_directives),
         tables_(kernel_, kernel),
         variables_(kernel_, usage_, names, body_),
@@ -128,6 +130,13 @@ class KernelPrinter {
     } else {
       body_.define(result, code);
     }
+  }
+
+  void print_write(ir::VariableId variable, const Code& element, const Code& value) {
+    const Code written = in_flight_.needs_own_registers(variable)
+                             ? copy_register(prelude_, value, ++register_copies_)
+                             : value;
+    body_.line(concat(element.text, " = ", written.text, ';'));
   }
 
   void print_branch(const Operation& operation) {
@@ -284,7 +293,7 @@ class KernelPrinter {
       case Opcode::read_variable:
         return value(element());
       case Opcode::write_variable:
-        return body_.line(concat(element().text, " = ", in[1].text, ';'));
+        return print_write(operation.get<ir::VariableId>(), element(), in[1]);
       case Opcode::read_table:
         return value(tables_.read(prelude_, operation.get<ir::TableId>(), in[0]));
 
@@ -424,11 +433,13 @@ class KernelPrinter {
   Prelude& prelude_;
   Names& names_;
   Usage usage_;
+  InFlight in_flight_;
   Body body_;
   Tables tables_;
   Variables variables_;
   Guards guards_;
   Code shared_;
+  int register_copies_ = 0;
   std::vector<std::string> map_names_;
 };
 

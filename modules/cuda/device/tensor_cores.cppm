@@ -140,6 +140,16 @@ Code wgmma_wait(Prelude& prelude, int pending) {
                   .immediate = pending});
 }
 
+/// A copy that no compiler erases, as each does a `mov`. `serial` goes where the selector is
+/// ignored, and keeps ptxas from merging two copies of one value.
+Code copy_register(Prelude& prelude, const Code& word, int serial) {
+  return prelude({.name = "copy_register",
+                  .ptx = "prmt.b32 $result, $word, 0, $N * 0x10000 + 0x3210;",
+                  .inputs = {{"word", word}},
+                  .results = {word.type},
+                  .immediate = serial % 0x8000});
+}
+
 /// wgmma's fence and wait name no registers, so the C++ compiler needs telling what they guard.
 Code pin(Prelude& prelude, const Code& array) {
   return prelude.function("pin", R"(

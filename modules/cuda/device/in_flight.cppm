@@ -1,0 +1,155 @@
+// Which register operands of wgmma need registers of their own.
+//
+// A wgmma reads A until the wait for its group. Device compilers erase a plain copy into A, and let
+// the wgmma read the copy's source instead, which the kernel is free to write before that wait.
+module;
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+module cubist.cuda:in_flight;
+
+import cubist.ir;
+
+namespace cubist::cuda {
+
+class InFlight {
+ public:
+  explicit InFlight(const ir::Kernel& kernel) : kernel_(kernel), makers_(kernel.values.size()) {
+    ir::walk(kernel.body, [&](const ir::Operation& operation) {
+      for (const ir::ValueId result : operation.results) {
+        makers_[ir::index(result)] = &operation;
+      }
+      if (operation.opcode == ir::Opcode::write_variable) {
+        written_[operation.get<ir::VariableId>()].push_back(operation.operands[1]);
+      }
+    });
+    Flight flight;
+    follow(kernel.body, flight);
+  }
+
+  /// Whether what was copied into the variable may be written again while a wgmma reads it.
+  [[nodiscard]] bool needs_own_registers(ir::VariableId variable) const {
+    return exposed_.contains(variable);
+  }
+
+ private:
+  /// The operands that may be in flight, each with the fewest commits since a wgmma took it.
+  using Flight = std::map<ir::VariableId, int>;
+
+  /// One pass is enough: what is in flight at the end of a trip is exposed, whatever follows.
+  void follow(const ir::Region& region, Flight& flight) {
+    std::set<ir::VariableId> declared;
+    for (const ir::Operation& operation : region) {
+      if (operation.opcode == ir::Opcode::declare) {
+        declared.insert(operation.get<ir::VariableId>());
+      } else {
+        follow(operation, flight);
+      }
+    }
+    // A wait keeps alive only the variables that are in its scope.
+    expose_if(flight, [&](ir::VariableId operand) { return declared.contains(operand); });
+  }
+
+  void follow(const ir::Operation& operation, Flight& flight) {
+    const auto always = [](ir::VariableId) { return true; };
+    switch (operation.opcode) {
+      case ir::Opcode::wgmma: {
+        const auto& mma = operation.get<ir::Wgmma>();
+        if (mma.a_registers) {
+          flight[mma.a_registers->variable] = 0;
+        }
+        return;
+      }
+      case ir::Opcode::wgmma_commit:
+        for (auto& [operand, commits] : flight) {
+          ++commits;
+        }
+        return;
+      case ir::Opcode::wgmma_wait:
+        std::erase_if(flight, [&](const auto& entry) {
+          return entry.second > operation.get<ir::GroupWait>().pending;
+        });
+        return;
+      case ir::Opcode::write_variable:
+        return expose_if(flight, [&](ir::VariableId operand) {
+          return sources_of(operand).contains(operation.get<ir::VariableId>());
+        });
+      case ir::Opcode::branch:
+        return follow_branch(operation, flight);
+      case ir::Opcode::for_loop:
+      case ir::Opcode::loop: {
+        Flight trip = flight;
+        follow(operation.regions[0], trip);
+        return expose_if(trip, always);
+      }
+      case ir::Opcode::break_loop:
+      case ir::Opcode::continue_loop:
+        return expose_if(flight, always);
+      default:
+        return;
+    }
+  }
+
+  void follow_branch(const ir::Operation& branch, Flight& flight) {
+    Flight other = flight;
+    follow(branch.regions[0], flight);
+    follow(branch.regions[1], other);
+    for (const auto& [operand, commits] : other) {
+      int& fewest = flight.try_emplace(operand, commits).first->second;
+      fewest = std::min(fewest, commits);
+    }
+  }
+
+  void expose_if(Flight& flight, const std::function<bool(ir::VariableId)>& is_exposed) {
+    for (const auto& [operand, commits] : flight) {
+      if (is_exposed(operand)) {
+        exposed_.insert(operand);
+      }
+    }
+    std::erase_if(flight, [&](const auto& entry) { return exposed_.contains(entry.first); });
+  }
+
+  /// Rounding an f32 makes new bits. A compiler may see through any other arithmetic.
+  [[nodiscard]] bool may_be_a_copy(const ir::Operation& operation) const {
+    const bool converts =
+        operation.opcode == ir::Opcode::convert || operation.opcode == ir::Opcode::pack;
+    return ir::is_arithmetic(operation.opcode) &&
+           !(converts && kernel_[operation.operands[0]].type == DType::f32);
+  }
+
+  /// The variables whose registers a compiler might use in place of the operand's.
+  const std::set<ir::VariableId>& sources_of(ir::VariableId operand) {
+    const auto [entry, is_new] = sources_.try_emplace(operand);
+    std::set<ir::VariableId>& sources = entry->second;
+    std::vector<ir::ValueId> pending = is_new ? written_[operand] : std::vector<ir::ValueId>{};
+    std::set<ir::ValueId> seen;
+    while (!pending.empty()) {
+      const ir::ValueId value = pending.back();
+      pending.pop_back();
+      const ir::Operation* const maker = makers_[ir::index(value)];
+      if (maker == nullptr || !seen.insert(value).second) {
+        continue;
+      }
+      if (may_be_a_copy(*maker)) {
+        pending.insert(pending.end(), maker->operands.begin(), maker->operands.end());
+      } else if (maker->opcode == ir::Opcode::read_variable &&
+                 sources.insert(maker->get<ir::VariableId>()).second) {
+        const std::vector<ir::ValueId>& earlier = written_[maker->get<ir::VariableId>()];
+        pending.insert(pending.end(), earlier.begin(), earlier.end());
+      }
+    }
+    return sources;
+  }
+
+  const ir::Kernel& kernel_;
+  std::vector<const ir::Operation*> makers_;
+  std::map<ir::VariableId, std::vector<ir::ValueId>> written_;
+  std::map<ir::VariableId, std::set<ir::VariableId>> sources_;
+  std::set<ir::VariableId> exposed_;
+};
+
+}  // namespace cubist::cuda
