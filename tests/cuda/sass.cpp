@@ -247,3 +247,14 @@ TEST_CASE("a serialised wgmma is explained by its cause") {
                              ContainsSubstring(cause) && ContainsSubstring("(ptxas C75"));
   }
 }
+
+TEST_CASE("libdevice takes exact square roots under both compilers") {
+  Sketch s(sm_90a);
+  s.keep(s.make(Opcode::math, DType::f32, {s.unknown(DType::f32), s.unknown(DType::f32)},
+                ir::MathFunction::hypot));
+  for (const Build& build : build_with_both(s.program)) {
+    INFO(build.compiler << '\n' << build.ptx);
+    CHECK(occurrences(build.ptx, "sqrt.rn.f32") == 1);
+    CHECK(occurrences(build.ptx, "sqrt.approx") == 0);
+  }
+}

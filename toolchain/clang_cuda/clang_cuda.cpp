@@ -133,8 +133,10 @@ ClangOutput compile_with_clang(std::string_view source, const Target& target) {
                                  "-o",
                                  scratch.path("kernels.ptx")};
   if (source.find("__nv_") != std::string_view::npos) {
+    // libdevice asks its compiler whether square roots are exact. NVRTC says that they are.
     clang.insert(clang.end(), {"-Xclang", "-mlink-builtin-bitcode", "-Xclang",
-                               tool("CUBIST_LIBDEVICE", CUBIST_LIBDEVICE)});
+                               tool("CUBIST_LIBDEVICE", CUBIST_LIBDEVICE), "-mllvm",
+                               "-nvvm-reflect-add=__CUDA_PREC_SQRT=1"});
   }
   std::vector<std::string> assembler{ptxas(),
                                      "--verbose",
