@@ -15,3 +15,7 @@ cubist_add_program(cubist-concurrent SOURCES main.cpp
 
 cubist_add_test(concurrent SOURCES concurrent_test.cpp
                 IMPORTS cubist::concurrent_campaign cubist::cuda cubist::testing cubist::wgmma_scan)
+
+set(name "concurrent: a campaign judges, compiles and runs its programs")
+add_test(NAME "${name}" COMMAND cubist-concurrent --count 20 --jobs 2 --runs 1 --simulate)
+set_tests_properties("${name}" PROPERTIES LABELS concurrent TIMEOUT 600)

@@ -35,7 +35,10 @@ using detail::concat;
 using Json = nlohmann::json;
 using Clock = std::chrono::steady_clock;
 
-constexpr unsigned patience_seconds = 60;
+/// How long one program may take before its process is ended.
+constexpr unsigned gpu_seconds = 30;
+constexpr unsigned cpu_seconds = 600;
+
 constexpr i64 largest_cubin = 64 << 20;
 
 /// The checksum keeps a folder that another build wrote from passing for this one's.
@@ -118,7 +121,7 @@ class Runner {
 /// A worker that adds to records. Whatever goes wrong becomes the record's "error".
 class Station {
  public:
-  explicit Station(std::function<void(Json&)> work)
+  Station(unsigned patience_seconds, std::function<void(Json&)> work)
       : worker_(
             [work = std::move(work)](const std::string& request) {
               Json record = Json::parse(request);
@@ -289,9 +292,9 @@ class Scratch {
 class Campaign {
  public:
   explicit Campaign(const CampaignOptions& options) : options_(options) {
-    stations_.emplace_back(Runner{options});
+    stations_.emplace_back(options.simulates ? cpu_seconds : gpu_seconds, Runner{options});
     for (int job = 0; job < options.jobs; ++job) {
-      stations_.emplace_back([this](Json& record) {
+      stations_.emplace_back(cpu_seconds, [this](Json& record) {
         setenv("CUBIST_CACHE_DIR", scratch_.path().c_str(), 1);
         setenv("CUBIST_CACHE_BYTES", "0", 1);
         prepare(options_, scratch_.path(), record);

@@ -184,10 +184,11 @@ void store_asynchronously(Author& a) {
   const int span = a.random.among({width, a.group.size()});
   const int flip = a.random.below(span);
   const bool is_subnormal = store == Store::subnormal_sum;
+  const u32 kept_bits = is_subnormal ? 0xFFFFU : ~0U;
   const Pointer<u32> stage = a.shared(width);
 
   a.dawdle();
-  const Value<u32> value = is_subnormal ? a.word & 0xFFFFU : a.word.read();
+  const Value<u32> value = a.word & kept_bits;
   a.diverge([&] { (stage + a.thread).store(value); });
   fence_proxies(a);
   meet(a, width);
@@ -206,7 +207,7 @@ void store_asynchronously(Author& a) {
   a.on_host([=](Words& words) {
     const Words before = words;
     for (int member = 0; member < std::ssize(words); ++member) {
-      words[member] = mix(words[member], is_subnormal ? 0 : before[member ^ flip]);
+      words[member] = mix(words[member], before[member ^ flip] & kept_bits);
     }
   });
 }
