@@ -87,7 +87,54 @@ TEST_CASE("only weakened programs are reported, and clean ones give what the hos
     CAPTURE(weakening);
     CHECK(reported_alone.contains(weakening));
   }
-  CHECK(features == Names{"TMA load", "TMA multicast", "TMA reduction", "TMA reduction of subnormals", "TMA store", "accesses on divergent paths", "atomic arithmetic", "atomic load, store or exchange", "atomic on a peer", "ballot and elect", "bulk load", "bulk store", "cluster barrier", "compare-exchange loop", "cp.async groups", "cp.async on an mbarrier", "exchange", "fence before a relaxed cluster arrival", "fences round relaxed atomics", "global memory", "global proxy fence", "ldmatrix", "load from a peer", "lock", "many slow loads", "mbarrier", "mbarrier token", "mma.sync", "named barrier", "named barrier arrival", "nested divergence", "peer mbarrier", "proxy fence", "release and acquire", "shared memory", "shuffle", "slow warps", "stmatrix", "store to a peer", "subnormal atomic add in global memory", "subnormal atomic add in shared memory", "subnormal atomic add on a peer", "sync_block", "sync_warp", "use in a later loop", "wgmma", "wgmma groups in flight", "wgmma with registers in flight"});
+  CHECK(features == Names{"TMA load",
+                          "TMA multicast",
+                          "TMA reduction",
+                          "TMA reduction of subnormals",
+                          "TMA store",
+                          "accesses on divergent paths",
+                          "atomic arithmetic",
+                          "atomic load, store or exchange",
+                          "atomic on a peer",
+                          "ballot and elect",
+                          "bulk load",
+                          "bulk store",
+                          "cluster barrier",
+                          "compare-exchange loop",
+                          "cp.async groups",
+                          "cp.async on an mbarrier",
+                          "exchange",
+                          "fence before a relaxed cluster arrival",
+                          "fences round relaxed atomics",
+                          "global memory",
+                          "global proxy fence",
+                          "ldmatrix",
+                          "load from a peer",
+                          "lock",
+                          "many slow loads",
+                          "mbarrier",
+                          "mbarrier token",
+                          "mma.sync",
+                          "named barrier",
+                          "named barrier arrival",
+                          "nested divergence",
+                          "peer mbarrier",
+                          "proxy fence",
+                          "release and acquire",
+                          "shared memory",
+                          "shuffle",
+                          "slow warps",
+                          "stmatrix",
+                          "store to a peer",
+                          "subnormal atomic add in global memory",
+                          "subnormal atomic add in shared memory",
+                          "subnormal atomic add on a peer",
+                          "sync_block",
+                          "sync_warp",
+                          "use in a later loop",
+                          "wgmma",
+                          "wgmma groups in flight",
+                          "wgmma with registers in flight"});
 }
 
 TEST_CASE("clean programs compile, and write no register that a wgmma is using") {
@@ -102,7 +149,8 @@ TEST_CASE("clean programs compile, and write no register that a wgmma is using")
     const testing::WgmmaScan scan =
         testing::scan_wgmmas(testing::disassemble(compile_to_cubin(specimen.program).cubin));
     CHECK(scan.register_operands > 0);
-    CHECK(scan.hazards == std::vector<std::string>{});
+    CAPTURE(scan.hazards);
+    CHECK(scan.hazards.empty());
   }
 }
 

@@ -132,9 +132,8 @@ struct HostThread {
 void branch_apart(Author& a) {
   a.note("nested divergence");
   const Statements statements = draw(a.random, a.random.among({2, 3, 4}), false);
-  const Pointer<u32> cells =
-      a.random.chance(50) ? a.shared(2 * a.group.threads) + 2 * a.thread
-                          : a.global(2 * a.group.size()) + 2 * a.member;
+  const Pointer<u32> cells = a.random.chance(50) ? a.shared(2 * a.group.threads) + 2 * a.thread
+                                                 : a.global(2 * a.group.size()) + 2 * a.member;
   const Places places{.own = cells, .tally = cells + (1 - 2 * a.lane)};
   cells.store(Line<u32, 2>{0U});
   meet(a, warp_size);

@@ -49,7 +49,8 @@ struct Products {
     if (reader == Reader::load) {
       return element(words[warp + row % 8 * 4 + k % 4], 4 * part + matrix);
     }
-    const int owner = reader == Reader::load_matrix ? warp + matrix * 8 + row % 8 : k / 4 * 64 + row;
+    const int owner =
+        reader == Reader::load_matrix ? warp + matrix * 8 + row % 8 : k / 4 * 64 + row;
     return element(words[owner], 4 * part + k % 4);
   }
 
@@ -244,8 +245,8 @@ void multiply_as(Author& a) {
 }  // namespace
 
 void multiply(Author& a) {
-  a.random.among({multiply_as<u8, 16>, multiply_as<u8, 64>, multiply_as<bf16, 32>,
-                  multiply_as<bf16, 128>})(a);
+  a.random.among(
+      {multiply_as<u8, 16>, multiply_as<u8, 64>, multiply_as<bf16, 32>, multiply_as<bf16, 128>})(a);
 }
 
 }  // namespace concurrent

@@ -108,8 +108,8 @@ void move_matrices(Author& a) {
 }  // namespace
 
 void use_warp(Author& a) {
-  a.random.among({shuffle_words, shuffle_words, vote, multiply_in_warp, move_matrices,
-                  move_matrices})(a);
+  a.random.among(
+      {shuffle_words, shuffle_words, vote, multiply_in_warp, move_matrices, move_matrices})(a);
 }
 
 }  // namespace concurrent

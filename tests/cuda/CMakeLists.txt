@@ -9,7 +9,8 @@ cubist_add_test(timeouts LABEL cuda SOURCES timeouts.cpp IMPORTS cubist::cuda_sk
 
 # It runs Clang too, and reads the cubins in every C library of this build.
 cubist_add_test(wgmma-registers LABEL cuda SOURCES wgmma_registers.cpp
-                IMPORTS cubist::cubist cubist::cuda_sketch cubist::mutation cubist::wgmma_scan)
+                IMPORTS cubist::attention cubist::cubist cubist::cuda_sketch cubist::mutation
+                        cubist::wgmma_scan)
 set_target_properties(test-wgmma-registers PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 set(libraries built_gemms decode linear plans rows scalars shipped sums)

@@ -17,6 +17,7 @@
 import cubist;
 import cubist.clang_cuda;
 import cubist.cuda;
+import cubist.kernels.attention;
 import cubist.testing.sketch;
 import cubist.testing.wgmma_scan;
 import mutation;
@@ -139,7 +140,8 @@ void taking_turns(Scope& s, In<u32, 2> x, Out<f32, 2> y) {
 int check_cubin(std::string_view cubin) {
   const std::string sass = cuda::disassemble(cubin);
   const testing::WgmmaScan scan = testing::scan_wgmmas(sass);
-  CHECK(scan.hazards == Strings{});
+  CAPTURE(scan.hazards);
+  CHECK(scan.hazards.empty());
   return scan.register_operands;
 }
 
@@ -147,7 +149,7 @@ void check_both_compilers(const Program& program) {
   for (const testing::Build& build : testing::build_with_both(program)) {
     INFO(build.compiler << '\n' << build.log);
     CHECK(check_cubin(build.cubin) > 0);
-    CHECK(cuda::explain_warnings(build.log) == Strings{});
+    CHECK(cuda::explain_warnings(build.log).empty());
   }
 }
 
@@ -223,9 +225,16 @@ TEST_CASE("an operand whose group ends before its source can change is not copie
       t.multiply(t.fetch(step + 1), 0);
     }
   })));
-  for (const mutation::Subject& subject : mutation::catalogue("attention-prefill*")) {
-    CHECK_FALSE(has_lasting_copies(subject.program));
-  }
+}
+
+TEST_CASE("attention passes its weights and queries in registers at no cost") {
+  const i64 depth = GENERATE(64, 128, 256);
+  const bool causal = GENERATE(false, true);
+  const i64 length = GENERATE(512, 1000, 16384);
+  CAPTURE(depth, causal, length);
+  const TensorView x{nullptr, DType::bf16, {2, 16, length, depth}};
+  CHECK_FALSE(has_lasting_copies(
+      attention_program(sm_90a, AttentionProblem::of(x, x, x, x, {.causal = causal}))));
 }
 
 TEST_CASE("no kernel of the library or the samples writes a wgmma's registers in flight") {

@@ -96,7 +96,9 @@ void check_sass(const std::string& sass, const std::vector<std::string>& instruc
     CHECK(sass.find(instruction) != std::string::npos);
   }
   CHECK(sass.find(" STL") == std::string::npos);
-  CHECK(scan_wgmmas(sass).hazards == std::vector<std::string>{});
+  const WgmmaScan scan = scan_wgmmas(sass);
+  CAPTURE(scan.hazards);
+  CHECK(scan.hazards.empty());
 }
 
 }  // namespace cubist::testing
