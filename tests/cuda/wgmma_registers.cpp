@@ -206,8 +206,11 @@ TEST_CASE("the scan follows groups through waits and branches") {
                ".text.k:\n"
                "  /*00*/ HGMMA.64x8x16.F32 R24, R8, gdesc[UR4], R24, gsb0 ;\n"
                "  /*10*/ HGMMA.64x8x16.F32 R28, R12, gdesc[UR4], R28, gsb0 ;\n"
-               "  /*20*/ " + wait + " ;\n  /*30*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;\n"
-               ".L_x_0:\n  /*40*/ " + write + " ;\n  /*50*/ EXIT ;\n")
+               "  /*20*/ " +
+               wait +
+               " ;\n  /*30*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;\n"
+               ".L_x_0:\n  /*40*/ " +
+               write + " ;\n  /*50*/ EXIT ;\n")
         .hazards.size();
   };
   CHECK(hazards_of("NOP", "MOV R8, R12") == 0);
