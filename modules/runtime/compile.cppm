@@ -27,6 +27,9 @@ struct CompileOptions {
 
   /// The architecture that `compile_to_cubin` compiles for, if newer than the program's own.
   std::optional<Target> architecture;
+
+  /// What a GPU loads in place of NVRTC's cubin: one that another compiler made of the same CUDA.
+  std::vector<std::byte> cubin;
 };
 
 struct CompiledProgram {

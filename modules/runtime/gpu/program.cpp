@@ -270,7 +270,9 @@ class GpuProgram final : public LoadedProgram {
 
 Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& options) {
   const auto source = emit_source(program, options);
-  const CompiledProgram compiled = compile_source(program.name, source, gpu.target, options);
+  const CompiledProgram compiled = options.cubin.empty()
+                                       ? compile_source(program.name, source, gpu.target, options)
+                                       : CompiledProgram{.cubin = options.cubin};
   for (const std::string& warning : compiled.warnings) {
     warn_once(concat(program.name, ": ", warning));
   }
