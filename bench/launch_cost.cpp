@@ -211,15 +211,25 @@ void scale_rows(Scope& s, In<f32, 2> x, In<f32, 1> gain, Out<f32, 2> y) {
   }
 }
 
+/// Memory that Cubist did not allocate, and so must ask the driver about. It is never freed.
+TensorView foreign_like(const TensorView& view) {
+  CUdeviceptr address = 0;
+  call<decltype(cuMemAlloc_v2)>("cuMemAlloc_v2", &address, view.span_bytes());
+  return view.at_address(reinterpret_cast<void*>(address));
+}
+
 void time_elementwise(const Device& device, Stream stream) {
   const Tensor x = device.upload(std::vector<f32>(8 * 256), {8, 256});
   const Tensor gain = device.upload(std::vector<f32>(8));
   const Tensor y = device.allocate(DType::f32, {8, 256});
   const Executable kernel = compile(device, scale_rows);
   BareLaunch bare(device, kernel.program(), {x, gain, y}, stream);
+  const std::array foreign{foreign_like(x), foreign_like(gain), foreign_like(y)};
   compare(device, stream, "elementwise",
           {{"cuLaunchKernelEx", std::ref(bare)},
-           {"launch", [&] { kernel.launch({.stream = stream}, x, gain, y); }}});
+           {"launch", [&] { kernel.launch({.stream = stream}, x, gain, y); }},
+           {"launch, foreign memory",
+            [&] { kernel.launch({.stream = stream}, foreign[0], foreign[1], foreign[2]); }}});
 }
 
 void time_gemm(const Device& device, Stream stream) {
@@ -239,9 +249,12 @@ void time_gemm(const Device& device, Stream stream) {
       device.load(matmul_program(device.target(), MatmulProblem::of(a, b, out)));
   BareLaunch bare(device, kernel.program(), moving.front(), stream);
   std::size_t next = 0;
+  const std::array foreign{foreign_like(a), foreign_like(b), foreign_like(out)};
   compare(device, stream, "TMA GEMM",
           {{"cuLaunchKernelEx", std::ref(bare)},
            {"launch", [&] { kernel.launch({.stream = stream}, a, b, out); }},
+           {"launch, foreign memory",
+            [&] { kernel.launch({.stream = stream}, foreign[0], foreign[1], foreign[2]); }},
            {"matmul", [&] { matmul(device, a, b, out, {.stream = stream}); }}});
   const auto encode_and_launch = [&] {
     bare.encode_maps();

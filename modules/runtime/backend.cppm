@@ -20,7 +20,35 @@ import :tensor;
 namespace cubist::detail {
 
 /// Throws an `InputError` unless the caller's workspace can serve for `needed` bytes.
-void check_workspace(const TensorView& workspace, i64 needed);
+void check_workspace(const TensorView& workspace, i64 needed, const ir::Plan& plan,
+                     std::span<const ir::ArgumentValue> arguments);
+
+/// Throws an `InputError` for the first tensor against which `objection(address, bytes)` has words.
+template <class Objection>
+void check_reach(const ir::Plan& plan, std::span<const ir::ArgumentValue> arguments,
+                 const TensorView& workspace, const Objection& objection) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const ir::ArgumentValue& value = arguments[i];
+    if (!value.is_tensor) {
+      continue;
+    }
+    if (const std::string words = objection(value.bits, value.span_bytes()); !words.empty()) {
+      throw InputError(concat("argument '", plan.arguments[i].name, "', ", name_of(value.type), "[",
+                              join(std::span(value.extents).first(value.rank)), "], ", words));
+    }
+  }
+  if (workspace.data() != nullptr) {
+    const std::string words =
+        objection(reinterpret_cast<u64>(workspace.data()), workspace.span_bytes());
+    if (!words.empty()) {
+      throw InputError(concat("the workspace, ", workspace.describe(), ", ", words));
+    }
+  }
+}
+
+/// Runs a program on the host's memory, and on the simulator's as far as the arguments lie in it.
+Verdict run_on_host(const Program& program, std::span<const ir::ArgumentValue> arguments,
+                    const SimulatorOptions& options);
 
 class LoadedProgram {
  public:
@@ -70,6 +98,13 @@ class Backend {
   /// `purpose` is for the message of an `OutOfMemory`.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(i64 bytes,
                                                        const std::string& purpose) const = 0;
+
+  /// Why work on `stream` cannot use the view's memory; empty if it can.
+  [[nodiscard]] virtual std::string objection_to(const TensorView& view, Stream stream) const = 0;
+
+  /// The simulator checks that no other stream may be writing what is about to be downloaded.
+  virtual void check_download(const Rows& /*rows*/, Stream /*stream*/) const {}
+
   virtual void copy_in(void* to, const void* host, i64 bytes) const = 0;
   virtual void copy_out(void* host, const void* from, i64 bytes, Stream stream) const = 0;
   virtual void fill(const Rows& rows, u8 byte, Stream stream) const = 0;
@@ -92,8 +127,15 @@ class Backend {
 std::shared_ptr<const Backend> make_simulator(const SimulatorOptions& options, const Target& target,
                                               std::string fallback_reason);
 
-/// These throw a `DeviceError`. A GPU stays open for the life of the process.
+/// The machine shows no sign of a GPU, as opposed to having one that cannot be used.
+class NoGpu : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
+
+/// These throw a `DeviceError`. Only the last takes the GPU's context, for the life of the process.
 int count_gpus();
+DeviceFacts describe_gpu(int ordinal);
 std::shared_ptr<const Backend> open_gpu(int ordinal);
 
 }  // namespace cubist::detail

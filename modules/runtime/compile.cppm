@@ -50,6 +50,9 @@ namespace detail {
 /// Prints to stderr, unless this process has already printed the same words.
 void warn_once(const std::string& warning);
 
+/// The folders in which NVRTC is sought if the loader does not find it, in order.
+std::vector<std::string> nvrtc_folders();
+
 }  // namespace detail
 
 }  // namespace cubist

@@ -15,6 +15,7 @@ module;
 module cubist.runtime;
 
 import cubist.ir;
+import :allocations;
 import :backend;
 
 namespace cubist {
@@ -51,20 +52,28 @@ std::string objection(const detail::DeviceFacts& gpu, const Target& needed) {
 
 std::shared_ptr<const Backend> best_backend(const Target& needed, const Target& simulated) {
   std::vector<std::string> reasons;
+  std::shared_ptr<const Backend> gpu;
   int gpus = 1;
-  for (int ordinal = 0; ordinal < gpus; ++ordinal) {
+  for (int ordinal = 0; ordinal < gpus && gpu == nullptr; ++ordinal) {
     try {
       gpus = detail::count_gpus();
-      auto gpu = detail::open_gpu(ordinal);
-      reasons.push_back(objection(gpu->facts(), needed));
-      if (reasons.back().empty()) {
-        return gpu;
+      if (std::string reason = objection(detail::describe_gpu(ordinal), needed); reason.empty()) {
+        gpu = detail::open_gpu(ordinal);
+      } else {
+        reasons.push_back(std::move(reason));
       }
+    } catch (const detail::NoGpu& error) {
+      return detail::make_simulator({}, simulated, error.what());
     } catch (const DeviceError& error) {
       reasons.emplace_back(error.what());
     }
   }
-  return detail::make_simulator({}, simulated, join(reasons, "; "));
+  if (!reasons.empty()) {
+    detail::warn_once(concat("Device::best() chose ",
+                             gpu != nullptr ? gpu->facts().name : "the simulator, on the CPU",
+                             ", because ", join(reasons, "; ")));
+  }
+  return gpu != nullptr ? gpu : detail::make_simulator({}, simulated, join(reasons, "; "));
 }
 
 /// A program for a richer target still loads if it uses nothing that the device lacks.
@@ -146,16 +155,16 @@ std::vector<ByteAxis> byte_axes(const TensorView& view) {
   return merged;
 }
 
-void fill_axes(const Backend& backend, std::byte* first, std::span<const ByteAxis> axes, u8 byte,
-               Stream stream) {
+template <class Visit>
+void visit_rows(std::byte* first, std::span<const ByteAxis> axes, const Visit& visit) {
   const ByteAxis outer = axes.back();
   if (axes.size() == 1) {
-    backend.fill({.first = first, .width = outer.extent}, byte, stream);
+    visit({.first = first, .width = outer.extent});
   } else if (axes.size() == 2) {
-    backend.fill({first, axes[0].extent, outer.extent, outer.step}, byte, stream);
+    visit({first, axes[0].extent, outer.extent, outer.step});
   } else {
     for (i64 i = 0; i < outer.extent; ++i) {
-      fill_axes(backend, first + (i * outer.step), axes.first(axes.size() - 1), byte, stream);
+      visit_rows(first + (i * outer.step), axes.first(axes.size() - 1), visit);
     }
   }
 }
@@ -165,6 +174,32 @@ void check_address(const TensorView& view) {
     throw InputError(concat(view.describe(), " is not empty, but its address is null"));
   }
 }
+
+void check_on_device(const Backend& backend, std::string_view action, const TensorView& view,
+                     Stream stream) {
+  if (const std::string words = backend.objection_to(view, stream); !words.empty()) {
+    throw InputError(concat("cannot ", action, " ", view.describe(), ": it ", words));
+  }
+}
+
+void check_writable(std::string_view action, const TensorView& view) {
+  if (view.is_read_only()) {
+    throw InputError(concat("cannot ", action, " ", view.describe(), ", which is read-only"));
+  }
+}
+
+/// Collects what this thread's launches and fills refer to, while it lives.
+class CaptureScope {
+ public:
+  explicit CaptureScope(detail::Captured& captured)
+      : outer_(std::exchange(detail::current_capture(), &captured)) {}
+  CaptureScope(const CaptureScope&) = delete;
+  CaptureScope& operator=(const CaptureScope&) = delete;
+  ~CaptureScope() { detail::current_capture() = outer_; }
+
+ private:
+  detail::Captured* outer_;
+};
 
 u64 next_device_id() {
   static std::atomic<u64> count = 0;
@@ -230,6 +265,7 @@ Tensor Device::allocate(DType dtype, const Extents& extents) const {
 
 Tensor Device::upload(const TensorView& host) const {
   check_address(host);
+  detail::check_on_host(host);
   const auto size = static_cast<std::size_t>(host.size_bytes());
   if (host.is_dense()) {
     return upload_bytes({static_cast<const std::byte*>(host.data()), size}, host.dtype(),
@@ -261,11 +297,18 @@ void Device::download(const TensorView& view, const TensorView& host, Stream str
   }
   check_address(view);
   check_address(host);
+  check_writable("download to", host);
   if (view.size() == 0) {
     synchronize(stream);
-  } else {
-    download_pieces(*backend_, view, host, stream);
+    return;
   }
+  check_on_device(*backend_, "download", view, stream);
+  detail::check_on_host(host);
+  if (is_simulator()) {
+    visit_rows(static_cast<std::byte*>(view.data()), byte_axes(view),
+               [&](const detail::Rows& rows) { backend_->check_download(rows, stream); });
+  }
+  download_pieces(*backend_, view, host, stream);
 }
 
 std::vector<std::byte> Device::download_bytes(const TensorView& view, Stream stream) const {
@@ -276,8 +319,15 @@ std::vector<std::byte> Device::download_bytes(const TensorView& view, Stream str
 
 void Device::fill_bytes(const TensorView& view, u8 byte, Stream stream) const {
   check_address(view);
-  if (view.size() != 0) {
-    fill_axes(*backend_, static_cast<std::byte*>(view.data()), byte_axes(view), byte, stream);
+  check_writable("fill", view);
+  if (view.size() == 0) {
+    return;
+  }
+  check_on_device(*backend_, "fill", view, stream);
+  visit_rows(static_cast<std::byte*>(view.data()), byte_axes(view),
+             [&](const detail::Rows& rows) { backend_->fill(rows, byte, stream); });
+  if (detail::Captured* const captured = detail::current_capture()) {
+    captured->keep(view);
   }
 }
 
@@ -295,8 +345,17 @@ OwnedStream Device::create_stream() const {
 }
 
 std::function<void(Stream)> Device::capture(Stream stream,
-                                            const std::function<void()>& work) const {
-  return backend_->capture(stream, work);
+                                            const std::function<void()>& work,
+                                            const CaptureOptions& options) const {
+  struct Graph {
+    detail::Captured captured;
+    std::function<void(Stream)> replay;  // last, so that it goes first
+  };
+  const auto graph = std::make_shared<Graph>();
+  graph->captured.keeps_memory = options.keeps_memory;
+  const CaptureScope scope(graph->captured);
+  graph->replay = backend_->capture(stream, work);
+  return [graph](Stream target) { graph->replay(target); };
 }
 
 bool Device::is_capturing(Stream stream) const {

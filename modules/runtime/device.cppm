@@ -36,10 +36,16 @@ class OwnedStream {
   std::shared_ptr<std::remove_pointer_t<Stream>> stream_;
 };
 
+struct CaptureOptions {
+  /// Without it, the caller sees to it that every address is valid whenever the graph runs.
+  bool keeps_memory = true;
+};
+
 /// A GPU, or the simulator. Copies share it, and any number of threads may use it.
 class Device {
  public:
-  /// The first GPU that has these features, else the simulator: see `fallback_reason`.
+  /// The first GPU that has these features, else the simulator: see `fallback_reason`. It says on
+  /// stderr why it passes over a GPU.
   static Device best(std::initializer_list<Feature> needed = {});
 
   /// The same, for all the features and the shared memory of a target.
@@ -66,7 +72,8 @@ class Device {
   /// The same for all handles of one device, and never used for another: a key for caches.
   [[nodiscard]] u64 id() const;
 
-  /// Dense, aligned to 256 bytes, and not initialised. Throws `OutOfMemory`.
+  /// Dense, aligned to 256 bytes, and not initialised: the simulator reports the use of a byte that
+  /// nothing wrote. Throws `OutOfMemory`.
   [[nodiscard]] Tensor allocate(DType dtype, const Extents& extents) const;
 
   /// A dense copy of a view of host memory. It is complete on return.
@@ -134,9 +141,11 @@ class Device {
   [[nodiscard]] OwnedStream create_stream() const;
 
   /// Records what `work` queues on `stream` as a CUDA graph, and returns a function that queues it
-  /// on a stream. The simulator has no graphs, and throws a `DeviceError`.
+  /// on a stream. That keeps alive the tensors and executables that `work` used on this thread.
+  /// The simulator has no graphs, and throws a `DeviceError`.
   [[nodiscard]] std::function<void(Stream)> capture(Stream stream,
-                                                    const std::function<void()>& work) const;
+                                                    const std::function<void()>& work,
+                                                    const CaptureOptions& options = {}) const;
 
   /// Whether work queued on `stream` is being recorded into a CUDA graph, by Cubist or by anyone.
   [[nodiscard]] bool is_capturing(Stream stream) const;

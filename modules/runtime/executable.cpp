@@ -20,7 +20,7 @@ module;
 module cubist.runtime;
 
 import cubist.ir;
-import cubist.sim;
+import :allocations;
 import :backend;
 
 namespace cubist {
@@ -123,6 +123,15 @@ std::span<const ir::ArgumentValue> values_of(const ir::Plan& plan,
   return std::span(values).first(arguments.size());
 }
 
+void check_writable(const ir::Plan& plan, std::span<const KernelArgument> arguments) {
+  for (std::size_t i = 0; i < std::min(arguments.size(), plan.arguments.size()); ++i) {
+    if (arguments[i].tensor.is_read_only() && plan.arguments[i].access != Access::in) {
+      throw InputError(concat("argument '", plan.arguments[i].name,
+                              "' is written, but its view is read-only; pass a writable tensor"));
+    }
+  }
+}
+
 /// Says which program it was that refused its arguments.
 template <class Call>
 auto naming(const Program& program, const Call& call) {
@@ -147,7 +156,11 @@ void detail::warn_once(const std::string& warning) {
   }
 }
 
-void detail::check_workspace(const TensorView& workspace, i64 needed) {
+void detail::check_workspace(const TensorView& workspace, i64 needed, const ir::Plan& plan,
+                             std::span<const ir::ArgumentValue> arguments) {
+  if (workspace.is_read_only()) {
+    throw InputError("the workspace is written, but its view is read-only; pass a writable tensor");
+  }
   if (!workspace.is_dense() || workspace.size_bytes() < needed) {
     throw InputError(concat("the workspace must be ", needed, " contiguous bytes or more, but is ",
                             workspace.describe(), " with strides [", join(workspace.strides()),
@@ -158,6 +171,18 @@ void detail::check_workspace(const TensorView& workspace, i64 needed) {
     throw InputError(concat("the workspace must start at a multiple of ", ir::workspace_alignment,
                             " bytes, but starts ", excess, " past one"));
   }
+  // All of it counts, since the part that a launch uses differs from device to device.
+  const ir::ArgumentValue whole{.type = DType::u8,
+                                .rank = 1,
+                                .bits = address_of(workspace.data()),
+                                .extents = {workspace.size_bytes()},
+                                .strides = {1}};
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (ir::may_overlap(whole, arguments[i])) {
+      throw InputError(concat("the workspace overlaps argument '", plan.arguments[i].name,
+                              "'; pass a tensor or a slice that no argument lies in"));
+    }
+  }
 }
 
 HazardError::HazardError(Verdict verdict)
@@ -165,7 +190,17 @@ HazardError::HazardError(Verdict verdict)
 
 void Executable::launch(const LaunchOptions& options,
                         std::span<const KernelArgument> arguments) const {
-  naming(program(), [&] { loaded_->launch(options, values_of(program().plan, arguments)); });
+  naming(program(), [&] {
+    check_writable(program().plan, arguments);
+    loaded_->launch(options, values_of(program().plan, arguments));
+  });
+  if (detail::Captured* const captured = detail::current_capture()) {
+    captured->owners.push_back(loaded_);
+    captured->keep(options.workspace);
+    for (const KernelArgument& argument : arguments) {
+      captured->keep(argument.tensor);
+    }
+  }
 }
 
 i64 Executable::workspace_bytes(std::span<const KernelArgument> arguments) const {
@@ -187,8 +222,8 @@ std::vector<std::string> Executable::warnings() const {
 Verdict simulate(const Program& program, const SimulatorOptions& options,
                  std::span<const KernelArgument> arguments) {
   return naming(program, [&] {
-    const auto values = values_of(program.plan, arguments);
-    return sim::run(program, std::vector(values.begin(), values.end()), options);
+    check_writable(program.plan, arguments);
+    return detail::run_on_host(program, values_of(program.plan, arguments), options);
   });
 }
 

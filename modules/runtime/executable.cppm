@@ -25,7 +25,7 @@ class LoadedProgram;
 export namespace cubist {
 
 /// The same type as `cudaStream_t` and `CUstream`. Null is the default stream. The simulator runs
-/// work at once, whatever the stream.
+/// work at once, and reports work on two streams that conflicts unless the host waited in between.
 using Stream = CUstream_st*;
 
 /// The simulator found a race, a deadlock or a fault.
@@ -59,20 +59,21 @@ concept Launchable = std::convertible_to<const T&, KernelArgument>;
 struct LaunchOptions {
   Stream stream = nullptr;
 
-  /// Dense, aligned to 256 bytes, and at least `workspace_bytes` long. Without it, a launch that
-  /// needs a workspace allocates and frees one in stream order.
+  /// Dense, aligned to 256 bytes, at least `workspace_bytes` long, and apart from every argument.
+  /// Without it, a launch that needs a workspace allocates and frees one in stream order.
   TensorView workspace;
 };
 
 /// A program loaded on a device. Copies share it, and any number of threads may launch it. It must
-/// outlive the CUDA graphs that captured it.
+/// outlive a CUDA graph that captured it, unless `Device::capture` made the graph.
 class Executable {
  public:
   explicit Executable(std::shared_ptr<const detail::LoadedProgram> loaded)
       : loaded_(std::move(loaded)) {}
 
-  /// Queues the program's kernels and returns. Arguments that it refuses throw an `InputError`.
-  /// The simulator runs them before returning, and throws a `HazardError` at a hazard.
+  /// Queues the program's kernels and returns. Arguments that it refuses, such as memory that is
+  /// not the device's, throw an `InputError`. The simulator runs the kernels before returning, and
+  /// throws a `HazardError` at a hazard.
   void launch(const LaunchOptions& options, std::span<const KernelArgument> arguments) const;
 
   template <Launchable... Arguments>
@@ -103,7 +104,8 @@ class Executable {
   std::shared_ptr<const detail::LoadedProgram> loaded_;
 };
 
-/// Runs a program on views of host memory, and returns a hazard instead of throwing it.
+/// Runs a program on host memory or a simulator's tensors, outside any stream, and returns a hazard
+/// instead of throwing it.
 Verdict simulate(const Program& program, const SimulatorOptions& options,
                  std::span<const KernelArgument> arguments);
 

@@ -1,7 +1,9 @@
 module;
 #include <algorithm>
 #include <cstddef>
+#include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -232,11 +234,12 @@ TensorView TensorView::broadcast_to(const Extents& extents) const {
     }
     strides.push_back(kept ? strides_[own] : 0);
   }
-  return {data_, dtype_, extents, strides};
+  return as_strided(extents, strides);
 }
 
 TensorView TensorView::reshaped(const Extents& extents) const {
-  TensorView view(data_, dtype_, extents);
+  check_extents(dtype_, extents);
+  TensorView view = as_strided(extents, dense_strides(extents));
   if (view.size() != size()) {
     throw InputError(concat("cannot reshape ", describe(), " to [", join(extents), "]: ", size(),
                             " elements against ", view.size()));
@@ -265,13 +268,49 @@ TensorView TensorView::reshaped(const Extents& extents) const {
   return view;
 }
 
+TensorView TensorView::as_strided(const Extents& extents, const Extents& strides) const {
+  TensorView view(data_, dtype_, extents, strides);
+  view.is_read_only_ = is_read_only_;
+  view.memory_ = memory_;
+  return view;
+}
+
+TensorView TensorView::at_address(void* data) const {
+  TensorView view = *this;
+  view.data_ = data;
+  view.memory_ = nullptr;
+  return view;
+}
+
+TensorView TensorView::read_only() const {
+  TensorView view = *this;
+  view.is_read_only_ = true;
+  return view;
+}
+
 std::string TensorView::describe() const {
   return describe_shape(dtype_, extents_);
+}
+
+Tensor allocate_on_host(DType dtype, const Extents& extents) {
+  constexpr std::size_t alignment = 256;
+  const TensorView shape(nullptr, dtype, extents);
+  std::size_t room = shape.size_bytes() + alignment;
+  void* first = std::calloc(room, 1);
+  if (first == nullptr) {
+    throw OutOfMemory(concat("out of memory on the host: ", shape.describe(), " needs ",
+                             shape.size_bytes(), " bytes"));
+  }
+  const std::shared_ptr<void> memory(first, [](void* held) { std::free(held); });
+  return {shape.at_address(std::align(alignment, shape.size_bytes(), first, room)), memory};
 }
 
 void copy_on_host(const TensorView& to, const TensorView& from) {
   if (to.dtype() != from.dtype() || to.extents() != from.extents()) {
     throw InputError(concat("cannot copy ", from.describe(), " to ", to.describe()));
+  }
+  if (to.is_read_only()) {
+    throw InputError(concat("cannot copy to ", to.describe(), ", which is read-only"));
   }
   if (to.size() != 0) {
     copy_axes(static_cast<std::byte*>(to.data()), to, static_cast<const std::byte*>(from.data()),

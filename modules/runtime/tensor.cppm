@@ -50,7 +50,8 @@ class Extents {
   int size_ = 0;
 };
 
-/// Elements in somebody else's memory, on the host or on a device.
+/// Elements on the host or on a device. A view of a `Tensor` keeps its memory alive, and so do views
+/// of that view; one made from a bare address owns nothing.
 /// Negative axes count from the end. Whatever does not fit the view throws an `InputError`.
 class TensorView {
  public:
@@ -82,6 +83,10 @@ class TensorView {
 
   [[nodiscard]] bool is_dense() const;
 
+  /// Whether writing through this view, or a view of it, is refused.
+  [[nodiscard]] bool is_read_only() const { return is_read_only_; }
+  [[nodiscard]] TensorView read_only() const;
+
   [[nodiscard]] TensorView slice(int axis, i64 first, i64 count) const;
 
   /// Fixes one index, and drops its axis.
@@ -99,43 +104,56 @@ class TensorView {
   /// The same elements in the same order. Refused where the strides would call for a copy.
   [[nodiscard]] TensorView reshaped(const Extents& extents) const;
 
+  /// Any other layout from the same first element.
+  [[nodiscard]] TensorView as_strided(const Extents& extents, const Extents& strides) const;
+
+  /// The same layout at a bare address. It owns nothing.
+  [[nodiscard]] TensorView at_address(void* data) const;
+
   /// "bf16[128, 64]".
   [[nodiscard]] std::string describe() const;
 
  private:
+  friend class Tensor;
+
   [[nodiscard]] int axis_index(int axis) const;
 
   void* data_ = nullptr;
   DType dtype_ = DType::u8;
+  bool is_read_only_ = false;
   Extents extents_{0};
   Extents strides_{1};
+  std::shared_ptr<void> memory_;
 };
 
-/// A dense tensor that owns its memory. It must outlive its views. Destroying one on a GPU waits
-/// for the work queued there, as `cudaFree` does.
+/// A dense tensor that owns its memory, together with its views. Destroying the last of them on a GPU
+/// waits for the work queued there, as `cudaFree` does.
 class Tensor : public TensorView {
  public:
   Tensor() = default;
 
-  /// `memory` keeps the elements of `view` alive.
-  Tensor(const TensorView& view, std::shared_ptr<void> memory)
-      : TensorView(view), memory_(std::move(memory)) {}
+  /// `memory`, unless it is null, keeps the elements of `view` alive.
+  Tensor(const TensorView& view, std::shared_ptr<void> memory) : TensorView(view) {
+    if (memory != nullptr) {
+      memory_ = std::move(memory);
+    }
+  }
 
   Tensor(Tensor&& other) noexcept { *this = std::move(other); }
   Tensor& operator=(Tensor&& other) noexcept {
     TensorView::operator=(std::exchange<TensorView>(other, {}));
-    memory_ = std::exchange(other.memory_, nullptr);
     return *this;
   }
   Tensor(const Tensor&) = delete;
   Tensor& operator=(const Tensor&) = delete;
   ~Tensor() = default;
 
-  [[nodiscard]] const TensorView& view() const { return *this; }
-
- private:
-  std::shared_ptr<void> memory_;
+  [[nodiscard]] const TensorView& view() const& { return *this; }
+  [[nodiscard]] TensorView view() const&& { return *this; }
 };
+
+/// Dense and zeroed host memory, which no device's kernels reach. Throws `OutOfMemory`.
+Tensor allocate_on_host(DType dtype, const Extents& extents);
 
 /// Copies between host views of the same type and extents, which share no byte.
 void copy_on_host(const TensorView& to, const TensorView& from);

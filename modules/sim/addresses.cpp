@@ -25,6 +25,24 @@ namespace {
           .deed = step.deed(lane_bit(lane))});
 }
 
+/// Atomic means here that the access may meet another kernel's atomic access without a race.
+Usage usage_of(const Step& step, Extent extent) {
+  const ir::Opcode opcode = step.instruction.opcode;
+  bool is_atomic = false;
+  if (opcode == ir::Opcode::atomic) {
+    is_atomic = step.get<ir::Atomic>().access.scope >= MemoryScope::device;
+  } else if (opcode == ir::Opcode::load || opcode == ir::Opcode::store) {
+    const auto& access = step.get<ir::MemoryAccess>();
+    is_atomic = access.order != MemoryOrder::weak && access.scope >= MemoryScope::device;
+  } else if (opcode == ir::Opcode::tma_store) {
+    is_atomic = step.get<ir::TensorCopy>().reduction.has_value();
+  }
+  if (is_atomic) {
+    return extent.writes ? Usage::atomic_write : Usage::atomic_read;
+  }
+  return extent.writes ? Usage::write : Usage::read;
+}
+
 Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
   GlobalMemory& memory = step.machine.simulation.memory;
   Buffer* buffer = memory.find(address, extent.bytes);
@@ -41,6 +59,9 @@ Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
                           .remedy = "correct the address, or declare the argument InOut",
                           .element = element,
                           .deed = step.deed(lane_bit(lane))});
+  }
+  if (Footprint* footprint = buffer->memory.footprint) {
+    (*footprint)[ir::index(usage_of(step, extent))].add({address, address + extent.bytes});
   }
   return {.buffer = buffer, .address = address};
 }
@@ -120,7 +141,12 @@ Taint read_taint(const Place& place, u32 size) {
   if (buffer.skipped) {
     return Taint::whole(static_cast<int>(size), Origin::skipped);
   }
-  return buffer.is_scratch ? buffer.taints.read(buffer.taint_offset(place.address), size) : Taint{};
+  if (buffer.is_scratch) {
+    return buffer.taints.read(buffer.taint_offset(place.address), size);
+  }
+  return buffer.is_checked ? Taint::of(buffer.memory.allocation->unwritten(place.address, size),
+                                       Origin::never_written)
+                           : Taint{};
 }
 
 bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 size, Taint taint) {
@@ -138,6 +164,9 @@ bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 s
     buffer.skipped = true;
   } else if (taint) {
     machine.simulation.note_gap(concat("a value that was not simulated reached ", buffer.name));
+  }
+  if (buffer.memory.allocation != nullptr && !buffer.skipped) {
+    buffer.memory.allocation->mark_written(place.address, size);
   }
   return !buffer.skipped;
 }

@@ -106,6 +106,7 @@ Element Buffer::element_at(u64 address) const {
 }
 
 GlobalMemory::GlobalMemory(const ir::Program& program, std::span<const ir::ArgumentValue> arguments,
+                           std::span<const ArgumentMemory> memories,
                            const SimulatorOptions& options, ir::Binding& binding) {
   const ir::Plan& plan = program.plan;
   binding.bind(plan, arguments, options.sm_count);
@@ -117,6 +118,8 @@ GlobalMemory::GlobalMemory(const ir::Program& program, std::span<const ir::Argum
       Buffer& buffer = buffers_.emplace_back(plan.arguments[i].name, arguments[i]);
       buffer.writable = plan.arguments[i].access != Access::in;
       buffer.skipped = options.synchronisation_only && is_payload(buffer.type());
+      buffer.memory = memories.empty() ? ArgumentMemory{} : memories[i];
+      buffer.is_checked = options.checks && buffer.memory.allocation != nullptr;
     }
   }
   for (const ir::Scratch& part : plan.scratch) {
@@ -160,6 +163,15 @@ void GlobalMemory::add_scratch(const ir::Scratch& part, u64 address, i64 bytes,
   buffer.taints = TaintMap(bytes + granule, origin);
   if (!part.zeroed && !options.synchronisation_only) {
     std::memset(host_pointer(address), 0xFF, bytes);  // NaN in every float type
+  }
+}
+
+void GlobalMemory::mark_unsimulated_writes(bool left_work_out) {
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.memory.allocation != nullptr && buffer.writable &&
+        (buffer.skipped || left_work_out)) {
+      buffer.memory.allocation->mark_written(buffer.base(), buffer.span());
+    }
   }
 }
 

@@ -12,6 +12,7 @@ module cubist.sim:memory;
 
 import cubist.ir;
 import cubist.sim.verdict;
+import :allocation;
 import :lanes;
 
 namespace cubist::sim {
@@ -92,10 +93,12 @@ class Buffer {
   std::string name;
   bool writable = false;
   bool is_scratch = false;
+  bool is_checked = false;  ///< reads of its allocation's unwritten bytes are tainted
   bool skipped = false;   ///< its bytes are left alone, and stand for no real data
   bool written = false;   ///< by the current kernel
   bool unsettled = true;  ///< a kernel that may still be running writes it
   TaintMap taints;        ///< scratch only
+  ArgumentMemory memory;  ///< arguments only
 
  private:
   struct Axis {
@@ -119,7 +122,8 @@ class GlobalMemory {
  public:
   /// Allocates the workspace, and binds the plan to it.
   GlobalMemory(const ir::Program& program, std::span<const ir::ArgumentValue> arguments,
-               const SimulatorOptions& options, ir::Binding& binding);
+               std::span<const ArgumentMemory> memories, const SimulatorOptions& options,
+               ir::Binding& binding);
 
   /// The buffer that holds the whole range, a writable one if there is a choice.
   Buffer* find(u64 address, u64 bytes) {
@@ -133,6 +137,10 @@ class GlobalMemory {
 
   [[nodiscard]] const Buffer* nearest(u64 address) const;
   std::span<Buffer> buffers() { return buffers_; }
+
+  /// Counts an output as written if a GPU may have written what this run did not: one that was
+  /// skipped, or every one if the run left work out.
+  void mark_unsimulated_writes(bool left_work_out);
 
  private:
   struct Free {

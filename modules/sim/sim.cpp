@@ -43,10 +43,10 @@ bool run_kernels(Simulation& simulation) {
 }  // namespace
 
 Verdict run(const ir::Program& program, std::span<const ir::ArgumentValue> arguments,
-            const SimulatorOptions& options) {
+            const SimulatorOptions& options, std::span<const ArgumentMemory> memories) {
   check_options(options);
   ir::Binding binding;
-  GlobalMemory memory(program, arguments, options, binding);
+  GlobalMemory memory(program, arguments, memories, options, binding);
   Simulation simulation{program, options, binding, memory, Random(options.seed)};
   const bool finished = run_kernels(simulation);
 
@@ -62,6 +62,8 @@ Verdict run(const ir::Program& program, std::span<const ir::ArgumentValue> argum
   } else if (!finished || !verdict.coverage.gaps.empty()) {
     verdict.outcome = Outcome::incomplete;
   }
+  memory.mark_unsimulated_writes(verdict.outcome == Outcome::incomplete ||
+                                 !options.clusters.empty());
   return verdict;
 }
 

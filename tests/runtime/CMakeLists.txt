@@ -1,6 +1,8 @@
-cubist_add_test(runtime SOURCES bench.cpp launch.cpp peers.cpp tensors.cpp
+cubist_add_test(runtime
+                SOURCES bench.cpp guest.cpp launch.cpp peers.cpp reach.cpp streams.cpp tensors.cpp
+                        unwritten.cpp
                 IMPORTS cubist::bench_toolbox cubist::cubist cubist::reference
-                        cubist::dlpack cubist::testing)
+                        cubist::dlpack cubist::testing cubist_cuda_headers ${CMAKE_DL_LIBS})
 
 add_library(cubist_fake_driver MODULE fake_driver.cpp)
 target_link_libraries(cubist_fake_driver PRIVATE cubist_cuda_headers)

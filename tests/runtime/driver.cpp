@@ -1,18 +1,27 @@
 // What the runtime asks of the driver, seen by a fake one. The programs are plans written by hand
 // around kernels that do nothing.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_exception.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <chrono>
 #include <cmath>
+#include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <functional>
+#include <iterator>
 #include <limits>
+#include <memory>
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "fake_driver.hpp"
@@ -45,12 +54,13 @@ class FakeGpu {
 
   FakeDriver* operator->() const { return state_; }
 
-  /// The calls that `work` makes, but for those that only set the thread's state.
+  /// The calls that `work` makes, but for those that only set the thread's state or ask about memory.
   Names calls_of(const std::function<void()>& work) const {
     state_->calls.clear();
     work();
     std::erase_if(state_->calls, [](const std::string& name) {
-      return name.starts_with("cuCtx") || name.starts_with("cuThread");
+      return name.starts_with("cuCtx") || name.starts_with("cuThread") ||
+             name.starts_with("cuPointer");
     });
     return state_->calls;
   }
@@ -119,6 +129,20 @@ TensorView matrix(i64 rows, i64 columns, u64 address = 0x10000) {
   return {reinterpret_cast<void*>(address), DType::bf16, {rows, columns}};
 }
 
+std::string stderr_of(const std::function<void()>& work) {
+  const testing::ScratchFolder folder;
+  const int original = dup(STDERR_FILENO);
+  const int log = creat(folder.file("log").c_str(), 0600);
+  REQUIRE((original >= 0 && log >= 0));
+  dup2(log, STDERR_FILENO);
+  work();
+  dup2(original, STDERR_FILENO);
+  close(original);
+  close(log);
+  std::ifstream file(folder.file("log"));
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
 void use_everything(const Program& program) {
   const Device device = Device::cuda();
   const OwnedStream stream = device.create_stream();
@@ -126,6 +150,7 @@ void use_everything(const Program& program) {
   const Executable kernel = device.load(program, {.wait_timeout_ms = 10});
   const auto graph = device.capture(stream, [&] { kernel.launch({.stream = stream}, x); });
   const f64 microseconds = device.time(stream, [&] { graph(stream); });
+  kernel.launch({.stream = stream}, matrix(4, 8));
   device.fill_bytes(x.slice(1, 0, 4), 1, stream);
   const std::vector<bf16> result = device.download<bf16>(x, stream);
   CHECK(microseconds == 250);
@@ -285,8 +310,8 @@ TEST_CASE("a workspace is the caller's, or is allocated and freed in stream orde
   REQUIRE(kernel.workspace_bytes(matrix(1, 2)) == 2048);
 
   CHECK(fake.calls_of([&] { kernel(matrix(1, 2)); }) ==
-        Names{"cuMemAllocFromPoolAsync", "cuMemsetD8Async", "cuLaunchKernelEx", "cuLaunchKernelEx",
-              "cuMemFreeAsync"});
+        Names{"cuStreamGetCaptureInfo_v3", "cuMemAllocFromPoolAsync", "cuMemsetD8Async",
+              "cuLaunchKernelEx", "cuLaunchKernelEx", "cuMemFreeAsync"});
   CHECK(fake->launches.at(0).parameters != std::vector<Words>{{0}});
   CHECK(fake->launches.at(0).parameters == fake->launches.at(1).parameters);
   CHECK_FALSE(fake->launches.at(0).dependent);
@@ -376,6 +401,8 @@ TEST_CASE("a sticky error is a DeviceFault, and destructors then stay quiet") {
   const Device device = Device::cuda();
   const Tensor x = device.allocate(DType::bf16, {1, 1});
   const Executable kernel = device.load(Sketch().program);
+  fake->failures["cuStreamSynchronize"] = 810;  // MPS_CLIENT_TERMINATED
+  CHECK_THROWS_AS(device.synchronize(), DeviceFault);
   for (const char* name : {"cuStreamSynchronize", "cuLaunchKernelEx", "cuMemFree_v2"}) {
     fake->failures[name] = 700;
   }
@@ -407,6 +434,7 @@ TEST_CASE("the failure of any driver call is an error, unless it only releases s
     const FakeGpu fake;
     use_everything(sketch.program);
     used.insert(fake->calls.begin(), fake->calls.end());
+    CHECK(Device::cuda().allocate(DType::u8, {1}).size() == 1);  // frees the graph's workspace
     CHECK(fake->live_objects == 2);  // the device's own pool and stream
     CHECK(fake->contexts.empty());
   }
@@ -431,4 +459,179 @@ TEST_CASE("a fill through a strided view sets only its elements") {
   CHECK(fake.calls_of([&] { device.fill_bytes(x.slice(2, 1, 2), 9); }) ==
         Names{"cuMemsetD2D8Async"});
   CHECK(device.download<u8>(x) == std::vector<u8>{0, 9, 9, 0, 9, 9, 0, 9, 9, 0, 9, 9});
+}
+
+TEST_CASE("the best device says why it passes over a GPU, and takes no context there") {
+  const FakeGpu fake;
+  const auto choose = [] { Device::best({Feature::wgmma}); };
+  SECTION("for the simulator") {
+    fake->capabilities = {87};
+    CHECK_THAT(stderr_of(choose),
+               ContainsSubstring("the simulator, on the CPU, because Fake GPU 0 (sm_87) lacks"));
+    CHECK(fake->retained.empty());
+  }
+  SECTION("for another GPU") {
+    fake->capabilities = {88, 90};
+    CHECK_THAT(stderr_of(choose), ContainsSubstring("chose Fake GPU 1, because Fake GPU 0"));
+    CHECK(fake->retained == std::vector{1});
+  }
+  SECTION("that cannot start") {
+    fake->failures = {{"cuMemPoolCreate", 999}};
+    CHECK_THAT(stderr_of(choose), ContainsSubstring("because cuMemPoolCreate failed"));
+    CHECK(fake->retained.empty());
+  }
+  SECTION("whose driver is too old") {
+    fake->version = 11080;
+    CHECK_THAT(stderr_of(choose), ContainsSubstring("the driver supports CUDA 11.8"));
+  }
+  SECTION("and nothing if it takes the first") {
+    CHECK(stderr_of(choose).empty());
+  }
+  SECTION("or if there is none") {
+    fake->failures = {{"cuInit", 100}};
+    CHECK(stderr_of(choose).empty());
+  }
+}
+
+TEST_CASE("a GPU that was reset opens afresh, and what it held is neither used nor freed") {
+  const FakeGpu fake;
+  const Device old = Device::cuda();
+  Tensor lost = old.allocate(DType::bf16, {1, 1});
+  const std::unique_ptr<void, decltype(&std::free)> fake_memory(lost.data(), std::free);
+  const Executable kernel = old.load(Sketch().program);
+  ++fake->resets;
+  fake->is_active = GENERATE(false, true);
+
+  const Device fresh = Device::cuda();
+  CHECK(fresh.id() != old.id());
+  CHECK(fresh.id() == Device::cuda().id());
+  CHECK(std::ranges::count(fake->calls, "cuStreamCreate") == 2);
+  CHECK(fresh.download<i32>(fresh.upload(std::vector{1, 2})) == std::vector{1, 2});
+  CHECK_THROWS_MATCHES(kernel(lost), DeviceError, says("was reset"));
+  CHECK_THROWS_AS(fresh.fill_bytes(lost, 0), InputError);
+  CHECK(fake.calls_of([&] { lost = {}; }).empty());
+}
+
+TEST_CASE("a launch takes every kind of memory that the driver knows, up to its end") {
+  using enum FakeMemory::Kind;
+  const FakeGpu fake;
+  const Executable kernel = Device::cuda().load(Sketch().program);
+  const FakeMemory::Kind kind = GENERATE(device, pinned, managed, pooled, mapped);
+  fake->foreign = {{0x10000, kind == mapped ? 65536U : 4096U, kind, 4096}};
+  CHECK_NOTHROW(kernel(matrix(2, 1024)));
+  CHECK_NOTHROW(kernel(matrix(1, 1024, 0x10800)));
+  CHECK_THROWS_MATCHES(kernel(matrix(1, 1025, 0x10800)), InputError, says("past the end of"));
+  CHECK_THROWS_MATCHES(kernel(matrix(1, 1, 0x11000)), InputError,
+                       says("argument 'x', bf16[1, 1], is not memory that Fake GPU 0 can reach"));
+
+  fake->foreign.push_back({0x11000, 4096, kind, 4096});
+  if (kind == mapped || kind == pinned) {
+    fake->foreign.front().bytes = 4096;
+    CHECK_NOTHROW(kernel(matrix(4, 1024)));
+  } else {
+    CHECK_THROWS_MATCHES(kernel(matrix(4, 1024)), InputError, says("4096 bytes past the end"));
+  }
+}
+
+TEST_CASE("another GPU's memory needs peer access, and memory that its owner freed is refused") {
+  const FakeGpu fake;
+  const Executable kernel = Device::cuda().load(Sketch().program);
+  fake->foreign = {{.first = 0x10000, .bytes = 64, .ordinal = 1, .is_accessible = false}};
+  CHECK_THROWS_MATCHES(kernel(matrix(1, 8)), InputError, says("lies on GPU 1"));
+  fake->foreign.front().is_accessible = true;
+  CHECK_NOTHROW(kernel(matrix(1, 8)));
+  fake->foreign.clear();
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));  // as a free would take
+  CHECK_THROWS_MATCHES(kernel(matrix(1, 8)), InputError, says("was freed"));
+}
+
+TEST_CASE("a GPU checks its own tensors without the driver, and refuses the host's") {
+  const FakeGpu fake;
+  const Device device = Device::cuda();
+  const Executable kernel = device.load(Sketch().program);
+  Tensor x = device.allocate(DType::bf16, {2, 8});
+  const TensorView bare = x.at_address(x.data());
+  kernel(bare);
+  CHECK_THROWS_MATCHES(kernel(bare.as_strided({3, 8}, {8, 1})), InputError, says("16 bytes past"));
+  CHECK(std::ranges::count(fake->calls, "cuPointerGetAttributes") == 0);
+  CHECK_THROWS_MATCHES(simulate(kernel.program(), {}, x), InputError, says("lies on a GPU"));
+  CHECK_THROWS_MATCHES(Device::simulator().upload(x), InputError, says("lies on a GPU"));
+  x = {};
+  CHECK_THROWS_MATCHES(kernel(bare), InputError, says("was freed"));
+
+  const Tensor simulated = Device::simulator().allocate(DType::bf16, {2, 8});
+  CHECK_THROWS_MATCHES(kernel(simulated), InputError, says("is a simulator's tensor"));
+  CHECK_THROWS_MATCHES(device.fill_bytes(simulated, 0), InputError, says("a simulator's tensor"));
+  CHECK(fake->launches.size() == 1);
+}
+
+TEST_CASE("a capture takes an address that its graph will allocate, but not the host's") {
+  const FakeGpu fake;
+  fake->foreign.clear();
+  const Device device = Device::cuda();
+  const OwnedStream stream = device.create_stream();
+  const Executable kernel = device.load(Sketch().program);
+  const auto capture = [&](const TensorView& x) {
+    return device.capture(stream, [&] { kernel.launch({.stream = stream}, x); });
+  };
+  CHECK_NOTHROW(capture(matrix(1, 8)));
+  CHECK_THROWS_AS(capture(allocate_on_host(DType::bf16, {1, 8})), InputError);
+  CHECK_THROWS_AS(kernel(matrix(1, 8)), InputError);
+}
+
+TEST_CASE("a captured graph keeps its tensors and executables alive") {
+  const FakeGpu fake;
+  const Device device = Device::cuda();
+  const OwnedStream stream = device.create_stream();
+  const int live = fake->live_objects;
+  const auto work = [&] {
+    const Tensor x = device.allocate(DType::bf16, {2, 8});
+    device.load(Sketch().program).launch({.stream = stream}, x.at_address(x.data()));
+    device.fill_bytes(device.allocate(DType::u8, {1}), 0, stream);
+  };
+  auto graph = device.capture(stream, work);
+  CHECK(fake->live_objects == live + 4);
+  graph = device.capture(stream, work, {.keeps_memory = false});
+  CHECK(fake->live_objects == live + 2);
+  graph = nullptr;
+  CHECK(fake->live_objects == live);
+}
+
+TEST_CASE("a graph owns one workspace for each stream, and holds no allocation") {
+  const FakeGpu fake;
+  Sketch sketch;
+  sketch.add_workspace();
+  fake->parameter_bytes = {8};
+  const Device device = Device::cuda();
+  const OwnedStream stream = device.create_stream();
+  const OwnedStream forked = device.create_stream();
+  const Executable kernel = device.load(sketch.program);
+  const auto workspace = [&](int launch) { return fake->launches.at(launch).parameters.at(0); };
+  const auto capture = [&] {
+    return device.capture(stream, [&] {
+      kernel.launch({.stream = stream}, matrix(1, 2));
+      kernel.launch({.stream = stream}, matrix(1, 1));
+      kernel.launch({.stream = forked}, matrix(1, 2));
+    });
+  };
+  auto first = capture();
+  const auto second = capture();
+  CHECK(std::ranges::count(fake->calls, "cuMemAllocFromPoolAsync") == 0);
+  CHECK(workspace(0) == workspace(1));
+  CHECK(std::set{workspace(0), workspace(2), workspace(3), workspace(5)}.size() == 4);
+
+  first = nullptr;
+  const auto third = capture();
+  CHECK(std::set{workspace(6), workspace(8)} == std::set{workspace(0), workspace(2)});
+}
+
+TEST_CASE("NVRTC is sought in CUDA_PATH and among pip's packages") {
+  const testing::ScratchFolder folder;
+  const std::string wheel = folder.file("lib/python3.12/site-packages/nvidia/cu13/lib");
+  std::filesystem::create_directories(wheel);
+  const testing::ScopedVariable toolkit("CUDA_PATH", folder.file("toolkit").c_str());
+  const testing::ScopedVariable programs("PATH", folder.file("bin").c_str());
+  const Names folders = detail::nvrtc_folders();
+  CHECK(std::ranges::count(folders, folder.file("toolkit/lib64")) == 1);
+  CHECK(std::ranges::count(folders, wheel) == 1);
 }

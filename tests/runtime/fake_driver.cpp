@@ -13,6 +13,7 @@
 #include <mutex>
 #include <source_location>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -27,6 +28,15 @@ std::mutex functions_mutex;
 std::deque<Function> functions;
 thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local bool capturing = false;
+
+/// A graph, or an instance of one.
+struct Graph {
+  std::vector<std::shared_ptr<void>> objects;
+};
+
+thread_local Graph recording;
+thread_local cuuint64_t capture_count = 0;
+thread_local std::shared_ptr<void> new_object;
 
 enum class Needs : std::uint8_t { nothing, context, no_capture };
 
@@ -74,6 +84,44 @@ auto allocating(CUdeviceptr* address, std::size_t bytes) {
 /// The host's memory goes even if the call is made to fail, or LeakSanitizer would report it.
 auto freeing(void* memory) {
   return [owner = std::shared_ptr<void>(memory, std::free)] { destroying(); };
+}
+
+auto freeing_graph(void* graph) {
+  return [owner = std::shared_ptr<Graph>(static_cast<Graph*>(graph))] { destroying(); };
+}
+
+template <class Handle>
+void copy_graph(Handle* handle, const Graph& graph) {
+  ++state.live_objects;
+  *handle = reinterpret_cast<Handle>(new Graph(graph));
+}
+
+void answer(CUpointer_attribute attribute, void* to, const FakeMemory& memory, CUdeviceptr address) {
+  using enum FakeMemory::Kind;
+  const auto put = [&](auto value) { std::memcpy(to, &value, sizeof value); };
+  const auto handle_if = [](bool exists) { return std::uintptr_t{exists ? 16U : 0U}; };
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      return put(memory.kind == pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+    case CU_POINTER_ATTRIBUTE_MAPPED:
+      return put(memory.kind != mapped || address - memory.first < memory.mapped_bytes);
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+      return put(memory.kind == managed);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      return put(memory.ordinal);
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+      return put(handle_if(memory.kind != pooled && memory.kind != mapped));
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+      return put(handle_if(memory.kind == pooled));
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      return put(memory.is_accessible ? address : 0);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+      return put(memory.first);
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+      return put(memory.bytes);
+    default:
+      std::abort();
+  }
 }
 
 char* host(CUdeviceptr address) {
@@ -161,8 +209,21 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  return serve(Needs::nothing,
-               [&] { *context = reinterpret_cast<CUcontext>(&state.capabilities.at(device)); });
+  return serve(Needs::nothing, [&] {
+    *context = reinterpret_cast<CUcontext>(&state.capabilities.at(device));
+    state.retained.push_back(device);
+    state.is_active = true;
+  });
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  return serve(Needs::nothing, [&] { std::erase(state.retained, device); });
+}
+CUresult cuDevicePrimaryCtxGetState(CUdevice /*device*/, unsigned* /*flags*/, int* active) {
+  return serve(Needs::nothing, [&] { *active = state.is_active ? 1 : 0; });
+}
+CUresult cuCtxGetId(CUcontext /*context*/, unsigned long long* id) {
+  return state.is_active ? serve(Needs::nothing, [&] { *id = 1 + state.resets; })
+                         : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return serve(Needs::nothing, [&] {
@@ -185,6 +246,17 @@ CUresult cuMemFree(CUdeviceptr address) {
 }
 CUresult cuMemGetInfo(size_t* available, size_t* total) {
   return serve(Needs::context, [&] { *available = *total = state.memory_bytes; });
+}
+// NOLINTNEXTLINE(readability-non-const-parameter)
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** answers,
+                                CUdeviceptr address) {
+  return serve(Needs::context, [&] {
+    for (const FakeMemory& memory : state.foreign) {
+      for (unsigned i = 0; i < count && address - memory.first < memory.bytes; ++i) {
+        answer(attributes[i], answers[i], memory, address);
+      }
+    }
+  });
 }
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   return serve(Needs::no_capture, [&] { *memory = take_memory(bytes); });
@@ -320,26 +392,55 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return serve(Needs::nothing, [&] { std::swap(*mode, thread_mode); });
 }
 CUresult cuStreamBeginCapture(CUstream /*stream*/, CUstreamCaptureMode /*mode*/) {
-  return serve(Needs::no_capture, [] { capturing = true; });
+  return serve(Needs::no_capture, [] {
+    capturing = true;
+    ++capture_count;
+  });
 }
 CUresult cuStreamEndCapture(CUstream /*stream*/, CUgraph* graph) {
   capturing = false;
-  return serve(Needs::context, creating(graph));
+  const Graph recorded = std::exchange(recording, {});
+  return serve(Needs::context, [&] { copy_graph(graph, recorded); });
 }
 CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
   return serve(Needs::context, [&] {
     *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   });
 }
-CUresult cuGraphDestroy(CUgraph /*graph*/) {
-  return serve(Needs::context, destroying);
+CUresult cuStreamGetCaptureInfo(CUstream /*stream*/, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** /*nodes*/,
+                                const CUgraphEdgeData** /*edges*/, size_t* /*count*/) {
+  return serve(Needs::context, [&] {
+    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    *id = capture_count;
+    *graph = reinterpret_cast<CUgraph>(&recording);
+  });
 }
-CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph /*graph*/,
+CUresult cuUserObjectCreate(CUuserObject* object, void* pointer, CUhostFn destroy,
+                            unsigned /*count*/, unsigned /*flags*/) {
+  return serve(Needs::context, [&] {
+    new_object = {pointer, destroy};
+    *object = static_cast<CUuserObject>(pointer);
+  });
+}
+CUresult cuUserObjectRelease(CUuserObject /*object*/, unsigned /*count*/) {
+  return serve(Needs::context, [] { new_object = nullptr; });
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject /*object*/, unsigned /*count*/,
+                                 unsigned /*flags*/) {
+  return serve(Needs::context,
+               [&] { reinterpret_cast<Graph*>(graph)->objects.push_back(std::move(new_object)); });
+}
+CUresult cuGraphDestroy(CUgraph graph) {
+  return serve(Needs::context, freeing_graph(graph));
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph handle,
                                      unsigned long long /*flags*/) {
-  return serve(Needs::context, creating(instance));
+  const Graph& graph = *reinterpret_cast<Graph*>(handle);
+  return serve(Needs::context, [&] { copy_graph(instance, graph); });
 }
-CUresult cuGraphExecDestroy(CUgraphExec /*instance*/) {
-  return serve(Needs::context, destroying);
+CUresult cuGraphExecDestroy(CUgraphExec instance) {
+  return serve(Needs::context, freeing_graph(instance));
 }
 CUresult cuGraphLaunch(CUgraphExec /*instance*/, CUstream /*stream*/) {
   return serve(Needs::context, nothing);

@@ -29,6 +29,18 @@ struct FakeMap {
   int fill = 0;
 };
 
+/// Memory that another library allocated.
+struct FakeMemory {
+  enum class Kind : std::uint8_t { device, pinned, managed, pooled, mapped };
+
+  std::uint64_t first = 0;
+  std::uint64_t bytes = 0;
+  Kind kind = Kind::device;
+  std::uint64_t mapped_bytes = 0;  ///< of a reservation, from its start
+  int ordinal = 0;
+  bool is_accessible = true;
+};
+
 /// Each loaded copy of the library has its own for each thread, so that launches take no lock that
 /// would hide a race from ThreadSanitizer.
 struct FakeDriver {
@@ -38,6 +50,12 @@ struct FakeDriver {
   std::map<std::string, int> failures;       ///< the error that a function returns
   std::vector<std::size_t> parameter_bytes;  ///< of any kernel that is launched
 
+  /// By default, tests may make up any low address.
+  std::vector<FakeMemory> foreign{{.first = 0x10000, .bytes = std::uint64_t{1} << 40}};
+  std::uint64_t resets = 0;
+  bool is_active = true;  ///< a reset clears it, until the context is retained again
+
+  std::vector<int> retained;  ///< the ordinals of the contexts
   std::vector<std::string> calls;
   std::vector<FakeLaunch> launches;
   std::vector<FakeMap> maps;

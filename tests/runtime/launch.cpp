@@ -224,6 +224,12 @@ TEST_CASE("a fault on the GPU is a DeviceFault, and the process still ends in or
              ContainsSubstring("All tests passed") && !ContainsSubstring("cubist: warning"));
 }
 
+TEST_CASE("a GPU opens again after its reset", "[gpu]") {
+  testing::gpu_or_skip();
+  CHECK_THAT(output_of_child("child: reset"),
+             ContainsSubstring("All tests passed") && !ContainsSubstring("cubist: warning"));
+}
+
 TEST_CASE("child: fault", "[.]") {
   const Device device = Device::cuda();
   const Tensor x = device.allocate(DType::i32, {31});

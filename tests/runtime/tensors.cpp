@@ -7,6 +7,7 @@
 #include <catch2/matchers/catch_matchers_exception.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstdint>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <span>
@@ -194,4 +195,51 @@ TEST_CASE("another library's DLPack tensor is read by the standard, or refused")
   CHECK_THROWS_MATCHES(from_dlpack(tensor), InputError, says("code 5 with 64 bits"));
   tensor.device.device_type = kDLROCM;
   CHECK_THROWS_MATCHES(from_dlpack(tensor), InputError, says("device type 10"));
+}
+
+TEST_CASE("DLPack's stride of an axis of extent 1 means nothing") {
+  std::vector<i32> memory(8);
+  std::vector<i64> shape{1, 4, 1};
+  std::vector<i64> strides{-4, 2, i64{1} << 62};
+  const DLTensor tensor{memory.data(), {kDLCPU, 0},    3, {kDLInt, 32, 1},
+                        shape.data(),  strides.data(), 0};
+  CHECK(from_dlpack(tensor).strides() == Extents{4, 2, 1});
+  shape.front() = 2;
+  CHECK_THROWS_MATCHES(from_dlpack(tensor), InputError, says("none may be negative"));
+}
+
+TEST_CASE("a managed DLPack tensor carries ownership and the read-only flag") {
+  auto memory = std::make_shared<std::vector<i32>>(counting(6));
+  const std::weak_ptr<void> watch = memory;
+  const TensorView bare(memory->data(), DType::i32, {2, 3});
+  DLManagedTensorVersioned* const managed =
+      to_managed_dlpack(Tensor(bare, std::move(memory)).read_only(), {kDLCPU, 0});
+  CHECK(managed->version.major == DLPACK_MAJOR_VERSION);
+  CHECK(managed->flags == DLPACK_FLAG_BITMASK_READ_ONLY);
+
+  SECTION("until its last view goes") {
+    const TensorView row = from_dlpack(managed).select(0, 1).reshaped({3, 1});
+    CHECK_FALSE(watch.expired());
+    const Device device = testing::test_device();
+    CHECK(device.download<i32>(device.upload(row)) == std::vector{3, 4, 5});
+    CHECK_THROWS_MATCHES(copy_on_host(row, row), InputError, says("read-only"));
+    CHECK_THROWS_MATCHES(to_dlpack(row, {kDLCPU, 0}), InputError, says("to_managed_dlpack"));
+  }
+  SECTION("or until it is refused") {
+    ++managed->version.major;
+    CHECK_THROWS_MATCHES(from_dlpack(managed), InputError, says("Cubist reads DLPack 1"));
+  }
+  CHECK(watch.expired());
+}
+
+TEST_CASE("a view keeps a temporary tensor alive") {
+  const Device device = testing::test_device();
+  const auto make = [&] { return device.upload(counting(6), {2, 3}); };
+  const TensorView whole = make();
+  const TensorView& referred = make().view();
+  const TensorView column = make().transposed().select(0, 2).reshaped({1, 2}).broadcast_to({2, 2});
+  const Tensor other = device.upload(std::vector<i32>(6, -1));
+  CHECK(device.download<i32>(whole) == counting(6));
+  CHECK(device.download<i32>(referred) == counting(6));
+  CHECK(device.download<i32>(column) == std::vector{2, 5, 2, 5});
 }

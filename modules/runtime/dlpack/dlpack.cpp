@@ -2,6 +2,7 @@ module;
 #include <dlpack/dlpack.h>
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -54,6 +55,21 @@ DType cubist_type(DLDataType given) {
                           " bits and ", given.lanes, " lanes"));
 }
 
+DLTensor describe(const TensorView& view, DLDevice device) {
+  return {.data = view.data(),
+          .device = device,
+          .ndim = view.rank(),
+          .dtype = dlpack_type(view.dtype()),
+          .shape = const_cast<i64*>(view.extents().data()),
+          .strides = const_cast<i64*>(view.strides().data()),
+          .byte_offset = 0};
+}
+
+struct Exported {
+  TensorView view;
+  DLManagedTensorVersioned managed{};
+};
+
 }  // namespace
 
 TensorView from_dlpack(const DLTensor& tensor) {
@@ -70,20 +86,56 @@ TensorView from_dlpack(const DLTensor& tensor) {
   void* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   const DType type = cubist_type(tensor.dtype);
   const Extents extents = std::span(tensor.shape, rank);
-  if (tensor.strides == nullptr) {
-    return {data, type, extents};
+  TensorView dense(data, type, extents);
+  if (tensor.strides == nullptr || dense.size() == 0) {
+    return dense;
   }
-  return {data, type, extents, std::span(tensor.strides, rank)};
+  // No step is taken along an axis of extent 1, and libraries give it any stride.
+  Extents strides = dense.strides();
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (extents[axis] != 1) {
+      strides[axis] = tensor.strides[axis];
+    }
+  }
+  return dense.as_strided(extents, strides);
+}
+
+TensorView from_dlpack(DLManagedTensorVersioned* tensor) {
+  if (tensor == nullptr) {
+    throw InputError("the DLPack tensor is null");
+  }
+  const std::shared_ptr<DLManagedTensorVersioned> owner(tensor, [](DLManagedTensorVersioned* held) {
+    if (held->deleter != nullptr) {
+      held->deleter(held);
+    }
+  });
+  if (tensor->version.major != DLPACK_MAJOR_VERSION) {
+    throw InputError(concat("the tensor is of DLPack ", tensor->version.major, ".",
+                            tensor->version.minor, ", but Cubist reads DLPack ",
+                            DLPACK_MAJOR_VERSION));
+  }
+  const Tensor owning(from_dlpack(tensor->dl_tensor), owner);
+  return (tensor->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 ? owning.read_only() : owning.view();
+}
+
+DLManagedTensorVersioned* to_managed_dlpack(const TensorView& view, DLDevice device) {
+  auto* const exported = new Exported{view};
+  exported->managed = {
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .manager_ctx = exported,
+      .deleter =
+          [](DLManagedTensorVersioned* self) { delete static_cast<Exported*>(self->manager_ctx); },
+      .flags = view.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
+      .dl_tensor = describe(exported->view, device)};
+  return &exported->managed;
 }
 
 DLTensor to_dlpack(const TensorView& view, DLDevice device) {
-  return {.data = view.data(),
-          .device = device,
-          .ndim = view.rank(),
-          .dtype = dlpack_type(view.dtype()),
-          .shape = const_cast<i64*>(view.extents().data()),
-          .strides = const_cast<i64*>(view.strides().data()),
-          .byte_offset = 0};
+  if (view.is_read_only()) {
+    throw InputError(concat(view.describe(), " is read-only, which a bare DLTensor cannot say; use "
+                                             "to_managed_dlpack"));
+  }
+  return describe(view, device);
 }
 
 }  // namespace cubist

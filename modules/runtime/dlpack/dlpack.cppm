@@ -13,8 +13,16 @@ export namespace cubist {
 /// lacks, or a negative stride, throws an `InputError`.
 TensorView from_dlpack(const DLTensor& tensor);
 
-/// `device` says where the memory is. The result points at `view`'s own extents and strides, so
-/// `view` must outlive it.
+/// The same for a tensor that a framework hands over. Its deleter runs when the last view of it
+/// goes, or at once if it is refused. Its read-only flag makes the view read-only.
+TensorView from_dlpack(DLManagedTensorVersioned* tensor);
+
+/// A tensor to hand to a framework, which must call its deleter. Until then it keeps alive what
+/// `view` does. `device` says where the memory is.
+DLManagedTensorVersioned* to_managed_dlpack(const TensorView& view, DLDevice device);
+
+/// The result points at `view`'s own extents and strides, so `view` must outlive it. It has no
+/// flags, so a read-only view throws an `InputError`.
 DLTensor to_dlpack(const TensorView& view, DLDevice device);
 DLTensor to_dlpack(const TensorView&& view, DLDevice device) = delete;
 

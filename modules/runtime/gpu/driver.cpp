@@ -4,15 +4,18 @@ module;
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <list>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 
 module cubist.runtime;
 
+import :backend;
 import :driver;
 import :library;
 
@@ -37,6 +40,7 @@ bool is_sticky(CUresult result) {
     case CUDA_ERROR_INVALID_PC:
     case CUDA_ERROR_LAUNCH_FAILED:
     case CUDA_ERROR_TENSOR_MEMORY_LEAK:
+    case CUDA_ERROR_MPS_CLIENT_TERMINATED:
     case CUDA_ERROR_EXTERNAL_DEVICE:
       return true;
     default:
@@ -44,15 +48,25 @@ bool is_sticky(CUresult result) {
   }
 }
 
+/// Without the driver's library, only the kernel module's device file tells of a GPU.
+[[noreturn]] void refuse_library(const std::string& message) {
+  std::error_code ignored;
+  if (environment("CUBIST_CUDA_DRIVER").empty() &&
+      std::filesystem::exists("/dev/nvidiactl", ignored)) {
+    throw DeviceError(message);
+  }
+  throw NoGpu(message);
+}
+
 [[noreturn]] void refuse_stub(const SharedLibrary& library) {
-  throw DeviceError(concat("no CUDA driver: the ", library.path(),
+  refuse_library(concat("no CUDA driver: the ", library.path(),
                            " that was found is the toolkit's stub, which is only for linking; "
                            "take its folder off the library path"));
 }
 
 int checked_version(const SharedLibrary& library) {
   if (!library.is_open()) {
-    throw DeviceError(concat("no CUDA driver (", library.failure(), ")"));
+    refuse_library(concat("no CUDA driver (", library.failure(), ")"));
   }
   const Driver::Entry<decltype(cuDriverGetVersion)> get_version(library, "cuDriverGetVersion");
   int version = 0;
@@ -91,7 +105,7 @@ Driver::Driver(const std::string& path) : library(path), version(checked_version
   }
   if (count == 0) {
     const bool masked = std::getenv("CUDA_VISIBLE_DEVICES") != nullptr;
-    throw DeviceError(concat(
+    throw NoGpu(concat(
         "the CUDA driver sees no GPU",
         masked ? concat(" (CUDA_VISIBLE_DEVICES is '", environment("CUDA_VISIBLE_DEVICES"), "')")
                : ""));
@@ -143,6 +157,36 @@ Driver::Witnesses::iterator Driver::add_witness(std::function<std::string()> wit
 void Driver::remove_witness(Witnesses::iterator witness) const {
   const std::scoped_lock lock(mutex_);
   witnesses_.erase(witness);
+}
+
+bool Gpu::was_reset() const noexcept {
+  if (is_retired) {
+    return true;
+  }
+  unsigned long long id = 0;
+  const CUresult result = driver.context_id.function(context, &id);
+  return result == CUDA_SUCCESS
+             ? id != context_id
+             : result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT;
+}
+
+bool Gpu::is_capturing(Stream stream) const {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver.capture_status.function(stream, &status);
+  // The default stream answers so while a stream that it would wait for is being captured.
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    return true;
+  }
+  if (result != CUDA_SUCCESS) {
+    driver.fail(result, driver.capture_status.name);
+  }
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void Gpu::trim_pool() const {
+  if (workspaces != nullptr) {
+    driver.call(driver.pool_trim, workspaces, std::size_t{0});
+  }
 }
 
 void Gpu::fail_allocation(CUresult result, i64 bytes, std::string_view purpose) const {

@@ -2,9 +2,12 @@
 module;
 #include <cuda.h>
 
+#include <atomic>
+#include <chrono>
 #include <functional>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -68,6 +71,10 @@ class Driver {
   Entry<decltype(cuDeviceGetAttribute)> device_attribute{library, "cuDeviceGetAttribute"};
 
   Entry<decltype(cuDevicePrimaryCtxRetain)> context_retain{library, "cuDevicePrimaryCtxRetain"};
+  Entry<decltype(cuDevicePrimaryCtxRelease_v2)> context_release{library,
+                                                                "cuDevicePrimaryCtxRelease_v2"};
+  Entry<decltype(cuDevicePrimaryCtxGetState)> context_state{library, "cuDevicePrimaryCtxGetState"};
+  Entry<decltype(cuCtxGetId)> context_id{library, "cuCtxGetId"};
   Entry<decltype(cuCtxGetCurrent)> context_current{library, "cuCtxGetCurrent"};
   Entry<decltype(cuCtxPushCurrent_v2)> context_push{library, "cuCtxPushCurrent_v2"};
   Entry<decltype(cuCtxPopCurrent_v2)> context_pop{library, "cuCtxPopCurrent_v2"};
@@ -75,6 +82,7 @@ class Driver {
   Entry<decltype(cuMemAlloc_v2)> allocate{library, "cuMemAlloc_v2"};
   Entry<decltype(cuMemFree_v2)> free{library, "cuMemFree_v2"};
   Entry<decltype(cuMemGetInfo_v2)> memory_info{library, "cuMemGetInfo_v2"};
+  Entry<decltype(cuPointerGetAttributes)> pointer_attributes{library, "cuPointerGetAttributes"};
   Entry<decltype(cuMemHostAlloc)> host_allocate{library, "cuMemHostAlloc"};
   Entry<decltype(cuMemFreeHost)> host_free{library, "cuMemFreeHost"};
   Entry<decltype(cuMemPoolCreate)> pool_create{library, "cuMemPoolCreate"};
@@ -108,6 +116,10 @@ class Driver {
   Entry<decltype(cuStreamBeginCapture_v2)> capture_begin{library, "cuStreamBeginCapture_v2"};
   Entry<decltype(cuStreamEndCapture)> capture_end{library, "cuStreamEndCapture"};
   Entry<decltype(cuStreamIsCapturing)> capture_status{library, "cuStreamIsCapturing"};
+  Entry<decltype(cuStreamGetCaptureInfo_v3)> capture_info{library, "cuStreamGetCaptureInfo_v3"};
+  Entry<decltype(cuUserObjectCreate)> object_create{library, "cuUserObjectCreate"};
+  Entry<decltype(cuUserObjectRelease)> object_release{library, "cuUserObjectRelease"};
+  Entry<decltype(cuGraphRetainUserObject)> graph_retain{library, "cuGraphRetainUserObject"};
   Entry<decltype(cuGraphDestroy)> graph_destroy{library, "cuGraphDestroy"};
   Entry<decltype(cuGraphInstantiateWithFlags)> graph_instantiate{library,
                                                                  "cuGraphInstantiateWithFlags"};
@@ -129,13 +141,23 @@ struct Gpu {
   CUmemoryPool workspaces = nullptr;  ///< null where the GPU has no stream-ordered allocation
   std::string name;
   Target target;
+  int ordinal = 0;
+  unsigned long long context_id = 0;  ///< a reset keeps the context's handle, but changes this
+  mutable std::atomic<bool> is_retired = false;  ///< a reset was noticed
+
+  /// Whether the context was reset, which destroyed all that was made in it.
+  [[nodiscard]] bool was_reset() const noexcept;
+
+  /// These need the context to be current.
+  [[nodiscard]] bool is_capturing(Stream stream) const;
+  void trim_pool() const;
 
   [[noreturn]] void fail_allocation(CUresult result, i64 bytes, std::string_view purpose) const;
 
   /// Destroys something of this GPU's, from any thread and even during a capture.
   template <class Signature, class Handle>
   void release(const Driver::Entry<Signature>& destroy, Handle handle) const noexcept {
-    if (!driver.attempt(driver.context_push, context)) {
+    if (was_reset() || !driver.attempt(driver.context_push, context)) {
       return;
     }
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -153,6 +175,10 @@ struct Gpu {
 class CurrentContext {
  public:
   explicit CurrentContext(const Gpu& gpu) : driver_(gpu.driver) {
+    if (gpu.is_retired) {
+      throw DeviceError(concat(gpu.name, " was reset, which destroyed its tensors and executables; "
+                                         "make new ones with a new Device::cuda()"));
+    }
     CUcontext current = nullptr;
     driver_.call(driver_.context_current, &current);
     if (current != gpu.context) {
@@ -189,6 +215,20 @@ class OutsideCapture {
   CurrentContext context_;
   const Driver& driver_;
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// Checks the memory of one call. The GPU's context must be current.
+class ReachCheck {
+ public:
+  ReachCheck(const Gpu& gpu, Stream stream) : gpu_(gpu), stream_(stream) {}
+
+  /// Why the GPU cannot use the range; empty if it can.
+  [[nodiscard]] std::string objection(u64 first, u64 bytes);
+
+ private:
+  const Gpu& gpu_;
+  Stream stream_;
+  std::optional<std::chrono::steady_clock::time_point> now_;
 };
 
 Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& options);

@@ -17,19 +17,17 @@ module;
 module cubist.runtime;
 
 import cubist.ir;
+import :allocations;
 import :backend;
 import :driver;
 import :library;
+import :workspaces;
 
 namespace cubist::detail {
 namespace {
 
 /// Freed workspaces are kept for reuse up to this size.
 constexpr cuuint64_t kept_workspace_bytes = cuuint64_t{1} << 30;
-
-CUdeviceptr address_of(const void* pointer) {
-  return reinterpret_cast<CUdeviceptr>(pointer);
-}
 
 int attribute(const Driver& driver, CUdevice device, CUdevice_attribute which) {
   int value = 0;
@@ -63,12 +61,12 @@ Target read_target(const Driver& driver, CUdevice device, const std::string& nam
 }
 
 /// A pool of our own, so that the settings of the caller's default pool stay as they are.
-CUmemoryPool create_pool(const Gpu& gpu, int ordinal) {
+CUmemoryPool create_pool(const Gpu& gpu) {
   const OutsideCapture scope(gpu);
   CUmemPoolProps properties{};
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  properties.location.id = ordinal;
+  properties.location.id = gpu.ordinal;
   CUmemoryPool pool = nullptr;
   gpu.driver.call(gpu.driver.pool_create, &pool, &properties);
   cuuint64_t threshold = kept_workspace_bytes;
@@ -76,43 +74,75 @@ CUmemoryPool create_pool(const Gpu& gpu, int ordinal) {
   return pool;
 }
 
-Gpu start_gpu(const Driver& driver, int ordinal) {
+CUdevice device_at(const Driver& driver, int ordinal) {
   CUdevice device = 0;
   driver.call(driver.device_get, &device, ordinal);
+  return device;
+}
+
+DeviceFacts read_facts(const Driver& driver, CUdevice device) {
   std::array<char, 256> name{};
   driver.call(driver.device_name, name.data(), static_cast<int>(name.size() - 1), device);
-
-  Gpu gpu{.driver = driver, .name = name.data()};
-  gpu.target = read_target(driver, device, gpu.name);
-  driver.call(driver.context_retain, &gpu.context, device);
-  if (attribute(driver, device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0) {
-    gpu.workspaces = create_pool(gpu, ordinal);
-  }
-  return gpu;
+  return {name.data(), read_target(driver, device, name.data()), spell_version(driver.version)};
 }
 
 class GpuBackend final : public Backend {
  public:
-  explicit GpuBackend(const Gpu& gpu)
-      : Backend({gpu.name, gpu.target, spell_version(gpu.driver.version)}),
-        gpu_(gpu),
-        driver_(gpu.driver),
-        uploads_(new_stream()) {}
+  GpuBackend(const Driver& driver, int ordinal, CUdevice device)
+      : Backend(read_facts(driver, device)),
+        gpu_{.driver = driver, .name = facts().name, .target = facts().target, .ordinal = ordinal},
+        driver_(driver),
+        device_(device) {
+    driver.call(driver.context_retain, &gpu_.context, device);
+    try {
+      driver.call(driver.context_id, gpu_.context, &gpu_.context_id);
+      if (attribute(driver, device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0) {
+        gpu_.workspaces = create_pool(gpu_);
+      }
+      uploads_ = new_stream();
+    } catch (const DeviceError&) {
+      driver.attempt(driver.context_release, device);
+      throw;
+    }
+  }
+
+  /// Whether the caller has reset the GPU. If so, this backend refuses all work from then on.
+  [[nodiscard]] bool retire_if_reset() const {
+    unsigned flags = 0;
+    int is_active = 1;
+    if (driver_.context_state.function(device_, &flags, &is_active) == CUDA_SUCCESS &&
+        (is_active == 0 || gpu_.was_reset())) {
+      gpu_.is_retired = true;
+      remove_allocations_of(&gpu_);
+    }
+    return gpu_.is_retired;
+  }
 
   [[nodiscard]] std::shared_ptr<void> allocate(i64 bytes,
                                                const std::string& purpose) const override {
     const OutsideCapture scope(gpu_);
+    free_idle_workspaces(gpu_);
     CUdeviceptr address = 0;
     CUresult result = driver_.allocate.function(&address, bytes);
-    if (result == CUDA_ERROR_OUT_OF_MEMORY && gpu_.workspaces != nullptr) {
-      driver_.call(driver_.pool_trim, gpu_.workspaces, std::size_t{0});
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      gpu_.trim_pool();
       result = driver_.allocate.function(&address, bytes);
     }
     if (result != CUDA_SUCCESS) {
       gpu_.fail_allocation(result, bytes, purpose);
     }
-    return {reinterpret_cast<void*>(address),
-            [this](void* memory) { gpu_.release(driver_.free, address_of(memory)); }};
+    std::shared_ptr<void> memory(reinterpret_cast<void*>(address), [this](void* held) {
+      remove_allocation(&gpu_, address_of(held));
+      gpu_.release(driver_.free, address_of(held));
+    });
+    add_allocation(
+        {.first = address, .bytes = static_cast<u64>(bytes), .gpu = &gpu_, .memory = memory});
+    return memory;
+  }
+
+  [[nodiscard]] std::string objection_to(const TensorView& view, Stream stream) const override {
+    const CurrentContext context(gpu_);
+    return ReachCheck(gpu_, stream).objection(address_of(view.data()), view.span_bytes());
   }
 
   /// The memory is new, so the copy need wait for none of the caller's streams.
@@ -169,16 +199,7 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] bool is_capturing(Stream stream) const override {
     const CurrentContext context(gpu_);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = driver_.capture_status.function(stream, &status);
-    // The default stream answers so while a stream that it would wait for is being captured.
-    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
-      return true;
-    }
-    if (result != CUDA_SUCCESS) {
-      driver_.fail(result, driver_.capture_status.name);
-    }
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return gpu_.is_capturing(stream);
   }
 
   [[nodiscard]] std::vector<f64> time_each(
@@ -237,14 +258,16 @@ class GpuBackend final : public Backend {
 
   Gpu gpu_;
   const Driver& driver_;
-  OwnedStream uploads_;
+  CUdevice device_;
+  OwnedStream uploads_{nullptr};
 };
 
 struct OpenDriver {
   explicit OpenDriver(const std::string& path) : driver(path) {}
 
   Driver driver;
-  std::map<int, std::shared_ptr<const Backend>> gpus;
+  std::map<int, std::shared_ptr<const GpuBackend>> gpus;
+  std::vector<std::shared_ptr<const GpuBackend>> retired;  ///< what they made refers to them
 };
 
 std::mutex registry_mutex;
@@ -270,6 +293,12 @@ int count_gpus() {
   return count_of(open_driver().driver);
 }
 
+DeviceFacts describe_gpu(int ordinal) {
+  const std::scoped_lock lock(registry_mutex);
+  const Driver& driver = open_driver().driver;
+  return read_facts(driver, device_at(driver, ordinal));
+}
+
 std::shared_ptr<const Backend> open_gpu(int ordinal) {
   const std::scoped_lock lock(registry_mutex);
   OpenDriver& open = open_driver();
@@ -277,9 +306,12 @@ std::shared_ptr<const Backend> open_gpu(int ordinal) {
     throw DeviceError(
         concat("there is no GPU ", ordinal, ": the driver sees ", count, ", numbered from 0"));
   }
-  std::shared_ptr<const Backend>& gpu = open.gpus[ordinal];
+  std::shared_ptr<const GpuBackend>& gpu = open.gpus[ordinal];
+  if (gpu != nullptr && gpu->retire_if_reset()) {
+    open.retired.push_back(std::exchange(gpu, nullptr));
+  }
   if (gpu == nullptr) {
-    gpu = std::make_shared<GpuBackend>(start_gpu(open.driver, ordinal));
+    gpu = std::make_shared<GpuBackend>(open.driver, ordinal, device_at(open.driver, ordinal));
   }
   return gpu;
 }

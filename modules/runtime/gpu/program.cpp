@@ -23,6 +23,7 @@ import cubist.ir;
 import :backend;
 import :compiler;
 import :driver;
+import :workspaces;
 
 namespace cubist::detail {
 namespace {
@@ -54,40 +55,6 @@ class FaultRecord {
   cuda::DeviceSource source_;
   std::span<u64> marks_;
   Driver::Witnesses::iterator witness_;
-};
-
-/// A workspace that is allocated and freed in stream order, so that a graph can capture both.
-class PooledWorkspace {
- public:
-  PooledWorkspace(const Gpu& gpu, i64 bytes, Stream stream) : driver_(gpu.driver), stream_(stream) {
-    if (gpu.workspaces == nullptr) {
-      throw InputError(concat(gpu.name, " cannot allocate in stream order; pass a workspace of ",
-                              bytes, " bytes in the launch's options"));
-    }
-    const OutsideCapture scope(gpu);  // of other streams
-    const CUresult result =
-        driver_.pool_allocate.function(&address_, bytes, gpu.workspaces, stream);
-    if (result != CUDA_SUCCESS) {
-      gpu.fail_allocation(result, bytes, "a launch's workspace");
-    }
-  }
-  PooledWorkspace(const PooledWorkspace&) = delete;
-  PooledWorkspace& operator=(const PooledWorkspace&) = delete;
-  ~PooledWorkspace() {
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    const bool relaxed = driver_.attempt(driver_.capture_mode, &mode);
-    driver_.attempt(driver_.pool_free, address_, stream_);
-    if (relaxed) {
-      driver_.attempt(driver_.capture_mode, &mode);
-    }
-  }
-
-  [[nodiscard]] u64 address() const { return address_; }
-
- private:
-  const Driver& driver_;
-  Stream stream_;
-  CUdeviceptr address_ = 0;
 };
 
 /// What a launch fills in. Each thread keeps one, so that launches neither allocate nor lock.
@@ -150,13 +117,16 @@ class GpuProgram final : public LoadedProgram {
     const CurrentContext context(gpu_);
     std::optional<PooledWorkspace> pooled;
     if (workspace != 0) {
-      check_workspace(options.workspace, workspace_bytes);
+      check_workspace(options.workspace, workspace_bytes, plan, arguments);
     } else if (workspace_bytes != 0) {
       workspace = pooled.emplace(gpu_, workspace_bytes, options.stream).address();
       state.binding.bind(plan, arguments, sm_count(), workspace);
     }
 
     // All that can be refused is refused before anything is written.
+    ReachCheck reach(gpu_, options.stream);
+    check_reach(plan, arguments, options.workspace,
+                [&](u64 first, u64 bytes) { return reach.objection(first, bytes); });
     for (std::size_t i = 0; i < kernels_.size(); ++i) {
       prepare(i, state);
     }

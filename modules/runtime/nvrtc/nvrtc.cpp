@@ -1,7 +1,9 @@
 module;
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <sstream>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -23,27 +25,58 @@ namespace fs = std::filesystem;
 
 constexpr const char* library_name = "libnvrtc.so.13";
 
+/// The absolute folders in a variable such as `PATH`.
+std::vector<fs::path> folders_in(const char* variable) {
+  std::vector<fs::path> folders;
+  std::istringstream list(environment(variable));
+  for (std::string folder; std::getline(list, folder, ':');) {
+    if (folder.starts_with('/')) {
+      folders.emplace_back(folder);
+    }
+  }
+  return folders;
+}
+
+/// Where pip may have installed packages for the Pythons that this process would start.
+std::vector<fs::path> package_folders() {
+  std::vector<fs::path> prefixes{environment("VIRTUAL_ENV"), environment("CONDA_PREFIX")};
+  for (const fs::path& programs : folders_in("PATH")) {
+    prefixes.push_back((programs / "..").lexically_normal());
+  }
+  prefixes.push_back(fs::path(environment("HOME")) / ".local");
+
+  std::vector<fs::path> folders = folders_in("PYTHONPATH");
+  for (const fs::path& prefix : prefixes) {
+    if (!prefix.is_absolute()) {
+      continue;
+    }
+    std::error_code error;
+    for (fs::directory_iterator entry(prefix / "lib", error), end; !error && entry != end;
+         entry.increment(error)) {
+      if (entry->path().filename().string().starts_with("python3")) {
+        folders.push_back(entry->path() / "site-packages");
+        folders.push_back(entry->path() / "dist-packages");
+      }
+    }
+  }
+  return folders;
+}
+
 SharedLibrary find_nvrtc() {
   SharedLibrary on_loader_path(library_name);
   if (on_loader_path.is_open()) {
     return on_loader_path;
   }
-  std::vector<std::string> searched;
-  for (const std::string& root :
-       {environment("CUDA_HOME"), std::string("/usr/local/cuda"), std::string(CUBIST_CUDA_ROOT)}) {
-    if (root.empty()) {
-      continue;
-    }
-    searched.push_back(root);
-    for (const char* folder : {"/lib64/", "/lib/"}) {
-      SharedLibrary library(concat(root, folder, library_name));
-      if (library.is_open()) {
-        return library;
-      }
+  const std::vector<std::string> folders = nvrtc_folders();
+  for (const std::string& folder : folders) {
+    SharedLibrary library(concat(folder, "/", library_name));
+    if (library.is_open()) {
+      return library;
     }
   }
   throw CompileError(concat("cannot load ", library_name, " from the loader's path or from ",
-                            join(searched), "; install CUDA 13, or set CUDA_HOME to its folder"));
+                            join(folders),
+                            "; install CUDA 13 or pip's nvidia-cuda-nvrtc, or set CUDA_HOME"));
 }
 
 struct Nvrtc {
@@ -109,6 +142,29 @@ std::string without_terminator(std::string text) {
 }
 
 }  // namespace
+
+std::vector<std::string> nvrtc_folders() {
+  std::vector<std::string> folders;
+  const auto add = [&](const fs::path& folder) {
+    if (std::ranges::count(folders, folder.string()) == 0) {
+      folders.push_back(folder.string());
+    }
+  };
+  for (const std::string& root : {environment("CUDA_HOME"), environment("CUDA_PATH"),
+                                  std::string("/usr/local/cuda"), std::string(CUBIST_CUDA_ROOT)}) {
+    if (!root.empty()) {
+      add(fs::path(root) / "lib64");
+      add(fs::path(root) / "lib");
+    }
+  }
+  for (const fs::path& packages : package_folders()) {
+    std::error_code ignored;
+    if (const fs::path folder = packages / "nvidia/cu13/lib"; fs::exists(folder, ignored)) {
+      add(folder);
+    }
+  }
+  return folders;
+}
 
 const std::string& nvrtc_identity() {
   return loaded_nvrtc().identity;
