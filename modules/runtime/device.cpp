@@ -344,8 +344,7 @@ OwnedStream Device::create_stream() const {
   return backend_->create_stream();
 }
 
-std::function<void(Stream)> Device::capture(Stream stream,
-                                            const std::function<void()>& work,
+std::function<void(Stream)> Device::capture(Stream stream, const std::function<void()>& work,
                                             const CaptureOptions& options) const {
   struct Graph {
     detail::Captured captured;

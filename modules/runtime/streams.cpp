@@ -141,14 +141,14 @@ std::string describe(const StreamAccess& access) {
   Report report{.hazard = Hazard::data_race,
                 .kernel = access.work,
                 .buffer = access.buffer,
-                .remedy = "put both on one stream, or call device.synchronize with the earlier "
-                          "stream between them",
+                .remedy =
+                    "put both on one stream, or call device.synchronize with the earlier "
+                    "stream between them",
                 .seed = seed};
-  report.message = concat(name_of(report.hazard),
-                          " between streams: both use the same bytes, and nothing orders them",
-                          "\n  here:    ", describe(access), " on ", name_of_stream(handle),
-                          "\n  earlier: ", earlier, " on ", name_of_stream(earlier_handle),
-                          "\n  remedy:  ", report.remedy);
+  report.message = concat(
+      name_of(report.hazard), " between streams: both use the same bytes, and nothing orders them",
+      "\n  here:    ", describe(access), " on ", name_of_stream(handle), "\n  earlier: ", earlier,
+      " on ", name_of_stream(earlier_handle), "\n  remedy:  ", report.remedy);
   throw HazardError({.outcome = Outcome::hazard, .report = std::move(report)});
 }
 

@@ -23,7 +23,8 @@ struct StreamAccess {
 
 OwnedStream create_simulated_stream();
 
-/// Throws a `HazardError` if one of them conflicts with work that another stream may still be doing.
+/// Throws a `HazardError` if one of them conflicts with work that another stream may still be
+/// doing.
 void check_order(Stream stream, std::span<const StreamAccess> accesses, u64 seed);
 
 /// Checks the order, and then counts them as pending.

@@ -50,9 +50,9 @@ class Extents {
   int size_ = 0;
 };
 
-/// Elements on the host or on a device. A view of a `Tensor` keeps its memory alive, and so do views
-/// of that view; one made from a bare address owns nothing.
-/// Negative axes count from the end. Whatever does not fit the view throws an `InputError`.
+/// Elements on the host or on a device. A view of a `Tensor` keeps its memory alive, and so do
+/// views of that view; one made from a bare address owns nothing. Negative axes count from the end.
+/// Whatever does not fit the view throws an `InputError`.
 class TensorView {
  public:
   /// No elements.
@@ -126,8 +126,8 @@ class TensorView {
   std::shared_ptr<void> memory_;
 };
 
-/// A dense tensor that owns its memory, together with its views. Destroying the last of them on a GPU
-/// waits for the work queued there, as `cudaFree` does.
+/// A dense tensor that owns its memory, together with its views. Destroying the last of them on a
+/// GPU waits for the work queued there, as `cudaFree` does.
 class Tensor : public TensorView {
  public:
   Tensor() = default;

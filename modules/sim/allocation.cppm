@@ -31,9 +31,10 @@ class Allocation {
   void discard(u64 address, u64 bytes);
 
  private:
-  [[nodiscard]] u32 unmarked_in(u64 granule) const;
-  [[nodiscard]] u32 unwritten_in(u64 granule) const;
-  [[nodiscard]] bool host_wrote(u64 granule) const;
+  /// These take the index of a granule.
+  [[nodiscard]] u32 unmarked_in(u64 index) const;
+  [[nodiscard]] u32 unwritten_in(u64 index) const;
+  [[nodiscard]] bool host_wrote(u64 index) const;
   void set_marks(u64 first, u64 end, bool written);
 
   u64 bytes_;

@@ -1,7 +1,7 @@
 cubist_add_test(runtime
                 SOURCES bench.cpp guest.cpp launch.cpp peers.cpp reach.cpp streams.cpp tensors.cpp
                         unwritten.cpp
-                IMPORTS cubist::bench_toolbox cubist::cubist cubist::reference
+                IMPORTS cubist::bench_toolbox cubist::cubist cubist::memory_kernels cubist::reference
                         cubist::dlpack cubist::testing cubist_cuda_headers ${CMAKE_DL_LIBS})
 
 add_library(cubist_fake_driver MODULE fake_driver.cpp)

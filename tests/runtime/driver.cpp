@@ -54,7 +54,8 @@ class FakeGpu {
 
   FakeDriver* operator->() const { return state_; }
 
-  /// The calls that `work` makes, but for those that only set the thread's state or ask about memory.
+  /// The calls that `work` makes, but for those that only set the thread's state or ask about
+  /// memory.
   Names calls_of(const std::function<void()>& work) const {
     state_->calls.clear();
     work();
@@ -435,7 +436,7 @@ TEST_CASE("the failure of any driver call is an error, unless it only releases s
     use_everything(sketch.program);
     used.insert(fake->calls.begin(), fake->calls.end());
     CHECK(Device::cuda().allocate(DType::u8, {1}).size() == 1);  // frees the graph's workspace
-    CHECK(fake->live_objects == 2);  // the device's own pool and stream
+    CHECK(fake->live_objects == 2);                              // the device's own pool and stream
     CHECK(fake->contexts.empty());
   }
   REQUIRE(used.size() > 35);

@@ -96,7 +96,8 @@ void copy_graph(Handle* handle, const Graph& graph) {
   *handle = reinterpret_cast<Handle>(new Graph(graph));
 }
 
-void answer(CUpointer_attribute attribute, void* to, const FakeMemory& memory, CUdeviceptr address) {
+void answer(CUpointer_attribute attribute, void* to, const FakeMemory& memory,
+            CUdeviceptr address) {
   using enum FakeMemory::Kind;
   const auto put = [&](auto value) { std::memcpy(to, &value, sizeof value); };
   const auto handle_if = [](bool exists) { return std::uintptr_t{exists ? 16U : 0U}; };

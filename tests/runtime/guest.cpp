@@ -139,7 +139,7 @@ TEST_CASE("a view may span several mappings, as far as they go", "[gpu]") {
 
 TEST_CASE("a captured launch takes memory that its graph allocates", "[gpu]") {
   const Guest guest;
-  const Stream stream = guest.stream;
+  Stream stream = guest.stream;
   TensorView x;
   const auto graph = guest.device.capture(stream, [&] {
     CUdeviceptr address = 0;
@@ -156,7 +156,7 @@ TEST_CASE("a captured launch takes memory that its graph allocates", "[gpu]") {
 
 TEST_CASE("the caller's graph of a launch with a workspace has many instances", "[gpu]") {
   const Guest guest;
-  const Stream stream = guest.stream;
+  Stream stream = guest.stream;
   const Tensor x = guest.device.upload(std::vector<i32>(10));
   CUgraph graph = nullptr;
   call<decltype(cuStreamBeginCapture_v2)>("cuStreamBeginCapture_v2", stream,
@@ -165,7 +165,8 @@ TEST_CASE("the caller's graph of a launch with a workspace has many instances", 
   call<decltype(cuStreamEndCapture)>("cuStreamEndCapture", stream, &graph);
   std::array<CUgraphExec, 2> instances{};
   for (CUgraphExec& instance : instances) {
-    call<decltype(cuGraphInstantiateWithFlags)>("cuGraphInstantiateWithFlags", &instance, graph, 0U);
+    call<decltype(cuGraphInstantiateWithFlags)>("cuGraphInstantiateWithFlags", &instance, graph,
+                                                0U);
   }
   call<decltype(cuGraphDestroy)>("cuGraphDestroy", graph);
   const Tensor other = guest.device.upload(std::vector<i32>(64, 7));

@@ -6,6 +6,7 @@
 #include <vector>
 
 import cubist;
+import cubist.kernels.memory;
 import cubist.testing;
 
 namespace {
@@ -92,4 +93,18 @@ TEST_CASE("nothing writes through a read-only view") {
   CHECK_THROWS_MATCHES(device.download(x, host), InputError, says("read-only"));
   kernel(x, y);
   CHECK(device.download<i32>(y).front() == 2);
+}
+
+TEST_CASE("a warm library call keeps no tensor alive, and still checks its views") {
+  const Device device = testing::test_device();
+  const Tensor out = device.allocate(DType::f32, {4, 8});
+  Tensor x = device.upload(std::vector<f32>(32), {4, 8});
+  softmax(device, x, out);
+  CHECK_THROWS_MATCHES(softmax(device, x, out.read_only()), InputError, says("read-only"));
+  softmax(device, x, out);
+  CHECK(device.download<f32>(out) == std::vector<f32>(32, 0.125F));
+
+  const TensorView bare = x.at_address(x.data());
+  x = {};
+  CHECK_THROWS_MATCHES(softmax(device, bare, out), InputError, says("was freed"));
 }

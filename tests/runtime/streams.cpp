@@ -32,7 +32,7 @@ struct TwoStreams {
 TEST_CASE_METHOD(TwoStreams, "work that conflicts with another stream's is a race") {
   kernel.launch({.stream = first}, x, y);
   const auto races = ContainsSubstring("data race between streams");
-  for (const Stream other : {Stream{second}, Stream{nullptr}}) {
+  for (Stream other : {Stream{second}, Stream{nullptr}}) {
     CHECK_THROWS_WITH(kernel.launch({.stream = other}, y, z), races);
     CHECK_THROWS_WITH(kernel.launch({.stream = other}, z, y), races);
     CHECK_THROWS_WITH(kernel.launch({.stream = other}, z, x), races);

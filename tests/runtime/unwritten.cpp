@@ -51,8 +51,8 @@ TEST_CASE("an atomic add into a fresh tensor is reported, until it is filled") {
   const Device device = Device::simulator();
   const Executable kernel = compile(device, count);
   const Tensor total = device.allocate(DType::i32, {1});
-  CHECK_THROWS_WITH(kernel(total), ContainsSubstring("nothing wrote") &&
-                                       ContainsSubstring("unwritten.cpp:"));
+  CHECK_THROWS_WITH(kernel(total),
+                    ContainsSubstring("nothing wrote") && ContainsSubstring("unwritten.cpp:"));
   CHECK(simulate(kernel.program(), {}, total).outcome == Outcome::hazard);
   device.fill_bytes(total, 0);
   kernel(total);
@@ -113,8 +113,8 @@ TEST_CASE("a launch leaves nothing of use in the caller's workspace") {
 
 TEST_CASE("what a run left out may have written its outputs") {
   const Device device = Device::simulator();
-  const SimulatorOptions partial = GENERATE(SimulatorOptions{.synchronisation_only = true},
-                                            SimulatorOptions{.clusters = {0}});
+  const SimulatorOptions partial =
+      GENERATE(SimulatorOptions{.synchronisation_only = true}, SimulatorOptions{.clusters = {0}});
   const Program ones = expand(sm_90a, [](Scope& s, Out<f32> y) {
     s.grid(2, 32);
     y(s.global_index()) = 1;

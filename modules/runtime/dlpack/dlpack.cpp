@@ -5,6 +5,7 @@ module;
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 module cubist.dlpack;
 
@@ -65,9 +66,22 @@ DLTensor describe(const TensorView& view, DLDevice device) {
           .byte_offset = 0};
 }
 
+/// A managed tensor, and the view whose extents, strides and memory it refers to.
 struct Exported {
+  Exported(TensorView exported, DLDevice device)
+      : view(std::move(exported)),
+        managed{.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+                .manager_ctx = this,
+                .deleter = destroy,
+                .flags = view.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
+                .dl_tensor = describe(view, device)} {}
+
+  static void destroy(DLManagedTensorVersioned* self) {
+    delete static_cast<Exported*>(self->manager_ctx);
+  }
+
   TensorView view;
-  DLManagedTensorVersioned managed{};
+  DLManagedTensorVersioned managed;
 };
 
 }  // namespace
@@ -119,21 +133,14 @@ TensorView from_dlpack(DLManagedTensorVersioned* tensor) {
 }
 
 DLManagedTensorVersioned* to_managed_dlpack(const TensorView& view, DLDevice device) {
-  auto* const exported = new Exported{view};
-  exported->managed = {
-      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
-      .manager_ctx = exported,
-      .deleter =
-          [](DLManagedTensorVersioned* self) { delete static_cast<Exported*>(self->manager_ctx); },
-      .flags = view.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
-      .dl_tensor = describe(exported->view, device)};
-  return &exported->managed;
+  return &(new Exported(view, device))->managed;
 }
 
 DLTensor to_dlpack(const TensorView& view, DLDevice device) {
   if (view.is_read_only()) {
-    throw InputError(concat(view.describe(), " is read-only, which a bare DLTensor cannot say; use "
-                                             "to_managed_dlpack"));
+    throw InputError(concat(view.describe(),
+                            " is read-only, which a bare DLTensor cannot say; use "
+                            "to_managed_dlpack"));
   }
   return describe(view, device);
 }

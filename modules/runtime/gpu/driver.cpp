@@ -60,8 +60,8 @@ bool is_sticky(CUresult result) {
 
 [[noreturn]] void refuse_stub(const SharedLibrary& library) {
   refuse_library(concat("no CUDA driver: the ", library.path(),
-                           " that was found is the toolkit's stub, which is only for linking; "
-                           "take its folder off the library path"));
+                        " that was found is the toolkit's stub, which is only for linking; "
+                        "take its folder off the library path"));
 }
 
 int checked_version(const SharedLibrary& library) {

@@ -176,8 +176,9 @@ class CurrentContext {
  public:
   explicit CurrentContext(const Gpu& gpu) : driver_(gpu.driver) {
     if (gpu.is_retired) {
-      throw DeviceError(concat(gpu.name, " was reset, which destroyed its tensors and executables; "
-                                         "make new ones with a new Device::cuda()"));
+      throw DeviceError(concat(gpu.name,
+                               " was reset, which destroyed its tensors and executables; "
+                               "make new ones with a new Device::cuda()"));
     }
     CUcontext current = nullptr;
     driver_.call(driver_.context_current, &current);

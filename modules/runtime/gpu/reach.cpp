@@ -68,16 +68,15 @@ PointerFacts ask_driver(const Driver& driver, u64 address) {
                         CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                         CU_POINTER_ATTRIBUTE_RANGE_SIZE};
   PointerFacts facts;
-  std::array<void*, attributes.size()> answers{
-      &facts.memory_type,
-      &facts.is_mapped,
-      &facts.is_managed,
-      &facts.ordinal,
-      static_cast<void*>(&facts.context),
-      static_cast<void*>(&facts.pool),
-      &facts.on_device,
-      &facts.first,
-      &facts.bytes};
+  std::array<void*, attributes.size()> answers{&facts.memory_type,
+                                               &facts.is_mapped,
+                                               &facts.is_managed,
+                                               &facts.ordinal,
+                                               static_cast<void*>(&facts.context),
+                                               static_cast<void*>(&facts.pool),
+                                               &facts.on_device,
+                                               &facts.first,
+                                               &facts.bytes};
   const CUresult result = driver.pointer_attributes.function(
       static_cast<unsigned>(attributes.size()), attributes.data(), answers.data(), address);
   if (result == CUDA_ERROR_INVALID_VALUE) {
@@ -110,7 +109,7 @@ std::string foreign_objection(const Gpu& gpu, Reachable& range) {
                   " cannot reach; allocate it on this device, or enable peer access");
   }
   const KnownAllocation whole{.first = facts.first, .bytes = facts.bytes};
-  const std::string overrun = whole.overrun(range.first, range.bytes);
+  std::string overrun = whole.overrun(range.first, range.bytes);
   if (overrun.empty() && !facts.is_reservation()) {
     range.first = whole.first;
     range.bytes = whole.bytes;

@@ -10,8 +10,8 @@ import :executable;
 
 namespace cubist::detail {
 
-/// It is allocated and freed in stream order. Under capture it belongs to the graph instead, since a
-/// graph that allocates can be neither instantiated twice, nor cloned, nor nested in another.
+/// It is allocated and freed in stream order. Under capture it belongs to the graph instead, since
+/// a graph that allocates can be neither instantiated twice, nor cloned, nor nested in another.
 class PooledWorkspace {
  public:
   PooledWorkspace(const Gpu& gpu, i64 bytes, Stream stream);
