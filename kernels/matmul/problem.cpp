@@ -42,7 +42,7 @@ std::optional<TensorView> stacked(const TensorView& view) {
   if (rows > longest_axis) {
     return std::nullopt;
   }
-  return TensorView{view.data(), view.dtype(), {rows, view.extent(-1)}, {pitch, view.stride(-1)}};
+  return view.as_strided({rows, view.extent(-1)}, {pitch, view.stride(-1)});
 }
 
 /// The tensors that have batch axes, as the kernel takes them.

@@ -55,7 +55,7 @@ TensorView without_axis(const TensorView& view, int axis) {
       strides.push_back(view.stride(other));
     }
   }
-  return {view.data(), view.dtype(), extents, strides};
+  return view.as_strided(extents, strides);
 }
 
 Views merged(const Views& views) {
@@ -82,8 +82,8 @@ Views merged(const Views& views) {
   }
   Views result;
   for (std::size_t i = 0; i < views.size(); ++i) {
-    result.emplace_back(views[i].data(), views[i].dtype(), extents.empty() ? Extents{1} : extents,
-                        extents.empty() ? Extents{0} : strides[i]);
+    result.push_back(views[i].as_strided(extents.empty() ? Extents{1} : extents,
+                                         extents.empty() ? Extents{0} : strides[i]));
   }
   return result;
 }
@@ -106,7 +106,7 @@ TensorView with_axis_of(const TensorView& outer, const TensorView& source, int a
   Extents strides = outer.strides();
   extents.push_back(source.extent(axis));
   strides.push_back(source.stride(axis));
-  return {outer.data(), outer.dtype(), extents, strides};
+  return outer.as_strided(extents, strides);
 }
 
 Views as_rows(const Views& views, int axis) {

@@ -48,7 +48,8 @@ CallForm::CallForm(u64 owner, const Device& device, u64 generation) {
 
 void CallForm::note(const TensorView& view) {
   const int alignment = std::countr_zero(reinterpret_cast<u64>(view.data()) | 16);
-  note(view.rank() << 16 | static_cast<int>(view.dtype()) << 8 | alignment);
+  note(static_cast<int>(view.is_read_only()) << 24 | view.rank() << 16 |
+       static_cast<int>(view.dtype()) << 8 | alignment);
   for (int axis = 0; axis < view.rank(); ++axis) {
     note(view.extents()[axis]);
     note(view.strides()[axis]);
@@ -95,7 +96,7 @@ std::shared_ptr<const PreparedCall> CallForm::find() const {
     if (!argument.is_tensor) {
       argument.scalar_bits = argument.scalar_type == DType::f32 ? passed_[i] : argument.scalar_bits;
     } else if (reinterpret_cast<u64>(view.data()) != passed_[i]) {
-      view = {reinterpret_cast<void*>(passed_[i]), view.dtype(), view.extents(), view.strides()};
+      view = view.at_address(reinterpret_cast<void*>(passed_[i]));
     }
   }
   return found->second;
@@ -110,6 +111,10 @@ std::shared_ptr<const PreparedCall> CallForm::keep(PreparedCall call) const {
   }
   if (!is_in_order) {
     throw InternalError("a call's form does not pass the arguments of its kernel");
+  }
+  // What a thread remembers must keep no tensor alive.
+  for (KernelArgument& argument : call.arguments) {
+    argument.tensor = argument.tensor.at_address(argument.tensor.data());
   }
   auto& all = prepared_calls();
   if (all.size() >= most_forms) {

@@ -135,6 +135,15 @@ struct Executor::State {
             view.extents(), view.strides()};
   }
 
+  /// A view that may outlive the executor.
+  [[nodiscard]] TensorView shared(const TensorView& view) const {
+    const auto memory = std::make_shared<std::vector<TensorView>>(1, temporaries);
+    if (dag.buffers()[dag.buffer_of(view)].kind == DagBuffer::Kind::constant) {
+      memory->assign(constants.begin(), constants.end());
+    }
+    return Tensor{placed(view), memory}.view();
+  }
+
   void bind(const NamedTensors& given) {
     for (const auto& [name, view] : given) {
       if (!inputs.contains(name)) {
@@ -195,8 +204,9 @@ void Executor::run(const NamedTensors& inputs, Stream stream) {
     return;
   }
   if (!state.replay) {
-    state.replay =
-        state.device.capture(*state.capturing, [&] { state.launch_all(*state.capturing); });
+    // An input that was freed and made again at the same address needs no new capture.
+    state.replay = state.device.capture(
+        *state.capturing, [&] { state.launch_all(*state.capturing); }, {.keeps_memory = false});
   }
   state.replay(stream);
 }
@@ -205,7 +215,7 @@ TensorView Executor::output(const std::string& name) const {
   if (!dag().outputs().contains(name)) {
     reject("the graph has no output '", name, "'");
   }
-  return state_->placed(dag().outputs().at(name));
+  return state_->shared(dag().outputs().at(name));
 }
 
 TensorView Executor::resolve(const TensorView& placeholder) const {
@@ -214,7 +224,7 @@ TensorView Executor::resolve(const TensorView& placeholder) const {
     reject("the memory of that ", placeholder.describe(),
            " is reused; make it an output, or lower the graph for training");
   }
-  return state_->placed(placeholder);
+  return state_->shared(placeholder);
 }
 
 i64 Executor::temporary_bytes() const {

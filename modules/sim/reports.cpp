@@ -122,7 +122,9 @@ void report_taint(Machine& machine, const Deed& deed, Taint taint, std::string_v
   }
   Finding finding{.hazard = Hazard::unwritten_data,
                   .what = concat("data that nothing wrote reaches ", destination),
-                  .remedy = "write it before it is read, or mask it away with a select",
+                  .remedy =
+                      "write it before it is read (a new tensor with device.fill_bytes), or "
+                      "mask it away with a select",
                   .deed = deed};
   if (taint.origin != Origin::never_written) {
     const UnwrittenRead& read =

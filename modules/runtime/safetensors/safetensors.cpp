@@ -176,7 +176,7 @@ TensorView SafetensorsFile::layout(const std::string& name) const {
 
 Tensor SafetensorsFile::read(const std::string& name) const {
   const TensorView shape = layout(name);
-  Tensor tensor = Device::simulator().allocate(shape.dtype(), shape.extents());
+  Tensor tensor = allocate_on_host(shape.dtype(), shape.extents());
   const i64 offset = state_->data_offset + state_->header.entries.at(name).begin;
   naming_file("read", state_->path, [&] { state_->file.read(offset, bytes_of(tensor)); });
   return tensor;
