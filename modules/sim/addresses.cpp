@@ -14,6 +14,24 @@ import :reports;
 namespace cubist::sim {
 namespace {
 
+/// Atomic means here that the access may meet another kernel's atomic access without a race.
+Usage usage_of(const Step& step, Extent extent) {
+  const ir::Opcode opcode = step.instruction.opcode;
+  bool is_atomic = false;
+  if (opcode == ir::Opcode::atomic) {
+    is_atomic = step.get<ir::Atomic>().access.scope >= MemoryScope::device;
+  } else if (opcode == ir::Opcode::load || opcode == ir::Opcode::store) {
+    const auto& access = step.get<ir::MemoryAccess>();
+    is_atomic = access.order != MemoryOrder::weak && access.scope >= MemoryScope::device;
+  } else if (opcode == ir::Opcode::tma_store) {
+    is_atomic = step.get<ir::TensorCopy>().reduction.has_value();
+  }
+  if (is_atomic) {
+    return extent.writes ? Usage::atomic_write : Usage::atomic_read;
+  }
+  return extent.writes ? Usage::write : Usage::read;
+}
+
 Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
   GlobalMemory& memory = step.machine.simulation.memory;
   Buffer* buffer = memory.find(address, extent.bytes);
@@ -30,6 +48,9 @@ Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
                           .remedy = "correct the address, or declare the argument InOut",
                           .element = element,
                           .deed = step.deed(lane_bit(lane))});
+  }
+  if (Footprint* footprint = buffer->memory.footprint) {
+    (*footprint)[ir::index(usage_of(step, extent))].add({address, address + extent.bytes});
   }
   return {.buffer = buffer, .address = address};
 }
@@ -51,8 +72,8 @@ void check_presence(const Step& step, int lane, const Place& place) {
       .hazard = Hazard::absent_block,
       .what = concat(describe(element), " of block ", peer.index, " is used, but that block ",
                      has_exited ? "has exited" : "may not have started"),
-      .remedy = has_exited ? "end the kernel with a cluster barrier"
-                           : "pass a cluster barrier before using a peer's memory",
+      .remedy = has_exited ? "end the kernel with s.sync_cluster()"
+                           : "call s.sync_cluster() before using a peer's memory",
       .element = element,
       .deed = step.deed(lane_bit(lane))};
   if (has_exited) {
@@ -110,7 +131,12 @@ Taint read_taint(const Place& place, u32 size) {
   if (buffer.skipped) {
     return Taint::whole(static_cast<int>(size), Origin::skipped);
   }
-  return buffer.is_scratch ? buffer.taints.read(buffer.taint_offset(place.address), size) : Taint{};
+  if (buffer.is_scratch) {
+    return buffer.taints.read(buffer.taint_offset(place.address), size);
+  }
+  return buffer.is_checked ? Taint::of(buffer.memory.allocation->unwritten(place.address, size),
+                                       Origin::never_written)
+                           : Taint{};
 }
 
 bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 size, Taint taint) {
@@ -128,6 +154,9 @@ bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 s
     buffer.skipped = true;
   } else if (taint) {
     machine.simulation.note_gap(concat("a value that was not simulated reached ", buffer.name));
+  }
+  if (buffer.memory.allocation != nullptr && !buffer.skipped) {
+    buffer.memory.allocation->mark_written(place.address, size);
   }
   return !buffer.skipped;
 }

@@ -314,6 +314,9 @@ void atomic(const Step& step) {
     const Place& place = places[lane];
     const u64 old = read_bits(place, size);
     const Taint old_taint = read_traced(step, lane, place, size);
+    if (op == AtomicOp::compare_exchange && old_taint.origin > Origin::skipped) {
+      report_taint(step.machine, step.deed(lane_bit(lane)), old_taint, "a comparison");
+    }
     StrongAccess update(step, attributes.access, lane_bit(lane), place, size);
     update.begin_update();
     if (op != AtomicOp::compare_exchange || old == step.control(1).bits[lane]) {

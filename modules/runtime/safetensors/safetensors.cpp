@@ -142,8 +142,9 @@ Tensor in_native_order(Tensor stored, const Entry& entry) {
   for (const i64 extent : stored.extents()) {
     strides.push_back(std::exchange(stride, stride * extent));
   }
-  return Device::simulator().upload(
-      TensorView(stored.data(), stored.dtype(), stored.extents(), strides));
+  Tensor dense = allocate_on_host(stored.dtype(), stored.extents());
+  copy_on_host(dense, TensorView(stored.data(), stored.dtype(), stored.extents(), strides));
+  return dense;
 }
 
 void write(const std::string& path, const std::map<std::string, TensorView>& tensors,
@@ -303,7 +304,7 @@ TensorView SafetensorsFile::layout(const std::string& name) const {
 
 Tensor SafetensorsFile::read(const std::string& name) const {
   const TensorView shape = layout(name);
-  Tensor tensor = Device::simulator().allocate(shape.dtype(), shape.extents());
+  Tensor tensor = allocate_on_host(shape.dtype(), shape.extents());
   const Shard& shard = state_->shard_of(name);
   const Entry& entry = shard.header.entries.at(name);
   naming_file("read", shard.path,
