@@ -22,7 +22,7 @@ void quick_silu(Scope& s, In<f16, 2> x, Out<f16, 2> y) {
   s.grid(x.extent(0), 128);
   const auto row = s.block_index();
   for (const auto column : s.range(s.thread_index(), x.extent(1), s.block_size())) {
-    const auto half = cast<f32>(x(row, column)) * 0.5F;
+    const auto half = max(cast<f32>(x(row, column)), -1e4F) * 0.5F;  // so -infinity gives 0
     y(row, column) = cast<f16>(fma(half, fast::tanh(half), half));
   }
 }

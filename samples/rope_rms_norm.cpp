@@ -85,6 +85,10 @@ int main() {
   const i64 kv_heads = is_small ? 2 : 8;
   const Tensor before =
       reference::random_normal(DType::bf16, {tokens, q_heads + 2 * kv_heads, head_size}, 1);
+  // One head's squares overflow f32.
+  bf16 huge{-3e38F};
+  const TensorView first_head = before.select(0, 0).select(0, 0);
+  copy_on_host(first_head.slice(0, 0, 2), TensorView{&huge, DType::bf16, {1}}.broadcast_to({2}));
   const Tensor host_gains = reference::random_normal(DType::bf16, {2, head_size}, 2);
   std::vector<i32> host_positions(tokens);
   for (i64 token = 0; token < tokens; ++token) {

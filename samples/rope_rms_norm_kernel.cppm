@@ -27,6 +27,22 @@ struct Head {
   Line<f32, width> high;
 };
 
+Value<f32> mean_square(const Line<f32, width>& low, const Line<f32, width>& high) {
+  return warp_sum(dot(low, low) + dot(high, high), lanes_per_head) * (1.0F / head_size);
+}
+
+/// In the rare warp whose squares overflow f32, they are summed again in a larger unit.
+Value<f32> inverse_rms(Scope& s, const Line<f32, width>& low, const Line<f32, width>& high) {
+  constexpr f32 shrink = 0x1p-70F;
+  const auto squares = mean_square(low, high);
+  Var<f32> scale = rsqrt(squares + eps);
+  s.if_(warp_any(is_inf(squares)), [&] {
+    const auto rescued = rsqrt(mean_square(low * shrink, high * shrink)) * shrink;
+    scale = select(is_inf(squares), rescued, scale.read());
+  });
+  return scale.read();
+}
+
 /// `q` and `k` are [tokens, heads, 128]. A row of `turns` holds a position's cosines, then its
 /// sines.
 export void rope_rms_norm(Scope& s, InOut<bf16, 3> q, InOut<bf16, 3> k, In<bf16> q_gain,
@@ -57,8 +73,7 @@ export void rope_rms_norm(Scope& s, InOut<bf16, 3> q, InOut<bf16, 3> k, In<bf16>
     const auto sine = turns.load<width>({position, column + half});
 
     for (const auto& [head, low, high] : heads) {
-      const auto squares = warp_sum(dot(low, low) + dot(high, high), lanes_per_head);
-      const auto scale = rsqrt(squares * (1.0F / head_size) + eps);
+      const auto scale = inverse_rms(s, low, high);
       const auto a = low * scale * low_gain;
       const auto b = high * scale * high_gain;
       x.store_if({token, head, column}, cast<bf16>(fma(a, cosine, -b * sine)));

@@ -46,15 +46,30 @@ Program expand_attention(const Target& target, const attend::Plan& plan) {
 Program attention_program(const Target& target, const AttentionProblem& problem,
                           const ScoreFunction& score,
                           const std::optional<AttentionTiling>& tiling) {
+  bool reads_data = false;
+  const auto watched = [&](const Value<f32>& given, const ScorePosition& at) {
+    ScorePosition watching = at;
+    watching.data = [&](const Coordinates<any_rank>& where) {
+      reads_data = true;
+      return at.data(where);
+    };
+    return score(given, watching);
+  };
   AttentionProblem scored = problem;
   scored.defers_scale = problem.defers_scale && !score;
   const attend::Plan plan{.problem = scored,
                           .sizes = attend::Sizes::of(problem),
                           .tiling = tiling ? *tiling : AttentionTiling::choose(target, scored),
-                          .score = score};
+                          .score = score ? ScoreFunction{watched} : ScoreFunction{}};
   attend::check_tiling(plan);
-  return problem.q.dtype == DType::bf16 ? expand_attention<bf16>(target, plan)
-                                        : expand_attention<f16>(target, plan);
+  Program program = problem.q.dtype == DType::bf16 ? expand_attention<bf16>(target, plan)
+                                                   : expand_attention<f16>(target, plan);
+  if (problem.score_data && !reads_data && (!score || problem.out.view().size() > 0)) {
+    throw InputError(
+        "the options have score_data, but no score function reads it; give attention_program one "
+        "that calls at.data, such as score + at.data({at.query, at.key}) for an additive mask");
+  }
+  return program;
 }
 
 void attention(const Device& device, const TensorView& q, const TensorView& k, const TensorView& v,

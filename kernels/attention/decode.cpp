@@ -105,25 +105,48 @@ class KeyRange {
   Value<i32> steps_;
 };
 
+/// The page that holds a place. Entries past the sequence's end are not read, and give -1.
+Value<i32> page_at(const In<i32, 2>& table, const Rows& rows, const KeyRange& range,
+                   const Value<i32>& place) {
+  const auto entry = select(range.key(place) < range.length(), range.page(place), -1);
+  return table.load_or({rows.batch, entry}, -1);
+}
+
+Value<bool> is_page(const Plan& plan, const Value<i32>& number) {
+  return (number >= 0) & (number < plan.problem.k.extents[0]);
+}
+
+/// Without `lengths`, a paged sequence ends with its last page. Only the queries' places among the
+/// keys depend on that, since a missing page is hidden wherever it is.
+template <class T>
+Value<i32> length_of(Scope& s, const Plan& plan, const Operands<T>& x, const Value<i32>& batch) {
+  if (x.lengths) {
+    return clamp((*x.lengths)(batch), 0, plan.sizes.keys);
+  }
+  const bool places_queries = plan.score || (plan.problem.causal && plan.sizes.queries > 1);
+  if (!x.page_table || !places_queries) {
+    return plan.sizes.keys;
+  }
+  Var<i32> pages = 0;
+  for (const auto entry : s.range(s.lane(), x.page_table->extent(1), warp_size)) {
+    pages = select(is_page(plan, (*x.page_table)(batch, entry)), entry + 1, pages.read());
+  }
+  return warp_max(pages.read()) * plan.problem.k.extents[2];
+}
+
 template <class T>
 void load_keys(Scope& s, const Operands<T>& x, const Rows& rows, const KeyRange& range,
                const Ring<T, T>& ring, bool streams) {
   const CacheHint hint = streams ? CacheHint::evict_first : CacheHint::normal;
   const In<T, 4> k = x.k.with_cache_hint(hint);
   const In<T, 4> v = x.v.with_cache_hint(hint);
-  const auto page_of = [&](const Value<i32>& place) {
-    if (!x.page_table) {
-      return rows.batch;
-    }
-    // Entries past the sequence's end are not read. Page -1 loads zeros.
-    const auto entry = select(range.key(place) < range.length(), range.page(place), -1);
-    return x.page_table->load_or({rows.batch, entry}, -1);
-  };
   for (const auto step : s.range(range.steps())) {
     ring.fill([&](SlotLoads& slot, const SharedTile<T>& keys, const SharedTile<T>& values) {
       for (int first = 0; first < keys.rows(); first += range.run()) {
         const Value<i32> place = range.place(step) + first;
-        const Value<i32> page = page_of(place);
+        // A missing page loads zeros.
+        const Value<i32> page =
+            x.page_table ? page_at(*x.page_table, rows, range, place) : rows.batch;
         slot.load(keys.rows(first, range.run()), k.at(page, rows.key_head, range.row(place), 0));
         slot.load(values.rows(first, range.run()), v.at(page, rows.key_head, range.row(place), 0));
       }
@@ -161,16 +184,22 @@ void attend_to_keys(Scope& s, const Plan& plan, const Operands<T>& x, const Rows
                                   const SharedTile<T>& values) {
     const Value<i32> place = range.place(step) + (warp * share);
     const Value<i32> first_key = range.key(place);
+    const Value<bool> has_page =
+        x.page_table ? is_page(plan, page_at(*x.page_table, rows, range, place)) : Value<bool>{true};
     auto weights = accumulator(16, share);
     mma(weights, queries, keys.rows(warp * share, share).transposed());
     const Tile scores =
         scoring.apply(weights, [&](const Value<i32>& row, const Value<i32>& column) {
-          return ScorePosition{rows.batch, rows.head(row), rows.query(row), first_key + column,
-                               [&](const Coordinates<any_rank>& at) { return x.data(at); }};
+          return ScorePosition{.batch = rows.batch,
+                               .head = rows.head(row),
+                               .query = rows.query(row),
+                               .key = first_key + column,
+                               .position = rows.query(row) + range.length() - plan.sizes.queries,
+                               .data = [&](const Coordinates<any_rank>& at) { return x.data(at); }};
         });
     const auto seen = scores.row_index().map([&](const Value<i32>& row) {
       const Value<i32> later = plan.problem.causal ? plan.sizes.queries - 1 - rows.query(row) : 0;
-      return min(range.keys_from(place), range.length() - later - first_key);
+      return select(has_page, min(range.keys_from(place), range.length() - later - first_key), 0);
     });
     softmax.rescale(sum, softmax.absorb(hide_from(scores, seen), weights));
     if (x.lengths) {
@@ -217,9 +246,7 @@ void attend_in_parts(Scope& s, const Plan& plan, const Operands<T>& x,
 
   s.wait_for_previous_kernel();
   s.release_next_kernel();
-  const KeyRange range{
-      plan, x.lengths ? clamp((*x.lengths)(rows.batch), 0, sizes.keys) : Value<i32>{sizes.keys},
-      part};
+  const KeyRange range{plan, length_of(s, plan, x, rows.batch), part};
 
   const auto compute = [&] {
     attend_to_keys(s, plan, x, rows, range, ring, merge.of_warps());

@@ -17,6 +17,10 @@ using Tile = RegisterTile<f32>;
 /// infinity. Such rows stay unscaled, which is exact and still picks the highest scores.
 constexpr f32 huge_level = 0x1p24F;
 
+/// Only so much of a score is turned from an exponent of e into one of 2. The rest stays as it is,
+/// which keeps every finite score finite, and their order.
+constexpr f32 most_converted = 0x1p100F;
+
 /// A problem's extents.
 struct Sizes {
   int batch;
@@ -78,7 +82,19 @@ struct Operands {
     if (!score_data && !wide_score_data) {
       refuse("the score function reads data, but the options have no score_data");
     }
-    return score_data ? cast<f32>(score_data->load_or(at, 0)) : wide_score_data->load_or(at, 0);
+    return score_data ? element(*score_data, at) : element(*wide_score_data, at);
+  }
+
+ private:
+  template <class U>
+  static Value<f32> element(const In<U, any_rank>& tensor, const Coordinates<any_rank>& at) {
+    Coordinates<any_rank> within{at.here};
+    for (const Index& index : at.indices) {
+      const auto axis = static_cast<int>(within.indices.size());
+      const bool is_broadcast = axis < tensor.rank() && tensor.extent(axis).is(1);
+      within.indices.push_back(is_broadcast ? Index{0} : index);
+    }
+    return cast<f32>(tensor.load_or(within, 0));
   }
 };
 
@@ -99,7 +115,14 @@ class Scoring {
   template <class X>
   [[nodiscard]] X log_sum_exp(const X& level, const X& total) const {
     const X scaled = select(abs(level) < huge_level, level, level * unit());
-    return (scaled + log2(total)) * std::numbers::ln2_v<f32>;
+    const X exponent = scaled + log2(total);
+    const X converted = exponent * std::numbers::ln2_v<f32>;
+    if (defers_scale_) {
+      return converted;
+    }
+    constexpr f32 added = most_converted * (std::numbers::log2e_v<f32> - 1);
+    return select(abs(exponent) <= most_converted + added, converted,
+                  exponent - max(min(exponent, added), -added));
   }
 
  private:

@@ -148,8 +148,12 @@ class TeamPass {
     const Sizes& sizes = plan_.sizes;
     const Value<i32> first_key = step * plan_.tiling.keys;
     Tile scores = scoring_.apply(scores_, [&](const Value<i32>& row, const Value<i32>& column) {
-      return ScorePosition{tile_.batch, tile_.head, row_ + row, first_key + column,
-                           [this](const Coordinates<any_rank>& at) { return x_.data(at); }};
+      return ScorePosition{.batch = tile_.batch,
+                           .head = tile_.head,
+                           .query = row_ + row,
+                           .key = first_key + column,
+                           .position = row_ + row + (sizes.keys - sizes.queries),
+                           .data = [this](const Coordinates<any_rank>& at) { return x_.data(at); }};
     });
     if (masks) {
       const auto seen = plan_.problem.causal

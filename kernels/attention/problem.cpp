@@ -77,6 +77,7 @@ void check_options(const AttentionOptions& options, const TensorView& q, const T
   if (options.log_sum_exp) {
     check_like("log_sum_exp", *options.log_sum_exp, DType::f32,
                {q.extent(0), q.extent(1), q.extent(2)}, q);
+    check_no_overlap("log_sum_exp", *options.log_sum_exp);
   }
   if (options.lengths) {
     check_like("lengths", *options.lengths, DType::i32, {q.extent(0)}, q);
@@ -112,6 +113,7 @@ AttentionProblem AttentionProblem::of(const TensorView& q, const TensorView& k, 
                                       const TensorView& out, const AttentionOptions& options) {
   check_inputs(q, k, v, options.page_table.has_value());
   check_like("out", out, out.dtype() == DType::f32 ? DType::f32 : q.dtype(), q.extents(), q);
+  check_no_overlap("out", out);
   check_options(options, q, k);
   const f32 scale = scale_of(q, options);
   return {.q = TensorForm::of(q),

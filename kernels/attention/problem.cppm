@@ -25,9 +25,10 @@ struct AttentionOptions {
   std::optional<TensorView> lengths;
 
   /// i32 [B, most pages]: each sequence's pages. `k` and `v` are then [pages, Hkv, page size, D].
+  /// An entry that names no page, such as -1, holds no keys.
   std::optional<TensorView> page_table;
 
-  /// Of any shape, in f32 or the type of `q`, for a `ScoreFunction` to read.
+  /// Of any shape, in f32 or the type of `q`, for a `ScoreFunction` to read. It is refused if none does.
   std::optional<TensorView> score_data;
 
   Stream stream = nullptr;
@@ -58,10 +59,14 @@ struct AttentionProblem {
 struct ScorePosition {
   Value<i32> batch;
   Value<i32> head;
-  Value<i32> query;
+  Value<i32> query;  ///< its row of `q`
   Value<i32> key;
 
-  /// An element of the options' `score_data`, or 0 out of its range.
+  /// The query's place among its sequence's keys, where the last query stands at the last key.
+  /// `position - key` is how far back the key lies.
+  Value<i32> position;
+
+  /// An element of the options' `score_data`, or 0 out of its range. An axis of extent 1 is broadcast.
   std::function<Value<f32>(const Coordinates<any_rank>&)> data;
 };
 

@@ -42,8 +42,10 @@ Tile Scoring::apply(const Tile& products,
       scores[i] = score_(scores[i], locate(rows[i], columns[i]));
     }
   }
-  return Tile::from_elements(products.rows(), products.columns(), scores) *
-         std::numbers::log2e_v<f32>;
+  for (Value<f32>& score : scores) {
+    score = fma(clamp(score, -most_converted, most_converted), std::numbers::log2e - 1, score);
+  }
+  return Tile::from_elements(products.rows(), products.columns(), scores);
 }
 
 Value<f32> Scoring::unit() const {

@@ -36,6 +36,21 @@ struct TensorForm {
   std::strong_ordering operator<=>(const TensorForm& other) const;
 };
 
+/// The factor of an epilogue's `c`: an f32 that knows whether it was given.
+class Beta {
+ public:
+  constexpr Beta() = default;
+  constexpr Beta(f32 value) : value_(value), is_given_(true) {}
+
+  /// 0, unless it was given.
+  constexpr operator f32() const { return value_; }
+  [[nodiscard]] constexpr bool is_given() const { return is_given_; }
+
+ private:
+  f32 value_ = 0;
+  bool is_given_ = false;
+};
+
 /// The kernel that each device has loaded for each problem. Kernels are never dropped, since a CUDA
 /// graph may have captured them. `Problem` is ordered.
 template <class Problem>

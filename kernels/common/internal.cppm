@@ -3,6 +3,7 @@ module;
 #include <cmath>
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <vector>
 
 export module cubist.kernels.internal;
@@ -13,6 +14,34 @@ export namespace cubist {
 
 inline std::optional<TensorForm> form_of(const std::optional<TensorView>& view) {
   return view ? std::optional{TensorForm::of(*view)} : std::nullopt;
+}
+
+/// Refuses an output unless each axis steps over all that the shorter-strided ones reach.
+inline void check_no_overlap(const char* name, const TensorView& view) {
+  for (int axis = 0; axis < view.rank() && view.size() > 0; ++axis) {
+    i64 reach = 0;
+    for (int other = 0; other < view.rank(); ++other) {
+      const bool is_inside = other != axis && view.stride(other) <= view.stride(axis);
+      reach += is_inside ? (view.extent(other) - 1) * view.stride(other) : 0;
+    }
+    if (view.extent(axis) > 1 && view.stride(axis) <= reach) {
+      throw InputError(detail::concat("the strides [", detail::join(view.strides()), "] of ", name,
+                                      ", ", view.describe(),
+                                      ", let its elements overlap; pass a dense tensor, or a slice "
+                                      "or a permutation of one"));
+    }
+  }
+}
+
+/// Refuses either of the two without the other.
+inline void check_beta(const char* call, Beta beta, const std::optional<TensorView>& c) {
+  if (beta != 0 && !c) {
+    throw InputError(detail::concat(call, " has a beta other than 0, but no c: beta scales c, and there is none"));
+  }
+  if (c && !beta.is_given()) {
+    throw InputError(detail::concat(
+        call, " has a c, but no beta to scale it by; set .beta = 1 to add it, or 0 to ignore it"));
+  }
 }
 
 /// The largest, and a little more where others come near it; the less, the sharper.

@@ -1,5 +1,6 @@
 module;
 #include <concepts>
+#include <limits>
 #include <type_traits>
 
 export module cubist.kernels.components:precision;
@@ -37,6 +38,29 @@ using EpilogueType =
 constexpr bool needs_promotion(DType stage) {
   return stage == DType::e4m3 || stage == DType::e5m2;
 }
+
+namespace detail {
+
+/// The most products of this type whose sum always fits its accumulator.
+constexpr i64 deepest_sum(DType stage) {
+  if (stage != DType::i8 && stage != DType::u8) {
+    return std::numeric_limits<i64>::max();
+  }
+  return std::numeric_limits<i32>::max() / (stage == DType::i8 ? 128 * 128 : 255 * 255);
+}
+
+template <MatmulPrecision MP>
+void require_sums_fit(Scope& s, const Size& depth) {
+  if constexpr (Integer<typename MP::Stage>) {
+    constexpr i64 most = deepest_sum(dtype_of<typename MP::Stage>);
+    s.require(depth <= most,
+              "K is {}, but sums of integer products could pass the range of i32 beyond {}; "
+              "multiply slices of K",
+              depth, Size{most});
+  }
+}
+
+}  // namespace detail
 
 /// In a constant expression, a config that breaks a rule does not compile.
 template <MatmulPrecision MP, class Config>

@@ -79,6 +79,7 @@ void describe_call(detail::CallForm& form, const TensorView& x, const TensorView
   form.note(options.groups);
   form.note(static_cast<i64>(options.activation));
   form.note(options.tf32 ? 1 : 0);
+  form.note(options.beta.is_given() ? 1 : 0);
   form.pass(x);
   form.pass(weight);
   form.pass(out);

@@ -141,7 +141,11 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
       mma(sum, halo.patches(s, row), filters.transposed(), {.accumulate = false});
       const TilePosition corner{
           .batch = image * height + top + row, .row = left, .column = first_filter};
-      finish_tile<f32>({.corner = corner, .halves = {sum.read()}}, epilogue, chunks,
+      const ProductTile<f32> product{.corner = corner,
+                                     .halves = {sum.read()},
+                                     .output_columns = out.extent(-1),
+                                     .output_rows = out.extent(-2)};
+      finish_tile<f32>(product, epilogue, chunks,
                        [&](int i, const RegisterTile<f32>& result) {
                          copy(out.at(image, top + row, left, first_filter + chunks[i].first),
                               cast<Result>(result));

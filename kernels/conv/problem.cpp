@@ -117,9 +117,7 @@ Extents ungated(const TensorView& out, Activation activation) {
 
 void check_epilogue(const TensorView& out, const Conv2dOptions& options) {
   const Extents sums = ungated(out, options.activation);
-  if (options.beta != 0 && !options.c) {
-    throw InputError("beta scales c, and there is none");
-  }
+  check_beta("conv2d", options.beta, options.c);
   check_addend("c", options.c, out, sums);
   check_addend("bias", options.bias, out, {sums[3]});
   check_addend("scales", options.scales, out, {sums[3]});
@@ -228,6 +226,7 @@ Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
   }
   check_sizes(x, weight, out);
   check_epilogue(out, options);
+  check_no_overlap("out", out);
   const ConvWindow window = window_of(x, weight, options);
   const ConvMethod method = options.activation == Activation::swiglu
                                 ? ConvMethod::product
@@ -257,7 +256,7 @@ std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorVi
     arguments.emplace_back(options.alpha);
   }
   if (outputs.c) {
-    arguments.emplace_back(options.beta);
+    arguments.emplace_back(f32{options.beta});
   }
   for (const std::optional<TensorView>& tensor :
        {outputs.scales, outputs.pixel_scales, outputs.c, outputs.bias, outputs.residual}) {

@@ -25,7 +25,7 @@ struct Conv2dOptions {
   int groups = 1;
 
   f32 alpha = 1;
-  f32 beta = 0;
+  Beta beta;  ///< a `c` needs one
 
   /// [N, P, Q, K], of `out`'s type. It may be `out`, and is not read if `beta` is 0.
   std::optional<TensorView> c;

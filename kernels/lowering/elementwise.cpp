@@ -3,6 +3,7 @@
 module;
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <map>
 #include <numbers>
 #include <optional>
@@ -22,13 +23,15 @@ using Elements = std::span<const UntypedLine>;
 
 template <Scalar T>
 Value<T> float_function(ops::Unary function, const Value<T>& x) {
+  // Minus infinity would meet a factor of 0, and give NaN.
+  const Value<T> finite = max(x, std::numeric_limits<T>::lowest());
   switch (function) {
     case ops::gelu:
-      return x * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5);
+      return finite * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5);
     case ops::gelu_tanh:
-      return x / (1 + exp(-tanh_gelu_logit(x)));
+      return finite / (1 + exp(-tanh_gelu_logit(x)));
     case ops::silu:
-      return x / (1 + exp(-x));
+      return finite / (1 + exp(-x));
     case ops::sigmoid:
       return reciprocal(1 + exp(-x));
     case ops::tanh:
@@ -116,9 +119,10 @@ bool is_same_view(const TensorView& a, const TensorView& b) {
 }
 
 TensorView map_op(const Builder& builder, const GraphOp& op, const std::vector<TensorView>& inputs,
-                  const TensorView& out) {
-  const Elementwise function{static_cast<int>(inputs.size()),
-                             [&](Elements x) { return compute(op, out.dtype(), x); }};
+                  const TensorView& out, std::optional<DType> arithmetic = {}) {
+  const Elementwise function{static_cast<int>(inputs.size()), [&](Elements x) {
+                               return compute(op, arithmetic.value_or(out.dtype()), x);
+                             }};
   return builder.add(kind_of(op), map_job(function, inputs, out), out);
 }
 
@@ -191,7 +195,8 @@ TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm) {
   }
   order.push_back(1);
   const TensorView rows = builder.reshaped(x.permuted(order), {x.size() / channels, channels});
-  const DType wide = x.dtype() == DType::f64 ? DType::f64 : DType::f32;
+  // It holds the square of any f32, and a mean that is far larger than the spread.
+  constexpr DType wide = DType::f64;
   const auto column_means = [&](const char* kind, const TensorView& matrix) {
     const TensorView means = builder.temporary({nullptr, wide, {channels}});
     return builder.add(kind, reduce_job(Reduction::mean, matrix, means, 0), means);
@@ -214,7 +219,7 @@ TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm) {
     inputs.push_back(along_channels(vector, x.rank()));
   }
   return map_op(builder, builder.graph[batch_norm].op, inputs,
-                builder.allocate_like(batch_norm, x));
+                builder.allocate_like(batch_norm, x), wide);
 }
 
 TensorView map_one(const Builder& builder, ops::Unary function, const TensorView& x) {

@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,7 +23,8 @@ Program expand_for(const Target& target, const MatmulProblem& problem,
   const auto kernel = [&](Scope& s, InMatrices<T> a, InMatrices<T> b, OutMatrices<T> out,
                           std::optional<In<T>> bias) {
     const Epilogue<> before = bias ? epilogues::bias(*bias) : Epilogue<>{};
-    const Epilogue<> activation{[](const RegisterTile<f32>& x) {
+    const Epilogue<> activation{[](const RegisterTile<f32>& given) {
+      const RegisterTile<f32> x = max(given, std::numeric_limits<f32>::lowest());
       return x * fast::reciprocal(1 + fast::exp(-tanh_gelu_logit(x)));
     }};
     pipelined_matmul<Precision<T>>(s, config, a, b, out, before.then(activation));

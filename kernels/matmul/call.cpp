@@ -25,9 +25,10 @@ void describe_call(detail::CallForm& form, const TensorView& a, const TensorView
                    const TensorView& out, const MatmulOptions& options) {
   form.note(static_cast<i64>(options.activation));
   form.note(options.tf32 ? 1 : 0);
+  form.note(options.beta.is_given() ? 1 : 0);
   form.note(options.features ? options.features->compute_capability : 0);
   if (out.dtype() == DType::i32) {
-    form.note(static_cast<i64>(to_bits(options.alpha) << 32 | to_bits(options.beta)));
+    form.note(static_cast<i64>(to_bits(options.alpha) << 32 | to_bits(f32{options.beta})));
   }
   form.pass(a);
   form.pass(b);

@@ -86,21 +86,6 @@ struct Batched {
   }
 };
 
-/// Each axis must step over all that the shorter-strided ones reach.
-bool may_overlap_itself(const TensorView& view) {
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    i64 reach = 0;
-    for (int other = 0; other < view.rank(); ++other) {
-      const bool is_inside = other != axis && view.stride(other) <= view.stride(axis);
-      reach += is_inside ? (view.extent(other) - 1) * view.stride(other) : 0;
-    }
-    if (view.extent(axis) > 1 && view.stride(axis) <= reach) {
-      return view.size() > 0;
-    }
-  }
-  return false;
-}
-
 /// Empty for a type that it does not multiply.
 std::vector<DType> result_types(DType input) {
   switch (input) {
@@ -167,9 +152,7 @@ void check_integer_epilogue(const MatmulOptions& options) {
 
 /// `product` has the shape of `a * b` and the type of the result.
 void check_epilogue(const TensorView& product, const MatmulOptions& options) {
-  if (options.beta != 0 && !options.c) {
-    throw InputError("matmul has a beta other than 0, but no c to scale by it");
-  }
+  check_beta("matmul", options.beta, options.c);
   if (options.c) {
     check_addend("c", *options.c, product);
   }
@@ -241,9 +224,13 @@ MatmulProblem MatmulProblem::of(const TensorView& a, const TensorView& b, const 
                             a.describe(), " and b is ", b.describe()));
   }
   check_epilogue({nullptr, out.dtype(), with_matrix(extents, a.extent(-2), b.extent(-1))}, options);
-  if (may_overlap_itself(out)) {
-    throw InputError(concat("the strides of out, ", out.describe(), ", let its elements overlap"));
+  if (const i64 most = detail::deepest_sum(a.dtype()); a.extent(-1) > most) {
+    throw InputError(concat("sums of i8 products could pass the range of i32 beyond K = ", most,
+                            ", but a is ", a.describe(),
+                            "; multiply slices of K, and add them up in an f32 out with .beta = 1 "
+                            "and .c = out"));
   }
+  check_no_overlap("out", out);
   const Batched batched{a, b, out, options};
   const i64 matrix = std::max<i64>(batched.out.extent(-2) * batched.out.extent(-1), 1);
   const i64 tiles = ceil_div(batched.out.extent(-2), 16) * ceil_div(b.extent(-1), 8);

@@ -19,7 +19,7 @@ export namespace cubist {
 /// computed in f32 and rounded once. An i32 result is computed in i32.
 struct MatmulOptions {
   f32 alpha = 1;
-  f32 beta = 0;
+  Beta beta;  ///< a `c` needs one
 
   /// Of `out`'s type, and broadcast to the product's shape. It may be `out`, and is not read if
   /// `beta` is 0.

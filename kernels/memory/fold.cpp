@@ -1,4 +1,5 @@
 module;
+#include <algorithm>
 #include <concepts>
 #include <functional>
 #include <limits>
@@ -68,17 +69,37 @@ std::pair<T, T> limits_of(DType elements) {
 }
 
 template <class T>
-Fold built_in_for(Reduction reduction, DType elements, i64 length) {
-  using V = Value<T>;
-  if (reduction == Reduction::sum || reduction == Reduction::mean) {
-    Fold fold = plain({T{0}, [](const V& a, const V& b) { return a + b; }});
-    if (reduction == Reduction::mean) {
-      fold.result = [length](const State& state) {
-        return state.as(dtype_of<T>).template value<T>() / static_cast<T>(length);
-      };
-    }
-    return fold;
+Fold sum_in() {
+  return plain({T{0}, [](const Value<T>& a, const Value<T>& b) { return a + b; }});
+}
+
+/// If the sum can overflow, a second one of far smaller terms stands in for it when it does.
+template <class T>
+Fold mean_in(i64 length, bool can_overflow) {
+  constexpr T shrink = 0x1p-64;
+  const Fold sum = sum_in<T>();
+  Fold fold = sum;
+  fold.result = [=](const State& state) {
+    const std::vector<Value<T>> sums = state.as(dtype_of<T>).template values<T>();
+    const Value<T> mean = sums[0] / static_cast<T>(length);
+    return can_overflow ? select(abs(mean) < infinity, mean,
+                                 sums[1] / (static_cast<T>(length) * shrink))
+                        : mean;
+  };
+  if (can_overflow) {
+    fold.identity = [sum] { return sum.identities(2); };
+    fold.combine = side_by_side(sum.combine, 2);
+    fold.enter = [=](const UntypedLine& element) {
+      const Value<T> x = element.value<T>();
+      return State::of(std::vector{x, x * shrink});
+    };
   }
+  return fold;
+}
+
+template <class T>
+Fold extreme_in(Reduction reduction, DType elements, i64 length) {
+  using V = Value<T>;
   const bool least = reduction == Reduction::min || reduction == Reduction::argmin;
   const auto [bottom, top] = limits_of<T>(elements);
   const Operator extreme{least ? top : bottom,
@@ -95,16 +116,97 @@ Fold built_in_for(Reduction reduction, DType elements, i64 length) {
                                                   : with_position<i64>(extreme, precedes);
 }
 
-/// Floats accumulate in f32 or f64, and integers in 64 bits.
-Fold built_in(Reduction reduction, DType elements, i64 length) {
-  if (is_float(elements) && elements != DType::f64) {
-    return built_in_for<f32>(reduction, elements, length);
+u64 top_of(DType integers) {
+  return integers == DType::u64 ? ~u64{0} : static_cast<u64>(limits_of<i64>(integers).second);
+}
+
+/// Whether the integer type `out` holds `x`, which is an i64 or a u64.
+Value<bool> holds(DType out, const UntypedLine& x) {
+  if (x.dtype() == DType::u64) {
+    return x.value<u64>() <= top_of(out);
   }
-  if (elements == DType::f64 || reduction == Reduction::mean) {
-    return built_in_for<f64>(reduction, elements, length);
+  const Value<i64> value = x.value<i64>();
+  return (value >= limits_of<i64>(out).first) &
+         (out == DType::u64 ? Value<bool>{true} : value <= limits_of<i64>(out).second);
+}
+
+/// Whether `out` holds the sum of any `count` of those integers.
+bool always_holds(DType out, DType elements, i64 count) {
+  const auto terms = static_cast<u64>(std::max<i64>(count, 1));
+  if (is_signed_integer(elements)) {  // the lowest is the furthest from zero
+    return is_signed_integer(out) && terms <= (top_of(out) + 1) / (top_of(elements) + 1);
   }
-  return elements == DType::u64 ? built_in_for<u64>(reduction, elements, length)
-                                : built_in_for<i64>(reduction, elements, length);
+  return terms <= top_of(out) / top_of(elements);
+}
+
+/// A sum of integers in 128 bits: the low half, and then the high.
+Fold long_sum(DType elements, DType out) {
+  using Halves = std::vector<Value<u64>>;
+  const auto halves = [](const State& state) { return state.as(DType::u64).values<u64>(); };
+  const auto sign_of = [](const Value<u64>& x) { return cast<u64>(cast<i64>(x) >> 63); };
+  Fold fold{.value_type = is_signed_integer(elements) ? DType::i64 : DType::u64};
+  fold.identity = [] { return State::of(Halves{0, 0}); };
+  fold.enter = [=](const UntypedLine& element) {
+    const Value<u64> low = element.value<u64>();
+    return State::of(Halves{low, is_signed_integer(elements) ? sign_of(low) : Value<u64>{0}});
+  };
+  fold.combine = [=](const State& first, const State& second) {
+    const Halves a = halves(first);
+    const Halves b = halves(second);
+    const Value<u64> low = a[0] + b[0];
+    return State::of(Halves{low, a[1] + b[1] + cast<u64>(low < a[0])});
+  };
+  fold.result = [=](const State& state) -> UntypedLine {
+    const Halves sum = halves(state);
+    if (is_integer(out)) {
+      return sum[0];
+    }
+    return select(sum[1] == sign_of(sum[0]), cast<f64>(cast<i64>(sum[0])),
+                  fma(cast<f64>(cast<i64>(sum[1])), 0x1p64, cast<f64>(sum[0])));
+  };
+  if (is_integer(out)) {
+    fold.fits = [=](const State& state) {
+      const Halves sum = halves(state);
+      return is_signed_integer(out) ? (sum[1] == sign_of(sum[0])) & holds(out, cast<i64>(sum[0]))
+                                    : (sum[1] == 0) & holds(out, sum[0]);
+    };
+  }
+  return fold;
+}
+
+Fold of_integers(Reduction reduction, DType elements, DType out, i64 length) {
+  const bool adds = reduction == Reduction::sum;
+  if (adds && !always_holds(DType::i64, elements, length)) {
+    return long_sum(elements, out);
+  }
+  Fold fold = sum_in<i64>();
+  if (!adds) {
+    fold = elements == DType::u64 ? extreme_in<u64>(reduction, elements, length)
+                                  : extreme_in<i64>(reduction, elements, length);
+  }
+  if (is_integer(out) && !fold.position_type && !always_holds(out, elements, adds ? length : 1)) {
+    fold.fits = [out, type = fold.value_type](const State& state) {
+      return holds(out, state.as(type));
+    };
+  }
+  return fold;
+}
+
+/// Floats accumulate in f32, unless the elements or the results are f64.
+Fold built_in(Reduction reduction, DType elements, DType out, i64 length) {
+  const bool is_narrow = is_float(elements) && elements != DType::f64 && out != DType::f64;
+  if (reduction == Reduction::mean) {
+    return is_narrow ? mean_in<f32>(length, elements == DType::f32 || elements == DType::bf16)
+                     : mean_in<f64>(length, elements == DType::f64);
+  }
+  if (!is_float(elements)) {
+    return of_integers(reduction, elements, out, length);
+  }
+  if (reduction == Reduction::sum) {
+    return is_narrow ? sum_in<f32>() : sum_in<f64>();
+  }
+  return is_narrow ? extreme_in<f32>(reduction, elements, length)
+                   : extreme_in<f64>(reduction, elements, length);
 }
 
 }  // namespace
@@ -113,13 +215,22 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
               i64 length) {
   check_numbers(call, "x", x);
   check_numbers(call, "out", out);
+  check_output(out);
   if (const auto* own = std::get_if<Operator>(&op)) {
     Fold fold = plain(*own);
     fold.settings = {-1, own->serial()};
+    fold.sample = [op = *own](const ExpandOptions& request, const MemoryTiling& /*tiling*/) {
+      return sample_of(request, {op.dtype(), op.dtype()}, op.dtype(),
+                       [&](std::span<const UntypedLine> two) { return op.combine(two[0], two[1]); });
+    };
     return fold;
   }
   const Reduction reduction = std::get<Reduction>(op);
-  Fold fold = built_in(reduction, x.dtype(), length);
+  Fold fold = built_in(reduction, x.dtype(), out.dtype(), length);
+  if (reduction == Reduction::sum && fold.fits && size_of(out.dtype()) < 4) {
+    reject("a sum of ", length, " elements of ", x.describe(), " may not fit in ",
+           name_of(out.dtype()), "; pass an out of i64");
+  }
   fold.settings = {static_cast<i64>(reduction)};
   if (fold.position_type && out.dtype() != DType::i64 && out.dtype() != fold.position_type) {
     reject("positions in ", x.describe(), " need an out of ",
@@ -133,7 +244,8 @@ std::vector<State> Fold::lift(const Strip& strip, const Value<i64>& vector,
                               const UntypedLine& line) const {
   std::vector<State> states;
   for (int element = 0; element < line.size(); ++element) {
-    std::vector parts{State::of(line.at(element).converted(value_type))};
+    const UntypedLine value = line.at(element).converted(value_type);
+    std::vector parts{enter ? enter(value) : State::of(value)};
     if (position_type) {
       parts.push_back(
           State::of(UntypedLine{strip.position(vector, element)}.converted(*position_type)));
@@ -166,10 +278,17 @@ State Fold::total(const Strip& strip, const Value<i64>& vector, const UntypedLin
                 identity());
 }
 
-UntypedLine Fold::results(std::span<const State> states) const {
+UntypedLine Fold::results(std::span<const State> states,
+                          FunctionRef<Value<bool>(int)> stored) const {
   std::vector<UntypedLine> elements;
-  for (const State& state : states) {
-    elements.push_back(result(state));
+  Value<bool> overflows = false;
+  for (int i = 0; i < std::ssize(states); ++i) {
+    elements.push_back(result(states[i]));
+    overflows = fits ? overflows | (stored(i) & (!fits(states[i]))) : overflows;
+  }
+  if (fits) {
+    Scope::current().assert_(
+        !overflows, "an integer result passes the range of out's type; pass an out of i64 or f64");
   }
   return UntypedLine::joined(elements);
 }

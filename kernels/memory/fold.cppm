@@ -10,6 +10,7 @@ module cubist.kernels.memory:fold;
 import cubist.untyped;
 import :crew;
 import :functions;
+import :job;
 import :strip;
 
 namespace cubist::memory {
@@ -27,6 +28,15 @@ struct Fold {
   Combine combine_values;     ///< the same, on values without them
   std::vector<i64> settings;  ///< with the tensors' forms, they decide the kernel
 
+  /// The state of an element, if it is more than the element itself.
+  std::function<State(const UntypedLine&)> enter;
+
+  /// Whether the output's type holds a state's result, unless it holds them all.
+  std::function<Value<bool>(const State&)> fits;
+
+  /// For `MemoryJob::following`, with a user's operator.
+  MemoryJob::Expand sample;
+
   /// For strips of `length` elements, from `x` to `out`, whose types it checks.
   static Fold of(const char* call, const AnyOperator& op, const TensorView& x,
                  const TensorView& out, i64 length);
@@ -39,7 +49,9 @@ struct Fold {
   [[nodiscard]] State total(const Strip& strip, const Value<i64>& vector,
                             const UntypedLine& line) const;
 
-  [[nodiscard]] UntypedLine results(std::span<const State> states) const;
+  /// Where they are `stored`, a result that the output's type cannot hold is a fault.
+  [[nodiscard]] UntypedLine results(std::span<const State> states,
+                                    FunctionRef<Value<bool>(int)> stored) const;
 
   /// The identity of `rows` states side by side.
   [[nodiscard]] State identities(int rows) const {

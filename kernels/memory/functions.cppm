@@ -1,5 +1,5 @@
 // The functions that users hand to the kernels. Each object, with its copies, has kernels of its
-// own: make it once, and do not change what its function refers to.
+// own, so make it once. A call uses whatever its function refers to at that time.
 module;
 #include <cstddef>
 #include <functional>

@@ -9,6 +9,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.ir;
 import :views;
 
 namespace cubist {
@@ -18,6 +19,7 @@ struct Key {
   std::string name;
   std::vector<i64> settings;
   std::vector<TensorForm> forms;
+  std::string function;  ///< the code of a user's
 
   friend auto operator<=>(const Key&, const Key&) = default;
 };
@@ -50,6 +52,16 @@ MemoryJob::MemoryJob(std::string name, std::vector<i64> settings,
       arguments_(std::move(arguments)),
       expand_(std::move(expand)) {}
 
+MemoryJob MemoryJob::following(Expand sample) && {
+  sample_ = std::move(sample);
+  return std::move(*this);
+}
+
+MemoryJob MemoryJob::never_captured(const char* reason) && {
+  against_capture_ = reason;
+  return std::move(*this);
+}
+
 Program MemoryJob::program(const Target& target, const MemoryTiling& tiling) const {
   check_tiling(target, tiling);
   const ExpandOptions options{.target = target, .name = name_};
@@ -61,7 +73,13 @@ void MemoryJob::run(const Device& device, Stream stream) const {
   if (!expand_) {
     return;
   }
+  if (against_capture_ != nullptr && device.is_capturing(stream)) {
+    throw InputError(against_capture_);
+  }
   Key key{.name = name_, .settings = settings_};
+  if (sample_) {
+    key.function = ir::print(sample_({.target = device.target(), .name = name_}, {}));
+  }
   for (const KernelArgument& argument : arguments_) {
     if (argument.is_tensor) {
       key.forms.push_back(TensorForm::of(argument.tensor));

@@ -31,6 +31,13 @@ class MemoryJob {
   MemoryJob(std::string name, std::vector<i64> settings, std::vector<KernelArgument> arguments,
             Expand expand);
 
+  /// For a job with a user's function, whose meaning can change between runs. `sample` expands one
+  /// call of it. Each run does that again, and takes a kernel that was made from the same code.
+  [[nodiscard]] MemoryJob following(Expand sample) &&;
+
+  /// For a job that a CUDA graph must not replay: `run` on a capturing stream throws the reason.
+  [[nodiscard]] MemoryJob never_captured(const char* reason) &&;
+
   /// To inspect, tune or ship. A tiling that is not valid throws an `InputError`.
   [[nodiscard]] Program program(const Target& target, const MemoryTiling& tiling = {}) const;
   [[nodiscard]] const std::vector<KernelArgument>& arguments() const { return arguments_; }
@@ -43,6 +50,8 @@ class MemoryJob {
   std::vector<i64> settings_;
   std::vector<KernelArgument> arguments_;
   Expand expand_;
+  Expand sample_;
+  const char* against_capture_ = nullptr;
 };
 
 }  // namespace cubist

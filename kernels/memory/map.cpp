@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <limits>
 #include <numbers>
 #include <optional>
 #include <span>
@@ -49,28 +50,53 @@ std::string input_name(std::size_t number) {
   return detail::concat("x", number);
 }
 
+/// For views with the same extents.
+bool is_same_view(const TensorView& a, const TensorView& b) {
+  const Views both = merged({a, b});
+  return a.data() == b.data() && a.dtype() == b.dtype() && both[0].strides() == both[1].strides();
+}
+
 MemoryJob named_map_job(const char* name, const Elementwise& function, const Views& inputs,
                         const TensorView& out) {
   if (std::ssize(inputs) != function.inputs()) {
     reject("the function takes ", function.inputs(), " inputs, but ", inputs.size(), " are given");
   }
   check_numbers(name, "out", out);
+  check_output(out);
+
+  // The output can be in place with only one argument, which then serves all inputs that equal it.
   Views broadcast{out};
+  std::vector<i64> argument_of;
+  i64 same = -1;
   for (const TensorView& input : inputs) {
     check_numbers(name, "an input", input);
-    broadcast.push_back(input.broadcast_to(out.extents()));
+    const TensorView view = input.broadcast_to(out.extents());
+    if (same >= 0 && is_same_view(view, broadcast[same + 1])) {
+      argument_of.push_back(same);
+      continue;
+    }
+    argument_of.push_back(std::ssize(broadcast) - 1);
+    same = same < 0 && is_in_place(view, out) ? argument_of.back() : same;
+    broadcast.push_back(view);
   }
   if (out.size() == 0) {
     return {};
   }
   const MapLayout layout = lay_out(broadcast);
-  const auto same =
-      std::ranges::find_if(inputs, [&](const auto& x) { return is_in_place(x, out); });
-  const std::string partner = same == inputs.end() ? "" : input_name(same - inputs.begin());
+  const std::string partner = same < 0 ? "" : input_name(same);
 
   const auto program = [=](const ExpandOptions& request, const MemoryTiling& tiling) {
     const auto kernel = [&](Scope& s, std::vector<UntypedIn> from, UntypedOut to) {
-      map_elements(s, layout, {function, from, to}, tiling);
+      const auto spread = [&](std::span<const UntypedLine> elements) {
+        std::vector<UntypedLine> all;
+        all.reserve(argument_of.size());
+        for (const i64 argument : argument_of) {
+          all.push_back(elements[argument]);
+        }
+        return function.apply(all);
+      };
+      map_elements(s, layout, {Elementwise{static_cast<int>(from.size()), spread}, from, to},
+                   tiling);
     };
     std::vector<TypedSpec> specs;
     for (std::size_t i = 1; i < layout.views.size(); ++i) {
@@ -80,11 +106,13 @@ MemoryJob named_map_job(const char* name, const Elementwise& function, const Vie
   };
   std::vector<KernelArgument> arguments(layout.views.begin() + 1, layout.views.end());
   arguments.emplace_back(layout.views.front());
-  return {name, {function.serial(), same - inputs.begin()}, arguments, program};
+  std::vector<i64> settings = argument_of;
+  settings.insert(settings.end(), {function.serial(), same});
+  return {name, settings, arguments, program};
 }
 
 Value<f32> exact_gelu(const Value<f32>& x) {
-  return x * 0.5F * (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
+  return max(x, std::numeric_limits<f32>::lowest()) * 0.5F * (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
 }
 
 /// Half the instructions of erf, and closer than a 16-bit result can show. The polynomial is a fit
@@ -107,7 +135,15 @@ namespace cubist {
 
 MemoryJob map_job(const Elementwise& function, const std::vector<TensorView>& inputs,
                   const TensorView& out) {
-  return memory::named_map_job("map", function, inputs, out);
+  std::vector<DType> types(inputs.size());
+  std::ranges::transform(inputs, types.begin(), &TensorView::dtype);
+  const auto sample = [function, types, result = out.dtype()](const ExpandOptions& request,
+                                                              const MemoryTiling& /*tiling*/) {
+    return memory::sample_of(request, types, result, [&](std::span<const UntypedLine> elements) {
+      return function.apply(elements);
+    });
+  };
+  return memory::named_map_job("map", function, inputs, out).following(sample);
 }
 
 MemoryJob convert_job(const TensorView& x, const TensorView& out) {

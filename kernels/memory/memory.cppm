@@ -109,6 +109,10 @@ enum class Distribution : u8 { uniform, normal };
 struct RandomKey {
   u64 seed = 0;
   u64 sequence = 0;  ///< change it to draw again with one seed
+
+  /// One u64 or i64 on the device: the counter to start from. The call moves it past those that it
+  /// used, so each call, and each replay of a CUDA graph, draws new numbers. A capture needs it.
+  std::optional<TensorView> offset;
 };
 
 MemoryJob random_job(Distribution distribution, const RandomKey& key, const TensorView& out);

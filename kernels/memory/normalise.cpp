@@ -157,7 +157,7 @@ class RowWork {
   void finish(const Value<i64>& batch, Share share, const State& row) const {
     share.summarised = plan_.batches == 1 && plan_.parts == 1;
     const auto length = static_cast<f32>(*operands_.x.extent(-1).known());
-    const Floats normal = norm_.finish(share, row, length, operands_.eps);
+    const Floats normal = norm_.finish(share, row, length);
     const int width = strip_.width();
     for (int step = 0; step < depth_; ++step) {
       const Value<i64> at = vector(batch, step);
@@ -185,7 +185,7 @@ class RowWork {
   }
 
   [[nodiscard]] Share share_of(const Value<i64>& batch, FunctionRef<UntypedLine(int)> line) const {
-    Share share{.precise = operands_.out.dtype() == DType::f32};
+    Share share{.precise = operands_.out.dtype() == DType::f32, .eps = operands_.eps};
     std::vector<UntypedLine> lines;
     for (int step = 0; step < depth_; ++step) {
       lines.push_back(line(step));
@@ -222,6 +222,22 @@ class Held {
     }
   }
 
+  /// Gives all of a row one unit, so that summaries merge as they are. The crew lies in one warp.
+  void agree_on_unit(const Crew& crew, const Value<f32>& eps) {
+    const auto greater = [](const State& a, const State& b) {
+      return State::of(max(a.as(DType::f32).value<f32>(), b.as(DType::f32).value<f32>()));
+    };
+    std::vector<State> magnitudes;
+    magnitudes.reserve(shares_.size());
+    for (const auto& [work, share] : shares_) {
+      magnitudes.push_back(State::of(magnitude_of(share)));
+    }
+    const State greatest = crew.reduce(combine_all(magnitudes, greater), greater);
+    for (auto& [work, share] : shares_) {
+      share.unit.emplace(unit_for(greatest.as(DType::f32).value<f32>(), eps));
+    }
+  }
+
   [[nodiscard]] State summary() const {
     std::vector<State> summaries;
     summaries.reserve(shares_.size());
@@ -250,7 +266,10 @@ void whole_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& op
   const RowWork work{norm, plan, operands, crew,
                      cast<i64>(s.cluster_index()) * crews + cast<i64>(crew.index())};
   if (plan.batches == 1) {
-    const Held held{norm, 0, {work, work.ends()}};
+    Held held{norm, 0, {work, work.ends()}};
+    if (!norm.degrees.empty()) {
+      held.agree_on_unit(crew, operands.eps);
+    }
     held.finish(crew.reduce(held.summary(), norm.merge));
     return;
   }
@@ -316,6 +335,7 @@ void check_call(const Norm& norm, const TensorView& x, const TensorView& out,
   check_float(norm.name, "x", x);
   check_float(norm.name, "out", out);
   check_same_extents(norm.name, x, out);
+  check_output(out);
   if (x.extent(-1) > max_length) {
     reject(norm.name, " takes rows of up to ", max_length, " elements, but x is ", x.describe());
   }
@@ -340,16 +360,18 @@ MemoryJob norm_job(const Norm& norm, const TensorView& x, const TensorView& out,
       arguments.emplace_back(*common);
     }
   }
-  const auto program = [&norm, rows, options, in_place](const ExpandOptions& request,
+  const auto program = [norm, rows, options, in_place](const ExpandOptions& request,
                                                         const MemoryTiling& tiling) {
     const Plan plan = make_plan(request.target, norm, rows[0], rows[1], tiling);
+    const bool fits_a_warp = plan.crew.size() <= warp_size && plan.batches * plan.parts == 1;
+    const Norm chosen = fits_a_warp ? norm : with_own_units(norm);
     const auto kernel = [&](Scope& s, UntypedIn from, UntypedOut to, Value<f32> eps,
                             std::optional<UntypedIn> weight, std::optional<UntypedIn> bias) {
       const Operands operands{from, weight, bias, to, eps};
       if (plan.parts == 1) {
-        whole_rows(s, norm, plan, operands);
+        whole_rows(s, chosen, plan, operands);
       } else {
-        rows_in_parts(s, norm, plan, operands, in_place);
+        rows_in_parts(s, chosen, plan, operands, in_place);
       }
     };
     const auto optional_spec = [](const std::optional<TensorView>& view, const char* name) {
@@ -372,11 +394,11 @@ MemoryJob softmax_job(const TensorView& x, const TensorView& out) {
 }
 
 MemoryJob layer_norm_job(const TensorView& x, const TensorView& out, const NormOptions& options) {
-  return memory::norm_job(memory::layer_norm(), x, out, options);
+  return memory::norm_job(memory::layer_norm(x.dtype()), x, out, options);
 }
 
 MemoryJob rms_norm_job(const TensorView& x, const TensorView& out, const NormOptions& options) {
-  return memory::norm_job(memory::rms_norm(), x, out, options);
+  return memory::norm_job(memory::rms_norm(x.dtype()), x, out, options);
 }
 
 }  // namespace cubist

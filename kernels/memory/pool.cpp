@@ -2,6 +2,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <functional>
 #include <limits>
 #include <optional>
@@ -38,6 +39,8 @@ void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, int widt
   };
   const bool averages = pooling == Pooling::average;
   const UntypedLine padding = UntypedLine::repeated(DType::f32, width, averages ? 0 : -infinity);
+  // Terms that shrink by a power of two keep their digits, and their sum cannot overflow.
+  const f32 shrink = 1 / static_cast<f32>(std::bit_ceil(static_cast<u64>(window[0]) * window[1]));
   Var<State> pooled{State::of(padding)};
   for (const auto i : s.range(window[0]).unrolled(i64{window[0]} * window[1] <= most_unrolled)) {
     for (const auto j : s.range(window[1]).unroll(4).unrolled(window[1] <= most_unrolled)) {
@@ -46,7 +49,7 @@ void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, int widt
       std::vector<Value<f32>> values = pooled.read().as(DType::f32).values<f32>();
       for (int channel = 0; channel < width; ++channel) {
         const Value<f32> more = tap.value<f32>(channel);
-        values[channel] = averages ? values[channel] + more : max(values[channel], more);
+        values[channel] = averages ? fma(more, shrink, values[channel]) : max(values[channel], more);
       }
       pooled = State::of(values);
     }
@@ -59,7 +62,7 @@ void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, int widt
           min(corner(axis) + window[axis], x.extent(axis + 1)) - max(corner(axis), 0);
       return cast<f32>(options.counts_padding ? window[axis] : inside);
     };
-    const Value<f32> share = reciprocal(taps(0) * taps(1));
+    const Value<f32> share = reciprocal(taps(0) * taps(1) * shrink);
     std::ranges::for_each(results, [&](Value<f32>& result) { result *= share; });
   }
   out.store_if(pixel, results);
@@ -104,6 +107,7 @@ MemoryJob pool_job(Pooling pooling, const TensorView& x, const TensorView& out,
   using namespace memory;
   check_float("pool", "x", x);
   check_float("pool", "out", out);
+  check_output(out);
   if (const Extents extents = pool_extents(x, options); extents != out.extents()) {
     reject("pooling ", x.describe(), " gives [", detail::join(extents), "], but out is ",
            out.describe());

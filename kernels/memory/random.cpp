@@ -4,6 +4,7 @@ module;
 #include <cmath>
 #include <functional>
 #include <numbers>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,13 +42,22 @@ void draw_normal(const Line<u32, 4>& words, DType dtype, Floats& numbers) {
   }
 }
 
-void fill(Scope& s, Distribution distribution, const Value<u64>& seed, const Value<u64>& sequence,
-          const UntypedTensor& out, const TensorView& layout, const MemoryTiling& tiling) {
+struct StagedKey {
+  Value<u64> seed;
+  Value<u64> sequence;
+  std::optional<InOut<u64>> offset;
+
+  static constexpr auto fields =
+      field_list(&StagedKey::seed, &StagedKey::sequence, &StagedKey::offset);
+};
+
+void fill(Scope& s, Distribution distribution, const StagedKey& key, const UntypedTensor& out, const TensorView& layout, const MemoryTiling& tiling) {
   const int width = full_width({layout});
   const int threads = given_or(tiling.threads, 256);
   const int depth = given_or(tiling.vectors, 4);
   begin_kernel(s, ceil_div(layout.size(), i64{width} * threads * depth), threads);
 
+  const Value<u64> start = key.offset ? Value<u64>{(*key.offset)(0)} : Value<u64>{0};
   const int stored = layout.rank() == 1 || layout.extent(-1) % width == 0 ? width : 1;
   for (int step = 0; step < depth; ++step) {
     const Value<i64> line =
@@ -55,7 +65,7 @@ void fill(Scope& s, Distribution distribution, const Value<u64>& seed, const Val
     const int counters = width / words_per_counter;
     Floats numbers;
     for (int counter = 0; counter < counters; ++counter) {
-      const Line<u32, 4> words = philox(seed, sequence, cast<u64>(line * counters + counter));
+      const Line<u32, 4> words = philox(key.seed, key.sequence, start + cast<u64>(line * counters + counter));
       (distribution == Distribution::uniform ? draw_uniform : draw_normal)(words, out.dtype(),
                                                                            numbers);
     }
@@ -64,6 +74,19 @@ void fill(Scope& s, Distribution distribution, const Value<u64>& seed, const Val
                    Floats(numbers.begin() + first, numbers.begin() + first + stored));
     }
   }
+}
+
+/// A kernel of its own, since every block of the draw must have read the offset first.
+void advance(Scope& s, const InOut<u64>& offset, i64 elements) {
+  begin_kernel(s, 1, 1);
+  offset(0) += ceil_div(elements, words_per_counter);
+}
+
+TensorView as_one_word(const TensorView& offset) {
+  if (offset.size() != 1 || (offset.dtype() != DType::u64 && offset.dtype() != DType::i64)) {
+    reject("a random key's offset is one u64 or i64, not ", offset.describe());
+  }
+  return {offset.data(), DType::u64, {1}};
 }
 
 }  // namespace
@@ -87,19 +110,35 @@ Line<u32, 4> philox(const Value<u64>& seed, const Value<u64>& sequence, const Va
 MemoryJob random_job(Distribution distribution, const RandomKey& key, const TensorView& out) {
   using namespace memory;
   check_float("fill_random", "out", out);
+  check_output(out);
+  const auto offset = key.offset ? std::optional{as_one_word(*key.offset)} : std::nullopt;
   if (out.size() == 0) {
     return {};
   }
   const TensorView layout = merged({out}).front();
-  const auto program = [distribution, layout](const ExpandOptions& request,
-                                              const MemoryTiling& tiling) {
-    const auto kernel = [&](Scope& s, Value<u64> seed, Value<u64> sequence, UntypedOut to) {
-      fill(s, distribution, seed, sequence, to, layout, tiling);
+  const auto program = [distribution, layout, offset](const ExpandOptions& request,
+                                                      const MemoryTiling& tiling) {
+    const auto kernel = [&](Scope& s, const StagedKey& staged, UntypedOut to) {
+      const auto draw = [&] { fill(s, distribution, staged, to, layout, tiling); };
+      if (!staged.offset) {
+        draw();
+        return;
+      }
+      s.kernel("draw", draw);
+      s.kernel("advance", [&] { advance(s, *staged.offset, layout.size()); });
     };
-    return expand(request, kernel, scalar("seed"), scalar("sequence"), spec_of(layout, "out"));
+    return expand(request, kernel, scalar("seed"), scalar("sequence"),
+                  offset ? std::optional{TensorForm::of(*offset).spec("offset")} : std::nullopt,
+                  spec_of(layout, "out"));
   };
-  return {
-      "fill_random", {static_cast<i64>(distribution)}, {key.seed, key.sequence, layout}, program};
+  const std::vector settings{static_cast<i64>(distribution)};
+  if (offset) {
+    return {"fill_random", settings, {key.seed, key.sequence, *offset, layout}, program};
+  }
+  return MemoryJob{"fill_random", settings, {key.seed, key.sequence, layout}, program}
+      .never_captured(
+          "every replay of this CUDA graph would draw the same random numbers; give the RandomKey "
+          "an .offset, which is one zeroed u64 on the device");
 }
 
 }  // namespace cubist

@@ -146,7 +146,8 @@ class Reducer {
   }
 
   void store(const Value<i64>& strip, const State& total) const {
-    out_.store_if(unravel(strip, extents_of(out_), {rows()}), fold_.results(total.split(rows())));
+    const Indices at = unravel(strip, extents_of(out_), {rows()});
+    out_.store_if(at, fold_.results(total.split(rows()), [&](int) { return out_.contains(at); }));
   }
 
   const Fold& fold_;
@@ -195,7 +196,7 @@ MemoryJob reduce_job(const AnyOperator& op, const TensorView& x, const TensorVie
     };
     return expand(request, kernel, spec_of(from, "x"), spec_of(to, "out"));
   };
-  return {"reduce", fold.settings, {from, to}, program};
+  return MemoryJob{"reduce", fold.settings, {from, to}, program}.following(fold.sample);
 }
 
 }  // namespace cubist

@@ -130,7 +130,8 @@ void scan_strips(Scope& s, const Fold& fold, const Plan& plan, const UntypedTens
   }
   const std::vector<State> vectors = State::joined(results).split(plan.depth);
   for (int step = 0; step < plan.depth; ++step) {
-    strip.store(out, vector(step), fold.results(vectors[step].split(plan.vectors.width)));
+    const auto stored = [&](int element) { return strip.holds(vector(step), element); };
+    strip.store(out, vector(step), fold.results(vectors[step].split(plan.vectors.width), stored));
   }
 }
 
@@ -167,7 +168,7 @@ MemoryJob scan_job(const AnyOperator& op, const TensorView& x, const TensorView&
   };
   std::vector<i64> settings = fold.settings;
   settings.insert(settings.end(), {options.exclusive, in_place});
-  return {"scan", settings, {rows[0], rows[1]}, program};
+  return MemoryJob{"scan", settings, {rows[0], rows[1]}, program}.following(fold.sample);
 }
 
 }  // namespace cubist

@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.kernels.internal;
 import :views;
 
 namespace cubist::memory {
@@ -30,6 +31,10 @@ void check_numbers(const std::string& call, const char* name, const TensorView& 
   if (is_pair(view.dtype()) || view.dtype() == DType::tf32) {
     reject(call, " takes no ", name_of(view.dtype()), ", but ", name, " is ", view.describe());
   }
+}
+
+void check_output(const TensorView& out) {
+  check_no_overlap("out", out);
 }
 
 void check_same_extents(const std::string& call, const TensorView& x, const TensorView& out) {
@@ -147,6 +152,25 @@ bool is_in_place(const TensorView& input, const TensorView& out) {
 TypedSpec spec_of(const TensorView& view, const std::string& name,
                   const std::string& in_place_with) {
   return {view.dtype(), TensorForm::of(view).spec(name).in_place_with(in_place_with)};
+}
+
+Program sample_of(const ExpandOptions& request, const std::vector<DType>& types, DType result,
+                  FunctionRef<UntypedLine(std::span<const UntypedLine>)> function) {
+  const auto kernel = [&](Scope& s, std::vector<UntypedIn> from, UntypedOut to) {
+    s.grid(1, warp_size);
+    std::vector<UntypedLine> elements;
+    elements.reserve(from.size());
+    for (const UntypedIn& input : from) {
+      elements.push_back(input.load_vector({0}, 1));
+    }
+    to.store_vector({0}, function(elements));
+  };
+  std::vector<TypedSpec> specs;
+  specs.reserve(types.size());
+  for (const DType type : types) {
+    specs.push_back({type, shape(1).named(detail::concat("x", specs.size()))});
+  }
+  return expand(request, kernel, specs, TypedSpec{result, shape(1).named("out")});
 }
 
 int power_of_two(i64 wanted, int least, int most) {

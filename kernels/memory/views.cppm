@@ -24,6 +24,9 @@ void check_float(const std::string& call, const char* name, const TensorView& vi
 /// Of any type but tf32 and the pairs.
 void check_numbers(const std::string& call, const char* name, const TensorView& view);
 
+/// Refuses strides that let its elements overlap.
+void check_output(const TensorView& out);
+
 void check_same_extents(const std::string& call, const TensorView& x, const TensorView& out);
 
 /// From 0, for an axis that may count from the end.
@@ -55,6 +58,11 @@ bool is_in_place(const TensorView& input, const TensorView& out);
 
 TypedSpec spec_of(const TensorView& view, const std::string& name,
                   const std::string& in_place_with = {});
+
+/// A small program that stores what `function` makes of one element of each type, so that its code
+/// can be compared from call to call.
+Program sample_of(const ExpandOptions& request, const std::vector<DType>& types, DType result,
+                  FunctionRef<UntypedLine(std::span<const UntypedLine>)> function);
 
 /// The least power of two that is `wanted` or more, kept between two others.
 int power_of_two(i64 wanted, int least, int most);

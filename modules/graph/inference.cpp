@@ -262,7 +262,8 @@ TensorType infer(const ops::Reduce& op, Types x) {
   require(!op.axes.empty(), "it needs an axis");
   require(!finds_position || op.axes.size() == 1, "it takes one axis");
   const std::vector<bool> reduced = named_once(x[0], op.axes);
-  TensorType result{finds_position ? DType::i64 : x[0].dtype, {}};
+  const bool adds_integers = op.kind == ops::Reduce::Kind::sum && is_integer(x[0].dtype);
+  TensorType result{finds_position || adds_integers ? DType::i64 : x[0].dtype, {}};
   for (int axis = 0; axis < x[0].rank(); ++axis) {
     if (!reduced[axis] || op.keeps_axes) {
       result.shape.push_back(reduced[axis] ? GraphExtent{1} : x[0].shape[axis]);

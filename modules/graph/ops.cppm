@@ -139,7 +139,7 @@ struct Pool {
 };
 
 struct Reduce {
-  /// The last two take one axis, and give i64.
+  /// The last two take one axis, and give i64. So does a sum of integers, over any axes.
   enum class Kind : u8 { sum, mean, min, max, argmin, argmax };
 
   Kind kind = Kind::sum;

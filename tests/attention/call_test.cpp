@@ -114,6 +114,21 @@ TEST_CASE("the other tensors and options are checked too") {
     return score + at.data({at.key});
   };
   CHECK_THROWS_WITH(attention_program(sm_90a, problem, biased), ContainsSubstring("no score_data"));
+
+  const TensorView folded{nullptr, DType::bf16, q.extents(), {2304, 576, 32, 1}};
+  CHECK_THROWS_WITH(AttentionProblem::of(q, k, k, folded), ContainsSubstring("overlap"));
+  CHECK_THROWS_WITH(refusal({.log_sum_exp = TensorView{nullptr, DType::f32, {2, 4, 9}, {9, 9, 1}}}),
+                    ContainsSubstring("of log_sum_exp, f32[2, 4, 9], let its elements overlap"));
+}
+
+TEST_CASE("score data that nothing reads is refused") {
+  const TensorView q = layout({1, 1, 2, 32});
+  const AttentionOptions options{.score_data = layout({2}, DType::f32)};
+  const auto unread = ContainsSubstring("no score function reads it");
+  CHECK_THROWS_WITH(attention(Device::simulator(), q, q, q, q, options), unread);
+  const auto doubled = [](const Value<f32>& score, const ScorePosition&) { return score * 2; };
+  CHECK_THROWS_WITH(attention_program(sm_90a, AttentionProblem::of(q, q, q, q, options), doubled),
+                    unread);
 }
 
 TEST_CASE("offsets past 2^31 elements reach the last head", "[gpu]") {

@@ -180,6 +180,62 @@ TEST_CASE("keys come from pages of any size, in any order") {
   check(trial, target);
 }
 
+TEST_CASE("a missing page holds no keys") {
+  const auto [page_size, target] = GENERATE(table<int, Target>({{16, sm_90a}, {24, sm_80}}));
+  Trial trial{{3, 2, 1, 3, 0, 32}};
+  trial.problem.k = trial.normal(DType::bf16, {4, 1, page_size, 32});
+  trial.problem.v = trial.normal(DType::bf16, {4, 1, page_size, 32});
+  trial.problem.page_table = trial.integers({2, -1, 4, 0, 1, 3, -1, -1, -1, 9, -1, -7}, {3, 4});
+  trial.problem.causal = GENERATE(false, true);
+  if (GENERATE(false, true)) {
+    trial.problem.lengths = trial.integers(std::vector<i32>(3, (4 * page_size) - 5), {3});
+  }
+  check(trial, target);
+  CHECK(all_zero(trial.out.select(0, 2)));
+
+  fill(trial.problem.v, 8);
+  const std::vector<f64> values = trial.run(target).values;
+  CHECK(std::count(values.begin(), values.end(), 8) == trial.out.size() / 3 * 2);
+}
+
+TEST_CASE("a window by position ends at each query's own key") {
+  const i64 queries = either_kernel();
+  const bool is_ragged = queries == 3 && GENERATE(false, true);
+  const std::vector<i32> lengths{200, is_ragged ? 90 : 200};
+  Trial trial{{2, 2, 1, queries, 200}};
+  trial.problem.causal = true;
+  if (is_ragged) {
+    trial.problem.lengths = trial.integers(lengths, {2});
+  }
+  trial.score = [](const Value<f32>& score, const ScorePosition& at) {
+    return select(at.position - at.key < 16, score, -infinity);
+  };
+  trial.problem.score = [&](f64 score, i64 batch, i64 /*head*/, i64 query, i64 key) {
+    return lengths[batch] - queries + query - key < 16 ? score : -infinite;
+  };
+  check(trial);
+}
+
+TEST_CASE("a mask of the lowest finite number, shared by all heads, leaves equal weights") {
+  const i64 queries = either_kernel();
+  constexpr f64 lowest = std::numeric_limits<f32>::lowest();
+  Trial trial{{2, 2, 1, queries, 200}};
+  const TensorView mask = trial.normal(DType::f32, {1, 1, queries, 200});
+  fill(mask, 0);
+  fill(mask.select(2, 0), lowest);
+  fill(mask.select(2, 1).slice(2, 0, 150), lowest);
+  fill(mask.select(2, 2), -lowest);
+  trial.score_data = mask;
+  trial.score = [](const Value<f32>& score, const ScorePosition& at) {
+    return score + at.data({at.batch, at.head, at.query, at.key});
+  };
+  const std::vector<f64> added = reference::values_of(mask);
+  trial.problem.score = [&](f64 score, i64 /*batch*/, i64 /*head*/, i64 query, i64 key) {
+    return score + added[(query * 200) + key];
+  };
+  check(trial);
+}
+
 TEST_CASE("a score function adds a bias, a window and a soft cap") {
   const i64 queries = either_kernel();
   Trial trial{{2, 2, 1, queries, 200}};

@@ -279,6 +279,20 @@ TEST_CASE("conv2d applies the whole epilogue, in place too") {
   }
 }
 
+TEST_CASE("one pixel, one column of pixels or one filter is added to in place") {
+  const Layer layer = GENERATE(
+      Layer{{1, 3, 3, 64}, {72, 3, 3, 64}}, Layer{{2, 7, 9, 64}, {1, 3, 3, 64}},
+      Layer{{1, 3, 3, 16}, {24, 3, 3, 8}, 2}, Layer{{2, 7, 9, 32}, {2, 3, 3, 16}, 2},
+      Layer{{2, 7, 3, 3}, {24, 3, 3, 3}}, Layer{{2, 7, 9, 6}, {1, 3, 3, 6}},
+      Layer{{1, 3, 3, 24}, {24, 3, 3, 1}, 24}, Layer{{2, 7, 9, 2}, {1, 3, 3, 2}});
+  const Placed x = Placed::integers(DType::f16, {layer.image});
+  const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
+  const Placed out =
+      Placed::integers(DType::f32, {conv2d_extents(x, weight, {.groups = layer.groups})}, 3);
+  check(x, weight, out, {.groups = layer.groups, .residual = out});
+  check(x, weight, out, {.groups = layer.groups, .beta = 2, .c = out}, {.target = sm_80});
+}
+
 TEST_CASE("f32 is rounded to tf32 only when that is allowed") {
   const Target target = GENERATE(sm_90a, sm_80);
   const Placed x{DType::f32, {{1, 3, 3, 32}}, Numbers(9 * 32, 1 + 0x3p-12)};
@@ -375,6 +389,10 @@ TEST_CASE("conv2d says why it refuses") {
       ContainsSubstring("bias must be f16[4]"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.beta = 1}),
                     ContainsSubstring("there is none"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.c = out}), ContainsSubstring("no beta"));
+  CHECK_THROWS_WITH(
+      Conv2dProblem::of(x, weight, {nullptr, DType::f16, out.extents(), {72, 12, 2, 1}}),
+      ContainsSubstring("overlap"));
   CHECK_THROWS_WITH(conv2d_extents(x, weight.slice(0, 0, 3), {.activation = Activation::swiglu}),
                     ContainsSubstring("an even number of filters"));
   CHECK_THROWS_WITH(conv2d_extents(x, weight, {.activation = Activation::swiglu, .residual = out}),

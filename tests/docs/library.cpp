@@ -39,7 +39,7 @@ void attentions(const Device& device, View q, View k, View v, View bias, View ou
 
   const auto capped_window = [](const Value<f32>& score, const ScorePosition& at) {
     const auto biased = 30 * tanh(score / 30) + at.data({at.head, at.query, at.key});
-    return select(at.query - at.key < 1024, biased, -infinity);
+    return select(at.position - at.key < 1024, biased, -infinity);
   };
   const AttentionOptions options{.causal = true, .score_data = bias};
   const auto problem = AttentionProblem::of(q, k, v, out, options);
@@ -70,6 +70,9 @@ void memory_kernels(const Device& device, View x, View gain, View logits, View t
 
   const Operator product{1.0F, [](Value<f32> a, Value<f32> b) { return a * b; }};
   reduce(device, product, x, out, 0);
+
+  const Tensor offset = device.upload(std::vector<u64>{0});
+  fill_random(device, Distribution::normal, {.seed = 7, .offset = offset}, out);
 
   const MemoryJob job = softmax_job(x, out);
   const Program program = job.program(sm_90a, {.threads = 256, .cluster = 8});

@@ -4,6 +4,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <cmath>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -167,6 +168,56 @@ TEST_CASE("integers are exact, and wrap at each node of a chain") {
   const Tensor given = device.upload(std::vector<i8>{100, -100});
   executor.run({{"x", given}});
   CHECK(download(device, executor.output("y")) == Numbers{0, 56});
+}
+
+TEST_CASE("a sum of integers is an i64") {
+  Graph graph;
+  const NodeId sum = graph.apply(ops::Reduce{}, {graph.input("x", DType::i8, {300})});
+  CHECK(graph[sum].type.dtype == DType::i64);
+  graph.output("y", sum);
+  const Device device = test_device();
+  Executor executor{device, LibraryLowering{device}.lower(graph)};
+  const Tensor given = device.upload(std::vector<i8>(300, -128));
+  executor.run({{"x", given}});
+  CHECK(download(device, executor.output("y")) == Numbers{-128 * 300});
+}
+
+TEST_CASE("GELU and SiLU give zero at minus infinity, alone and after a product") {
+  const ops::Unary function = GENERATE(ops::gelu, ops::gelu_tanh, ops::silu);
+  Graph graph;
+  const NodeId x = graph.input("x", DType::f16, {64, 64});
+  const NodeId bias = graph.input("bias", DType::f16, {64});
+  const NodeId product = graph.apply(ops::Linear{}, {x, x, bias});
+  graph.output("fused", graph.apply(function, {product}));
+  graph.output("alone", graph.apply(function, {bias}));
+  graph.output("wide", graph.apply(function, {graph.apply(ops::Cast{DType::f64}, {bias})}));
+  const Device device = test_device();
+  Executor executor{device, LibraryLowering{device}.lower(graph)};
+  std::vector biases(64, f16{-INFINITY});
+  biases[1] = f16{NAN};
+  const Tensor zeros = device.upload(std::vector<f16>(64 * 64), {64, 64});
+  const Tensor given = device.upload(biases);
+  executor.run({{"x", zeros}, {"bias", given}});
+  for (const char* name : {"fused", "alone", "wide"}) {
+    CAPTURE(kind_of(function), name);
+    const Numbers found = download(device, executor.output(name));
+    CHECK(found[0] == 0);
+    CHECK(std::isnan(found[1]));
+  }
+}
+
+TEST_CASE("batch statistics hold for huge and tiny values, and for a large mean") {
+  Graph graph;
+  const NodeId x = graph.input("x", DType::f32, {2, 3});
+  const NodeId ones = graph.input("ones", DType::f32, {3});
+  graph.output("y", graph.apply(ops::BatchNorm{0}, {x, ones, ones, ones, ones}));
+  const Device device = test_device();
+  Executor executor{device, LibraryLowering{device}.lower(graph, LoweringMode::training)};
+  const Tensor given =
+      device.upload(std::vector<f32>{0x1p127F, 0x1p-140F, 0x1p24F + 2, -0x1p127F, 0, 0x1p24F}, {2, 3});
+  const Tensor factors = device.upload(std::vector<f32>(3, 1));
+  executor.run({{"x", given}, {"ones", factors}});
+  CHECK(worst_error(download(device, executor.output("y")), {2, 2, 2, 0, 0, 0}) <= 0x1p-23);
 }
 
 TEST_CASE("products") {

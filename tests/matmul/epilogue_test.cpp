@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <numbers>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +16,7 @@ import cubist.matmul_harness;
 
 using namespace cubist;
 using namespace cubist::testing;
+using Catch::Matchers::ContainsSubstring;
 
 namespace {
 
@@ -84,7 +86,106 @@ TEST_CASE("scales, alpha, beta * c, bias, ReLU and a residual are exact, with c 
   }
 }
 
-TEST_CASE("SwiGLU gates the first half of the columns by the second, after the bias") {
+TEST_CASE("one row or one column is added to in place") {
+  const auto [rows, columns] = GENERATE(table<i64, i64>({{1, 136}, {136, 1}, {1, 1}}));
+  const Device device = small_device();
+  const Guarded a = guarded_integers(device, DType::bf16, {rows, k}, 1);
+  const Guarded b = guarded_integers(device, DType::bf16, {k, columns}, 2, Storage::columns);
+  const Tensor before = reference::random_integers(DType::f32, {rows, columns}, 3, 100);
+  std::vector<f64> exact = exact_product(a, b);
+  std::ranges::transform(exact, reference::values_of(before), exact.begin(), std::plus{});
+  const bool as_c = GENERATE(false, true);
+  for (const MatmulConfig& config : every_route()) {
+    CAPTURE(rows, columns, as_c, describe(config));
+    const Guarded out{device, before};
+    run(device, config, a, b, out,
+        as_c ? MatmulOptions{.beta = 1, .c = out.on_device()}
+             : MatmulOptions{.residual = out.on_device()});
+    check_holds(out, exact);
+  }
+}
+
+TEST_CASE("the epilogue and each activation follow the manual's formulas") {
+  const Device device = test_device();
+  const std::vector<f32> b{-1.5F, 0.25F, 2, -3};
+  const std::vector<f32> column_scales{1, 2, 0.5F, -1};
+  const std::vector<f32> c{4, -2, 1, 0};
+  const std::vector<f32> bias{0.5F, 0, -1, 0.25F};
+  const auto z = [&](int j) { return 0.25 * 3 * column_scales[j] * (2 * b[j]) - c[j] + bias[j]; };
+  const auto silu = [](f64 x) { return x / (1 + std::exp(-x)); };
+  const auto formula = [&](Activation activation, int j) -> f64 {
+    switch (activation) {
+      case Activation::linear:
+        return z(j) + 7;
+      case Activation::relu:
+        return std::max(z(j), 0.0) + 7;
+      case Activation::gelu:
+        return z(j) * (1 + std::erf(z(j) / std::numbers::sqrt2)) / 2 + 7;
+      case Activation::silu:
+        return silu(z(j)) + 7;
+      default:
+        return silu(z(j)) * z(j + 2);
+    }
+  };
+  const Activation activation = GENERATE(Activation::linear, Activation::relu, Activation::gelu,
+                                         Activation::silu, Activation::swiglu);
+  const bool is_gated = activation == Activation::swiglu;
+  const Tensor weights = device.upload(b, {1, 4});
+  const Tensor addends = device.upload(c);
+  const Tensor biases = device.upload(bias);
+  const Tensor factors = device.upload(column_scales);
+  const Tensor numbers = device.upload(std::vector<f32>{2, 3, 7});
+  const auto number = [&](int i) { return numbers.slice(0, i, 1); };
+  const Tensor out = device.allocate(DType::f32, {1, is_gated ? 2 : 4});
+  matmul(device, number(0).reshaped({1, 1}), weights, out,
+         {.alpha = 0.25F,
+          .beta = -1,
+          .c = addends,
+          .bias = biases,
+          .row_scales = number(1),
+          .column_scales = factors,
+          .activation = activation,
+          .residual = is_gated ? std::nullopt : std::optional{number(2)}});
+  const std::vector<f32> found = device.download<f32>(out);
+  for (int j = 0; j < std::ssize(found); ++j) {
+    CAPTURE(name_of(activation), j);
+    CHECK(std::abs(found[j] - formula(activation, j)) <= 0x1p-18 * std::abs(found[j]));
+  }
+}
+
+TEST_CASE("GELU, SiLU and SwiGLU give zero at minus infinity, and keep a NaN") {
+  const Activation activation = GENERATE(Activation::gelu, Activation::silu, Activation::swiglu);
+  const Device device = test_device();
+  const Tensor b = device.upload(std::vector<f32>{1, 1}, {1, 2});
+  const Tensor zeros = device.upload(std::vector<f32>(3), {3, 1});
+  const Tensor c = device.upload(std::vector<f32>{-INFINITY, 2, INFINITY, 2, NAN, 2}, {3, 2});
+  const Tensor out = device.allocate(DType::f32, matmul_extents(zeros, b, activation));
+  matmul(device, zeros, b, out, {.beta = 1, .c = c, .activation = activation});
+  const std::vector<f32> found = device.download<f32>(out.select(1, 0));
+  CHECK(found[0] == 0);
+  CHECK(found[1] == INFINITY);
+  CHECK(std::isnan(found[2]));
+}
+
+TEST_CASE("sums of int8 products never wrap") {
+  const Target target = GENERATE(sm_90a, sm_80);
+  const Device device = Device::simulator({}, target);  // a fault would end a GPU's context
+  const TensorView deep{nullptr, DType::i8, {1, 131072}};
+  CHECK_THROWS_WITH(MatmulProblem::of(deep, deep.transposed(), {nullptr, DType::f32, {1, 1}}),
+                    ContainsSubstring("beyond K = 131071"));
+
+  constexpr i32 sum = 128 * 128 * 1024;
+  const Tensor x = device.upload(std::vector(20 * 1024, i8{-128}), {20, 1024});
+  const Tensor out = device.upload(std::vector(20 * 20, 0x7fffffff - sum), {20, 20});
+  const MatmulOptions in_place{.beta = 1, .c = out};
+  matmul(device, x, x.transposed(), out, in_place);
+  CHECK(device.download<i32>(out) == std::vector(20 * 20, 0x7fffffff));
+  const auto too_large = ContainsSubstring("passes the range of i32");
+  CHECK_THROWS_WITH(matmul(device, x, x.transposed(), out, in_place), too_large);
+  CHECK_THROWS_WITH(matmul(device, x, x.transposed(), out, {.alpha = 128}), too_large);
+}
+
+TEST_CASE("SwiGLU multiplies SiLU of the first half of the columns by the second, after the bias") {
   const auto [half, storage] = GENERATE(
       table<i64, Storage>({{136, Storage::columns}, {136, Storage::rows}, {75, Storage::rows}}));
   const Device device = small_device();
@@ -168,7 +269,11 @@ TEST_CASE("the epilogue on NaN and on an empty product") {
     matmul(device, ones, ones, out, {.beta = 0, .c = nans});
     CHECK(last() == 8);
   }
-  SECTION("nor by a kernel that learns its beta at launch") {
+  SECTION("a c with no beta is refused, even after a call that gave a beta of 0") {
+    matmul(device, ones, ones, out, {.beta = 0, .c = nans});
+    CHECK_THROWS_WITH(matmul(device, ones, ones, out, {.c = nans}), ContainsSubstring("no beta"));
+  }
+  SECTION("c is not read by a kernel that learns at launch that beta is 0") {
     const auto problem = MatmulProblem::of(ones, ones.transposed(), out, {.beta = 1, .c = nans});
     for (const MatmulConfig& config : every_route()) {
       INFO(describe(config));
@@ -216,6 +321,6 @@ TEST_CASE("a user's lambda and tensors join Relu, in a kernel for any shape") {
     check_holds(out, exact);
     CHECK_THROWS_WITH(loaded(a.on_device(), b.on_device(), c.on_device().slice(0, 0, 8),
                              device.upload(mask, {m, n}), 3.0F, out.on_device()),
-                      Catch::Matchers::ContainsSubstring("input of 8 x"));
+                      ContainsSubstring("input of 8 x"));
   }
 }

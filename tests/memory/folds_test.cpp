@@ -188,6 +188,72 @@ TEST_CASE("integers and f64 are reduced in 64 bits") {
   expect(out, Numbers(2, value));
 }
 
+TEST_CASE("a sum of integers is exact, even where a part of it passes 64 bits") {
+  constexpr i64 big = (i64{1} << 62) + 1;
+  std::vector<i64> values(600, big);
+  std::fill(values.begin() + 300, values.end(), 1 - big);
+  const Tensor x = device().upload(values);
+  const Tensor out = device().allocate(DType::i64, Extents{});
+  reduce(device(), Reduction::sum, x, out);
+  CHECK(device().download<i64>(out).front() == 300);
+
+  const Placed real{DType::f64, {Extents{}}};
+  reduce(device(), Reduction::sum, x.slice(0, 300, 256), real);
+  expect(real, Numbers{-0x1p70});
+
+  const Tensor words = device().upload(std::vector{u64{1} << 63, u64{5}, (u64{1} << 63) - 6});
+  scan(device(), Reduction::sum, words, words);
+  CHECK(device().download<u64>(words) == std::vector{u64{1} << 63, (u64{1} << 63) + 5, ~u64{0}});
+}
+
+TEST_CASE("an integer result that does not fit its output never wraps") {
+  const Device simulator = Device::simulator();  // a fault would end a GPU's context
+  const auto too_large = ContainsSubstring("passes the range of out's type");
+  const Tensor x = simulator.upload(std::vector<i32>{2'000'000'000, 2'000'000'000});
+  const auto one = [&](DType dtype) { return simulator.allocate(dtype, {1}); };
+  const Tensor narrow = one(DType::i32);
+  const Tensor byte = one(DType::i8);
+  const Tensor wide = one(DType::i64);
+  const Tensor sums = simulator.allocate(DType::i32, {2});
+  CHECK_THROWS_WITH(reduce(simulator, Reduction::sum, x, narrow), too_large);
+  CHECK_THROWS_WITH(reduce(simulator, Reduction::max, x, byte), too_large);
+  CHECK_THROWS_WITH(scan(simulator, Reduction::sum, x, sums), too_large);
+  const Tensor halves = simulator.upload(std::vector<i64>(2, i64{1} << 62));
+  CHECK_THROWS_WITH(reduce(simulator, Reduction::sum, halves, wide), too_large);
+  CHECK_THROWS_WITH(reduce_job(Reduction::sum, {nullptr, DType::i8, {300}}, byte),
+                    ContainsSubstring("may not fit in i8; pass an out of i64"));
+
+  reduce(simulator, Reduction::sum, x, wide);
+  CHECK(simulator.download<i64>(wide).front() == 4'000'000'000);
+  const Tensor three = simulator.upload(std::vector<i32>{1, 2'000'000'000, 2'000'000'000});
+  scan(simulator, Reduction::sum, three, three, {.exclusive = true});
+  CHECK(simulator.download<i32>(three) == std::vector{0, 1, 2'000'000'001});
+}
+
+TEST_CASE("a mean is finite although its sum is not") {
+  const auto [dtype, value] = GENERATE(
+      table<DType, f64>({{DType::f32, 0x1p127}, {DType::bf16, -0x1p127}, {DType::f64, 0x1p1023}}));
+  const Placed x{dtype, {{16, 16}}, Numbers(256, value)};
+  const Placed out{dtype, {{16}}};
+  reduce(device(), Reduction::mean, x, out, GENERATE(0, 1));
+  expect(out, Numbers(16, value));
+}
+
+TEST_CASE("an operator uses what it refers to at each call") {
+  const Placed x{DType::i32, {{3}}, {3, 5, 9}};
+  const Placed total{DType::i32, {Extents{}}};
+  const Placed totals{DType::i32, {{3}}};
+  i32 cap = 0;
+  const Operator capped_sum{0, [&](Value<i32> a, Value<i32> b) { return min(a + b, cap); }};
+  for (const i32 each : {10, 12, 10}) {
+    cap = each;
+    reduce(device(), capped_sum, x, total);
+    expect(total, Numbers(1, cap));
+    scan(device(), capped_sum, x, totals);
+    expect(totals, Numbers{3, 8, static_cast<f64>(cap)});
+  }
+}
+
 TEST_CASE("each of a user's operators gets its own kernel") {
   const Placed x{DType::i32, {{2, 3}}, {1, 2, 4, 3, 5, 9}};
   const Placed out{DType::i32, {{2}}};

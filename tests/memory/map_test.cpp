@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 import memory.harness;
@@ -71,6 +72,50 @@ TEST_CASE("each of a user's functions gets its own kernel") {
   }
   map(device(), Elementwise{[] { return Value<i32>{7}; }}, {}, out);
   expect(out, Numbers(3, 7));
+}
+
+TEST_CASE("several inputs may be the output") {
+  const Placed x = Placed::integers(DType::f32, {{5, 40}});
+  const Placed y = Placed::integers(DType::f32, {{40}}, 2);
+  check_multiply_add(x, x, y, x);
+  check_multiply_add(y, x, x, x);
+  check_multiply_add(x, x, x, x);
+
+  const Placed z{DType::f32, {{2}}, {2, 3}};
+  const Placed other{DType::f32, {{2}}, {1, 1}};
+  map(device(), multiply_add, {z, z, other}, z);
+  map(device(), multiply_add, {z, other, z}, z);
+  expect(z, Numbers{10, 20});
+}
+
+TEST_CASE("a function uses what it refers to at each call, whatever shapes it has seen") {
+  f32 rate = 0;
+  const Elementwise scaled{[&](Value<f32> v) { return v * rate; }};
+  for (const auto& [each, length] : {std::pair{2.0F, 4}, {5.0F, 4}, {5.0F, 3}, {2.0F, 4}}) {
+    rate = each;
+    const Placed x{DType::f32, {{length}}, Numbers(length, 1)};
+    map(device(), scaled, {x}, x);
+    expect(x, Numbers(length, rate));
+  }
+}
+
+TEST_CASE("GELU of minus infinity is zero in every type") {
+  const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32);
+  const Placed x{dtype, {{3}}, {-INFINITY, INFINITY, NAN}};
+  gelu(device(), x, x);
+  expect(x, Numbers{0, INFINITY, NAN});
+}
+
+TEST_CASE("every call refuses an output whose elements overlap") {
+  const TensorView x{nullptr, DType::f32, {1, 4, 4, 4}};
+  const TensorView out{nullptr, DType::f32, x.extents(), {64, 16, 2, 1}};
+  const auto overlaps = ContainsSubstring("let its elements overlap");
+  CHECK_THROWS_WITH(convert_job(x, out), overlaps);
+  CHECK_THROWS_WITH(softmax_job(x, out), overlaps);
+  CHECK_THROWS_WITH(reduce_job(Reduction::sum, x, out, 0), overlaps);
+  CHECK_THROWS_WITH(scan_job(Reduction::sum, x, out), overlaps);
+  CHECK_THROWS_WITH(random_job(Distribution::uniform, {}, out), overlaps);
+  CHECK_THROWS_WITH(pool_job(Pooling::max, x, out, {.window = {1, 1}}), overlaps);
 }
 
 TEST_CASE("convert rounds once to each type") {

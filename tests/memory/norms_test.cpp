@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators_range.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -119,10 +120,58 @@ TEST_CASE("softmax and the norms hold up on hard values") {
        {DType::bf16, 1001, {.threads = 32, .vectors = 1, .cluster = 2, .batches = 4}},
        {DType::f32, 1001, {.threads = 32, .vectors = 2, .cluster = 1}}}));
   for (const Kind kind : kinds) {
-    const Numbers rows = hard_rows(length, kind == Kind::softmax ? 5e37 : 1e17);
+    const Numbers rows = hard_rows(length, 5e37);
     const Placement placement{{std::ssize(rows) / length, length}};
     check(kind, Placed{dtype, placement, rows}, Placed{dtype, placement}, tiling);
   }
+}
+
+TEST_CASE("the norms hold from the least number of a type to the greatest, with no eps too") {
+  const auto [dtype, least, greatest] =
+      GENERATE(table<DType, f64, f64>({{DType::f32, 0x1p-149, std::numeric_limits<f32>::max()},
+                                       {DType::bf16, 0x1p-133, 0x1.fep127},
+                                       {DType::f16, 0x1p-24, 65504}}));
+  const auto [length, tiling] = GENERATE(
+      table<i64, MemoryTiling>({{101, {}},
+                                {2048, {}},
+                                {1001, {.threads = 32, .vectors = 1, .cluster = 2, .batches = 4}},
+                                {1001, {.threads = 32, .vectors = 2, .cluster = 1}}}));
+  const f32 eps = GENERATE(0.0F, 1e-5F, 1e30F);
+  CAPTURE(dtype, length, eps);
+  Numbers rows;
+  const auto add = [&](const auto& element) {
+    for (i64 i = 0; i < length; ++i) {
+      rows.push_back(element(i));
+    }
+  };
+  add([&](i64 i) { return i % 3 == 0 ? greatest : -greatest; });
+  add([&](i64 i) { return i == length - 1 ? -greatest : least; });
+  add([&](i64 i) { return least * static_cast<f64>(i % 5); });
+  add([&](i64 i) { return std::sqrt(greatest) * static_cast<f64>(i % 7); });
+  add([&](i64 i) { return i < length / 2 ? 0 : std::sqrt(least) * static_cast<f64>(i % 3); });
+  add([](i64) { return 0.0; });
+  const Placement placement{{std::ssize(rows) / length, length}};
+  const Placed x{dtype, placement, rows};
+  const Placed out{dtype, placement};
+  run(rms_norm_job(x, out, {.eps = eps}), tiling);
+  expect(out, reference::rms_norm(x.host(), {.eps = eps}));
+  run(layer_norm_job(x, out, {.eps = eps}), tiling);
+  expect(out, reference::layer_norm(x.host(), {.eps = eps}));
+}
+
+TEST_CASE("a layer norm keeps a spread that lies in its mean's last digit") {
+  const i64 length = GENERATE(6, 1000, 6000);
+  const f64 scale = GENERATE(1.0, 0x1p100);
+  Numbers values(length);
+  reference::Exact exact{Numbers(length), Numbers(length, 0x1p-20)};
+  for (i64 i = 0; i < length; ++i) {
+    const bool is_high = i % 2 == 0;
+    values[i] = scale * (0x1p24 + (is_high ? 2 : 0));
+    exact.values[i] = is_high ? 1 : -1;
+  }
+  const Placed x{DType::f32, {{length}}, values};
+  layer_norm(device(), x, x, {.eps = 0});
+  expect(x, exact);
 }
 
 TEST_CASE("the layer norm of a constant row is exactly zero") {

@@ -90,6 +90,14 @@ TEST_CASE("pooling keeps NaN and infinities, and padding never wins") {
   check(Placed{DType::f32, {{1, 6, 6, 1}}, values}, overlapping, {1, 3, 3, 1});
 }
 
+TEST_CASE("an average is finite although its sum is not") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  const Placed x{dtype, {{1, 4, 4, 2}}, Numbers(32, 0x1p127)};
+  const Placed out{dtype, {{1, 1, 1, 2}}};
+  pool(device(), Pooling::average, x, out, {.window = {4, 4}});
+  expect(out, Numbers(2, 0x1p127));
+}
+
 TEST_CASE("pooling says why it refuses") {
   const TensorView x{nullptr, DType::f16, {1, 4, 4, 8}};
   CHECK_THROWS_WITH(pool_job(Pooling::max, x, x),

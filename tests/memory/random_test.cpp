@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <optional>
 #include <vector>
@@ -10,6 +12,7 @@ import memory.harness;
 
 using namespace cubist;
 using namespace cubist::testing;
+using Catch::Matchers::ContainsSubstring;
 
 namespace {
 
@@ -86,4 +89,40 @@ TEST_CASE("random numbers fit their distributions") {
                [](f64 x) { return x; }) < 1.95);
   CHECK(misfit(draw(Distribution::normal, {.seed = 1}, DType::f32, sample),
                [](f64 x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }) < 1.95);
+}
+
+TEST_CASE("an offset on the device moves past the counters that a draw used") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  const Numbers all = draw(Distribution::uniform, {.seed = 7}, dtype, {{20'008}});
+  const Placed offset{GENERATE(DType::u64, DType::i64), {Extents{}}, {0}};
+  for (const i64 first : {0, 10'004}) {
+    CHECK(draw(Distribution::uniform, {.seed = 7, .offset = offset}, dtype, {{10'001}}) ==
+          Numbers(all.begin() + first, all.begin() + first + 10'001));
+  }
+  CHECK(offset.values() == Numbers{5002});
+
+  const TensorView floats{nullptr, DType::f32, {1}};
+  CHECK_THROWS_WITH(random_job(Distribution::normal, {.offset = floats}, floats),
+                    ContainsSubstring("one u64 or i64, not f32[1]"));
+}
+
+TEST_CASE("each replay of a graph draws new numbers, or the capture is refused", "[gpu]") {
+  const Device gpu = gpu_or_skip();
+  const OwnedStream stream = gpu.create_stream();
+  const Tensor all = gpu.allocate(DType::f32, {3, 4096});
+  fill_random(gpu, Distribution::normal, {.seed = 7}, all, stream);
+
+  const Tensor out = gpu.allocate(DType::f32, {4096});
+  const Tensor offset = gpu.upload(std::vector<u64>{0});
+  const auto draw_next = [&] {
+    fill_random(gpu, Distribution::normal, {.seed = 7, .offset = offset}, out, stream);
+  };
+  draw_next();
+  const std::function<void(Stream)> replay = gpu.capture(stream, draw_next);
+  for (const int turn : {1, 2}) {
+    replay(stream);
+    CHECK(gpu.download<f32>(out, stream) == gpu.download<f32>(all.select(0, turn), stream));
+  }
+  const auto draw_again = [&] { fill_random(gpu, Distribution::normal, {.seed = 7}, out, stream); };
+  CHECK_THROWS_WITH(gpu.capture(stream, draw_again), ContainsSubstring("the same random numbers"));
 }

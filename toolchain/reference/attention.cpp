@@ -19,6 +19,7 @@ struct Sequence {
   i64 length = 0;
   std::vector<f64> keys;
   std::vector<f64> values;
+  std::vector<bool> is_present;  ///< false for the places of a missing page
 };
 
 Sequence gather(const Attention& problem, i64 batch, i64 key_head) {
@@ -26,15 +27,24 @@ Sequence gather(const Attention& problem, i64 batch, i64 key_head) {
                                      ? values_of(problem.page_table->select(0, batch))
                                      : std::vector{static_cast<f64>(batch)};
   const i64 page_size = problem.k.extent(2);
+  const auto is_page = [&](f64 page) {
+    return page >= 0 && static_cast<i64>(page) < problem.k.extent(0);
+  };
   Sequence sequence{.length = page_size * std::ssize(pages)};
+  while (!problem.lengths && sequence.length > 0 &&
+         !is_page(pages[(sequence.length / page_size) - 1])) {
+    sequence.length -= page_size;
+  }
   if (problem.lengths) {
     const auto given = static_cast<i64>(values_of(*problem.lengths)[batch]);
     sequence.length = std::clamp<i64>(given, 0, sequence.length);
   }
   for (i64 first = 0; first < sequence.length; first += page_size) {
+    const bool is_present = is_page(pages[first / page_size]);
+    sequence.is_present.resize(first + page_size, is_present);
     const auto append = [&](std::vector<f64>& to, const TensorView& from) {
       const auto page = static_cast<i64>(pages[first / page_size]);
-      const std::vector<f64> rows = page >= 0 && page < from.extent(0)
+      const std::vector<f64> rows = is_present
                                         ? values_of(from.select(0, page).select(0, key_head))
                                         : std::vector<f64>(page_size * from.extent(3));
       to.insert(to.end(), rows.begin(), rows.end());
@@ -73,6 +83,7 @@ void weigh(const Attention& problem, const Sequence& sequence, Row& row) {
     if (problem.score) {
       score = problem.score(score, row.batch, row.head, row.query, key);
     }
+    score = sequence.is_present[key] ? score : -infinite;
     if (std::isfinite(score)) {
       const auto roundings = static_cast<f64>(ceil_div(depth, 16) + 4);
       row.score_error =

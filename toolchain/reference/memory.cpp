@@ -44,7 +44,7 @@ Exact normalise(const TensorView& x, const Affine& affine, bool centres) {
     const auto count = static_cast<f64>(length);
     const f64 mean = centres ? total(row, [](f64 v) { return v; }) / count : 0;
     const f64 variance = total(row, [&](f64 v) { return (v - mean) * (v - mean); }) / count;
-    const f64 scale = 1 / std::sqrt(variance + affine.eps);
+    const f64 scale = variance + affine.eps == 0 ? 0 : 1 / std::sqrt(variance + affine.eps);
     // A mean in f32 is off by its last digits, which may be a fair part of the row's spread.
     const f64 of_mean = centres ? ulp * (4 + 2 * std::abs(mean) * scale) : 0;
     for (i64 i = 0; i < length; ++i) {

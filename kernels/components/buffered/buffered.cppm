@@ -79,8 +79,7 @@ void multiply_tile(Global& global, const BufferedOperands<MP>& operands, const T
   }
   const WarpSums<typename MP::Accumulator> warp = global.run(job);
 
-  ProductTile<C> product{.corner = detail::moved(tile, warp.corner.row, warp.corner.column),
-                         .output_columns = operands.out.extent(-1)};
+  ProductTile<C> product{.corner = detail::moved(tile, warp.corner.row, warp.corner.column)};
   for (const auto& sums : warp.sums) {
     product.halves.push_back(cast<C>(sums));
   }
@@ -103,6 +102,7 @@ void buffered_matmul(Scope& s, const S& config, const BufferedOperands<MP>& oper
     refuse("the product of quantized operands needs a float output");
   }
   require_product(s, operands.a, operands.b, operands.out, halves);
+  detail::require_sums_fit<MP>(s, operands.a.extent(-1));
   operands.epilogue.require_fits(s, operands.out);
   const auto body = [&] {
     const Batch batch{s, TileGrid{.rows = operands.out.extent(-2),

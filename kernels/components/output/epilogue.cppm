@@ -15,6 +15,13 @@ import :batches;
 
 export namespace cubist {
 
+/// The axes of a tile along which the product has just one element. An input is not broadcast along
+/// them: it may be the output, so only the thread that will write an element may read it.
+struct ThinAxes {
+  bool rows = false;
+  bool columns = false;
+};
+
 /// A tensor that an epilogue reads, converted to `C`. Its last two axes match the product's, or are
 /// broadcast. It hides its element type from the kernel, which decides how and when to load it.
 template <Scalar C>
@@ -36,17 +43,18 @@ class EpilogueInput {
     };
     const bool by_row = varies(-2);
     const bool by_column = varies(-1);
-    const auto tile_at = [=](const TilePosition& corner, bool transposed) {
+    const auto tile_at = [=](const TilePosition& corner, bool transposed, bool down, bool across) {
       const auto matrix = detail::transposed_if(transposed, matrix_of(matrices, corner.batch));
-      const Value<i32> row = (transposed ? by_column : by_row) ? corner.row : Value<i32>{0};
-      const Value<i32> column = (transposed ? by_row : by_column) ? corner.column : Value<i32>{0};
+      const Value<i32> row = down ? corner.row : Value<i32>{0};
+      const Value<i32> column = across ? corner.column : Value<i32>{0};
       return matrix.at(select(wanted(), row, Value<i32>{matrix.extent(0)}), column);
     };
     const auto request = [=](const TilePosition& corner, int rows, int columns,
-                             bool transposed) -> Request {
-      const RegisterTile<T> loaded =
-          to_registers(tile_at(corner, transposed), (transposed ? by_column : by_row) ? rows : 1,
-                       (transposed ? by_row : by_column) ? columns : 1);
+                             bool transposed, const ThinAxes& thin) -> Request {
+      const bool down = thin.rows || (transposed ? by_column : by_row);
+      const bool across = thin.columns || (transposed ? by_row : by_column);
+      const RegisterTile<T> loaded = to_registers(tile_at(corner, transposed, down, across),
+                                                  down ? rows : 1, across ? columns : 1);
       auto converted = [loaded] { return cast<C>(loaded); };
       return converted;
     };
@@ -60,7 +68,7 @@ class EpilogueInput {
     }
     const auto load = [=](SlotLoads& loads, const SharedTile<u8>& room, const TilePosition& corner,
                           int columns) {
-      loads.load(room.reused_as(TileSpec<T>{room.rows(), columns}), tile_at(corner, false));
+      loads.load(room.reused_as(TileSpec<T>{room.rows(), columns}), tile_at(corner, false, by_row, by_column));
     };
     load_ = load;
     const auto read = [](const SharedTile<u8>& room, const Value<i32>& first_row, int rows,
@@ -81,8 +89,8 @@ class EpilogueInput {
 
   /// Straight into registers. With `transposed`, the corner and the tile are of the transpose.
   [[nodiscard]] Request request(const TilePosition& corner, int rows, int columns,
-                                bool transposed) const {
-    return request_(corner, rows, columns, transposed);
+                                bool transposed, const ThinAxes& thin = {}) const {
+    return request_(corner, rows, columns, transposed, thin);
   }
 
   /// Whether it may come element by element, which takes many registers.
@@ -107,7 +115,7 @@ class EpilogueInput {
   // Not a lambda in the default argument, on which GCC 15 crashes.
   static Value<bool> always() { return Value<bool>{true}; }
 
-  std::function<Request(const TilePosition&, int, int, bool)> request_;
+  std::function<Request(const TilePosition&, int, int, bool, const ThinAxes&)> request_;
   std::function<void(SlotLoads&, const SharedTile<u8>&, const TilePosition&, int)> load_;
   std::function<Tile(const SharedTile<u8>&, const Value<i32>&, int, int)> read_;
   std::vector<Size> batches_;

@@ -1,5 +1,6 @@
 // The usual epilogues.
 module;
+#include <concepts>
 #include <functional>
 #include <span>
 #include <vector>
@@ -12,16 +13,30 @@ import :epilogue;
 export namespace cubist {
 
 /// GELU is the exact one, by erf. SwiGLU is `silu(gate) * up`, where the gate is the first half of
-/// the columns. A NaN stays a NaN in all of them.
+/// the columns. A NaN stays a NaN in all of them, and GELU and SiLU give 0 at minus infinity.
 enum class Activation : u8 { linear, relu, gelu, silu, swiglu };
 
 const char* name_of(Activation activation);
+
+namespace detail {
+
+/// `x * factor + addend`. A result that i32 cannot hold is a fault.
+RegisterTile<i32> multiply_add_exactly(const RegisterTile<i32>& x, const Value<i32>& factor,
+                                       const RegisterTile<i32>& addend);
+
+}  // namespace detail
 
 namespace epilogues {
 
 template <Scalar C>
 Epilogue<C> scale(const Value<C>& alpha) {
-  const auto scaled = [alpha](const RegisterTile<C>& x) { return x * alpha; };
+  const auto scaled = [alpha](const RegisterTile<C>& x) {
+    if constexpr (std::same_as<C, i32>) {
+      return detail::multiply_add_exactly(x, alpha, RegisterTile<C>::filled(x.rows(), 1, 0));
+    } else {
+      return x * alpha;
+    }
+  };
   return Epilogue<C>{scaled};
 }
 
@@ -29,7 +44,9 @@ Epilogue<C> scale(const Value<C>& alpha) {
 template <Scalar C, Scalar T, int Rank>
 Epilogue<C> add_scaled(const Value<C>& beta, const In<T, Rank>& c) {
   const auto add = [beta](const RegisterTile<C>& x, const RegisterTile<C>& addend) {
-    if constexpr (Integer<C>) {
+    if constexpr (std::same_as<C, i32>) {
+      return detail::multiply_add_exactly(addend, beta, x);
+    } else if constexpr (Integer<C>) {
       return x + addend * beta;
     } else {
       return fma(addend, beta, x);
@@ -41,7 +58,11 @@ Epilogue<C> add_scaled(const Value<C>& beta, const In<T, Rank>& c) {
 
 template <Scalar C = f32, Scalar T, int Rank>
 Epilogue<C> residual(const In<T, Rank>& addend) {
-  return Epilogue<C>{std::plus{}, addend};
+  if constexpr (std::same_as<C, i32>) {
+    return add_scaled(Value<i32>{1}, addend);
+  } else {
+    return Epilogue<C>{std::plus{}, addend};
+  }
 }
 
 /// One number for each column.

@@ -37,6 +37,9 @@ struct ProductTile {
   std::vector<RegisterTile<C>> halves;  ///< two for an epilogue with a gate
   Size output_columns = 0;              ///< how far the second half is from the first
   bool transposed = false;              ///< the corner and the sums are of the output's transpose
+
+  /// With `output_columns`, the output's extents as the sums lie; 0 if they are not given.
+  Size output_rows = 0;
 };
 
 /// An epilogue's input that the kernel brings by a way of its own.
@@ -55,6 +58,8 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
   using Tile = RegisterTile<C>;
   using Requests = std::vector<typename EpilogueInput<C>::Request>;
   const int rows = product.halves.front().rows();
+  const ThinAxes thin{.rows = product.output_rows.is(1),
+                      .columns = product.output_columns.is(1) && !epilogue.gate()};
 
   const auto request = [&](const Chunk& chunk, int half) {
     const TilePosition corner =
@@ -65,7 +70,7 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
         const auto read_routed = [&routed, chunk] { return routed->read(chunk); };
         requests.emplace_back(read_routed);
       } else {
-        requests.push_back(input.request(corner, rows, chunk.count, product.transposed));
+        requests.push_back(input.request(corner, rows, chunk.count, product.transposed, thin));
       }
     }
     return requests;
@@ -81,7 +86,16 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
     for (const auto& arrived : requested[i * epilogue.halves() + half]) {
       inputs.push_back(arrived());
     }
-    return epilogue.apply(product.halves[half].columns(chunks[i].first, chunks[i].count), inputs);
+    Tile sums = product.halves[half].columns(chunks[i].first, chunks[i].count);
+    if constexpr (Integer<C>) {
+      // Sums that overhang the output may be anything, and must not fail a check for overflow.
+      if (!product.output_rows.is(0)) {
+        const Value<i32> down = product.output_rows - product.corner.row;
+        const Value<i32> across = product.output_columns - product.corner.column - chunks[i].first;
+        sums = select((sums.row_index() < down) & (sums.column_index() < across), sums, 0);
+      }
+    }
+    return epilogue.apply(sums, inputs);
   };
 
   const bool looks_ahead = std::ranges::none_of(epilogue.inputs(), &EpilogueInput<C>::is_scattered);
@@ -97,8 +111,13 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
 
 /// Finishes a tile and stores it straight from registers.
 template <Scalar C, Scalar T>
-void finish_and_store(const ProductTile<C>& product, const Epilogue<C>& epilogue,
+void finish_and_store(const ProductTile<C>& sums, const Epilogue<C>& epilogue,
                       const OutMatrices<T>& out) {
+  const ProductTile<C> product{.corner = sums.corner,
+                               .halves = sums.halves,
+                               .output_columns = out.extent(-1),
+                               .transposed = sums.transposed,
+                               .output_rows = out.extent(-2)};
   const std::vector<Chunk> chunks = chunks_of(product.halves.front().columns(), 16);
   const Out<T, 2> matrix = matrix_of(out, product.corner.batch);
   const auto store_chunk = [&](int i, const RegisterTile<C>& result) {

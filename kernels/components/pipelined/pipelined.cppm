@@ -143,7 +143,8 @@ class PipelinedKernel {
         cast<C>(config_.cluster_layers > 1 ? add_across_cluster(s, own_sums) : own_sums);
     ProductTile<C> product{.corner = detail::moved(tile, first_row, tile.layer * plan_.columns),
                            .output_columns = plan_.out.extent(-1),
-                           .transposed = config_.swapped};
+                           .transposed = config_.swapped,
+                           .output_rows = plan_.out.extent(-2)};
     for (int half = 0; half < epilogue_.halves(); ++half) {
       product.halves.push_back(sums.columns(half * plan_.columns, plan_.columns));
     }
@@ -186,6 +187,7 @@ void pipelined_matmul(Scope& s, const PipelineConfig& config,
     refuse("this matmul's config breaks a rule: ", rule);
   }
   s.require(a.depth == b.depth, "the operands' K differ: {} and {}", a.depth, b.depth);
+  detail::require_sums_fit<MP>(s, a.depth);
   epilogue.require_fits(s, out);
   if (config.splits == 1) {
     const auto whole = [&] { PipelinedKernel{s, config, a, b, out, epilogue}.run(s); };

@@ -68,8 +68,7 @@ void add_splits(Scope& s, const In<Sum, 3>& parts, int splits, const Epilogue<C>
 
   ProductTile<C> product{.corner = {.batch = s.block_index(2),
                                     .row = s.block_index(1) * rows,
-                                    .column = s.block_index(0) * columns},
-                         .output_columns = out.extent(-1)};
+                                    .column = s.block_index(0) * columns}};
   for (int half = 0; half < epilogue.halves(); ++half) {
     const TilePosition corner = detail::moved(product.corner, 0, half * out.extent(-1));
     auto total = accumulator<Sum>(rows, columns);
