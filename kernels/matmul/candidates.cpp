@@ -40,6 +40,11 @@ constexpr std::array<ClusterShape, 5> cluster_choices{
 /// The accumulator must leave room for the epilogue's inputs, and for the addresses and masks of
 /// those that come element by element.
 int most_sum_registers(const MatmulProblem& problem) {
+  // An i32 epilogue checks for overflow, and ptxas uses no more registers in a role that can trap
+  // than the launch gave it.
+  if (problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem))) {
+    return 64;
+  }
   if (!has_epilogue_inputs(problem)) {
     return problem.activation == Activation::gelu ? 128 : 192;
   }

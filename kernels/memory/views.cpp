@@ -156,21 +156,16 @@ TypedSpec spec_of(const TensorView& view, const std::string& name,
 
 Program sample_of(const ExpandOptions& request, const std::vector<DType>& types, DType result,
                   FunctionRef<UntypedLine(std::span<const UntypedLine>)> function) {
-  const auto kernel = [&](Scope& s, std::vector<UntypedIn> from, UntypedOut to) {
+  // Shared arrays, since they cost less to expand than arguments.
+  return expand(request, [&](Scope& s) {
     s.grid(1, warp_size);
     std::vector<UntypedLine> elements;
-    elements.reserve(from.size());
-    for (const UntypedIn& input : from) {
-      elements.push_back(input.load_vector({0}, 1));
+    elements.reserve(types.size());
+    for (const DType type : types) {
+      elements.push_back(UntypedTensor::shared(s, "x", type, {1}).load_vector({0}, 1));
     }
-    to.store_vector({0}, function(elements));
-  };
-  std::vector<TypedSpec> specs;
-  specs.reserve(types.size());
-  for (const DType type : types) {
-    specs.push_back({type, shape(1).named(detail::concat("x", specs.size()))});
-  }
-  return expand(request, kernel, specs, TypedSpec{result, shape(1).named("out")});
+    UntypedTensor::shared(s, "out", result, {1}).store_vector({0}, function(elements));
+  });
 }
 
 int power_of_two(i64 wanted, int least, int most) {

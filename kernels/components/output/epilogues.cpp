@@ -15,14 +15,28 @@ const char* cubist::name_of(Activation activation) {
 
 cubist::RegisterTile<cubist::i32> cubist::detail::multiply_add_exactly(
     const RegisterTile<i32>& x, const Value<i32>& factor, const RegisterTile<i32>& addend) {
-  const RegisterTile<i64> exact = cast<i64>(x) * cast<i64>(factor) + cast<i64>(addend);
-  Value<bool> fits = true;
-  for (const Value<i64>& element : exact.elements()) {
-    fits = fits & (cast<i64>(cast<i32>(element)) == element);
+  // Only the extremes are multiplied in 64 bits, which would not fit in registers for all.
+  Value<i32> least = 0;
+  Value<i32> greatest = 0;
+  for (const Value<i32>& element : x.elements()) {
+    least = min(least, element);
+    greatest = max(greatest, element);
+  }
+  const auto product_fits = [&](const Value<i32>& element) {
+    return cast<i64>(element * factor) == cast<i64>(element) * cast<i64>(factor);
+  };
+
+  // A sum has wrapped if its sign differs from those of both its terms.
+  const RegisterTile<i32> product = x * factor;
+  RegisterTile<i32> sum = product + addend;
+  Value<i32> signs = 0;
+  for (const Value<i32>& element : ((sum ^ product) & (sum ^ addend)).elements()) {
+    signs = signs | element;
   }
   Scope::current().assert_(
-      fits, "an integer epilogue's result passes the range of i32; ask for a float result");
-  return cast<i32>(exact);
+      product_fits(least) & product_fits(greatest) & (signs >= 0),
+      "an integer epilogue's result passes the range of i32; ask for a float result");
+  return sum;
 }
 
 namespace cubist::epilogues {
