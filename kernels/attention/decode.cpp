@@ -184,8 +184,9 @@ void attend_to_keys(Scope& s, const Plan& plan, const Operands<T>& x, const Rows
                                   const SharedTile<T>& values) {
     const Value<i32> place = range.place(step) + (warp * share);
     const Value<i32> first_key = range.key(place);
-    const Value<bool> has_page =
-        x.page_table ? is_page(plan, page_at(*x.page_table, rows, range, place)) : Value<bool>{true};
+    const Value<bool> has_page = x.page_table
+                                     ? is_page(plan, page_at(*x.page_table, rows, range, place))
+                                     : Value<bool>{true};
     auto weights = accumulator(16, share);
     mma(weights, queries, keys.rows(warp * share, share).transposed());
     const Tile scores =

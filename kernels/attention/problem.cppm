@@ -28,7 +28,8 @@ struct AttentionOptions {
   /// An entry that names no page, such as -1, holds no keys.
   std::optional<TensorView> page_table;
 
-  /// Of any shape, in f32 or the type of `q`, for a `ScoreFunction` to read. It is refused if none does.
+  /// Of any shape, in f32 or the type of `q`, for a `ScoreFunction` to read. It is refused if none
+  /// does.
   std::optional<TensorView> score_data;
 
   Stream stream = nullptr;
@@ -66,7 +67,8 @@ struct ScorePosition {
   /// `position - key` is how far back the key lies.
   Value<i32> position;
 
-  /// An element of the options' `score_data`, or 0 out of its range. An axis of extent 1 is broadcast.
+  /// An element of the options' `score_data`, or 0 out of its range. An axis of extent 1 is
+  /// broadcast.
   std::function<Value<f32>(const Coordinates<any_rank>&)> data;
 };
 

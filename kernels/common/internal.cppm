@@ -36,7 +36,8 @@ inline void check_no_overlap(const char* name, const TensorView& view) {
 /// Refuses either of the two without the other.
 inline void check_beta(const char* call, Beta beta, const std::optional<TensorView>& c) {
   if (beta != 0 && !c) {
-    throw InputError(detail::concat(call, " has a beta other than 0, but no c: beta scales c, and there is none"));
+    throw InputError(detail::concat(
+        call, " has a beta other than 0, but no c: beta scales c, and there is none"));
   }
   if (c && !beta.is_given()) {
     throw InputError(detail::concat(

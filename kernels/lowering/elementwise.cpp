@@ -218,8 +218,8 @@ TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm) {
                                    builder.context.operand(batch_norm, 2), mean, variance}) {
     inputs.push_back(along_channels(vector, x.rank()));
   }
-  return map_op(builder, builder.graph[batch_norm].op, inputs,
-                builder.allocate_like(batch_norm, x), wide);
+  return map_op(builder, builder.graph[batch_norm].op, inputs, builder.allocate_like(batch_norm, x),
+                wide);
 }
 
 TensorView map_one(const Builder& builder, ops::Unary function, const TensorView& x) {

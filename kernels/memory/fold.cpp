@@ -82,9 +82,9 @@ Fold mean_in(i64 length, bool can_overflow) {
   fold.result = [=](const State& state) {
     const std::vector<Value<T>> sums = state.as(dtype_of<T>).template values<T>();
     const Value<T> mean = sums[0] / static_cast<T>(length);
-    return can_overflow ? select(abs(mean) < infinity, mean,
-                                 sums[1] / (static_cast<T>(length) * shrink))
-                        : mean;
+    return can_overflow
+               ? select(abs(mean) < infinity, mean, sums[1] / (static_cast<T>(length) * shrink))
+               : mean;
   };
   if (can_overflow) {
     fold.identity = [sum] { return sum.identities(2); };
@@ -220,8 +220,9 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
     Fold fold = plain(*own);
     fold.settings = {-1, own->serial()};
     fold.sample = [op = *own](const ExpandOptions& request, const MemoryTiling& /*tiling*/) {
-      return sample_of(request, {op.dtype(), op.dtype()}, op.dtype(),
-                       [&](std::span<const UntypedLine> two) { return op.combine(two[0], two[1]); });
+      return sample_of(
+          request, {op.dtype(), op.dtype()}, op.dtype(),
+          [&](std::span<const UntypedLine> two) { return op.combine(two[0], two[1]); });
     };
     return fold;
   }

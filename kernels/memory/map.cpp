@@ -112,7 +112,8 @@ MemoryJob named_map_job(const char* name, const Elementwise& function, const Vie
 }
 
 Value<f32> exact_gelu(const Value<f32>& x) {
-  return max(x, std::numeric_limits<f32>::lowest()) * 0.5F * (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
+  return max(x, std::numeric_limits<f32>::lowest()) * 0.5F *
+         (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
 }
 
 /// Half the instructions of erf, and closer than a 16-bit result can show. The polynomial is a fit

@@ -361,7 +361,7 @@ MemoryJob norm_job(const Norm& norm, const TensorView& x, const TensorView& out,
     }
   }
   const auto program = [norm, rows, options, in_place](const ExpandOptions& request,
-                                                        const MemoryTiling& tiling) {
+                                                       const MemoryTiling& tiling) {
     const Plan plan = make_plan(request.target, norm, rows[0], rows[1], tiling);
     const bool fits_a_warp = plan.crew.size() <= warp_size && plan.batches * plan.parts == 1;
     const Norm chosen = fits_a_warp ? norm : with_own_units(norm);

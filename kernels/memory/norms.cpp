@@ -247,9 +247,10 @@ Value<f32> magnitude_of(const Share& share) {
 Value<f32> unit_for(const Value<f32>& magnitude, const Value<f32>& eps) {
   constexpr i32 exponent = 0x7f800000;
   constexpr i32 one_step = 0x00800000;
-  const Value<i32> root_of_eps = select(eps > 0, (bit_cast<i32>(eps) >> 1) + bits_of_one / 2, one_step);
-  const Value<i32> level =
-      min(max(bit_cast<i32>(magnitude) & exponent, root_of_eps & exponent), exponent - 2 * one_step);
+  const Value<i32> root_of_eps =
+      select(eps > 0, (bit_cast<i32>(eps) >> 1) + bits_of_one / 2, one_step);
+  const Value<i32> level = min(max(bit_cast<i32>(magnitude) & exponent, root_of_eps & exponent),
+                               exponent - 2 * one_step);
   return bit_cast<f32>(2 * bits_of_one - level);
 }
 

@@ -49,7 +49,8 @@ void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, int widt
       std::vector<Value<f32>> values = pooled.read().as(DType::f32).values<f32>();
       for (int channel = 0; channel < width; ++channel) {
         const Value<f32> more = tap.value<f32>(channel);
-        values[channel] = averages ? fma(more, shrink, values[channel]) : max(values[channel], more);
+        values[channel] =
+            averages ? fma(more, shrink, values[channel]) : max(values[channel], more);
       }
       pooled = State::of(values);
     }

@@ -51,7 +51,8 @@ struct StagedKey {
       field_list(&StagedKey::seed, &StagedKey::sequence, &StagedKey::offset);
 };
 
-void fill(Scope& s, Distribution distribution, const StagedKey& key, const UntypedTensor& out, const TensorView& layout, const MemoryTiling& tiling) {
+void fill(Scope& s, Distribution distribution, const StagedKey& key, const UntypedTensor& out,
+          const TensorView& layout, const MemoryTiling& tiling) {
   const int width = full_width({layout});
   const int threads = given_or(tiling.threads, 256);
   const int depth = given_or(tiling.vectors, 4);
@@ -65,7 +66,8 @@ void fill(Scope& s, Distribution distribution, const StagedKey& key, const Untyp
     const int counters = width / words_per_counter;
     Floats numbers;
     for (int counter = 0; counter < counters; ++counter) {
-      const Line<u32, 4> words = philox(key.seed, key.sequence, start + cast<u64>(line * counters + counter));
+      const Line<u32, 4> words =
+          philox(key.seed, key.sequence, start + cast<u64>(line * counters + counter));
       (distribution == Distribution::uniform ? draw_uniform : draw_normal)(words, out.dtype(),
                                                                            numbers);
     }

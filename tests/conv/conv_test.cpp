@@ -280,11 +280,11 @@ TEST_CASE("conv2d applies the whole epilogue, in place too") {
 }
 
 TEST_CASE("one pixel, one column of pixels or one filter is added to in place") {
-  const Layer layer = GENERATE(
-      Layer{{1, 3, 3, 64}, {72, 3, 3, 64}}, Layer{{2, 7, 9, 64}, {1, 3, 3, 64}},
-      Layer{{1, 3, 3, 16}, {24, 3, 3, 8}, 2}, Layer{{2, 7, 9, 32}, {2, 3, 3, 16}, 2},
-      Layer{{2, 7, 3, 3}, {24, 3, 3, 3}}, Layer{{2, 7, 9, 6}, {1, 3, 3, 6}},
-      Layer{{1, 3, 3, 24}, {24, 3, 3, 1}, 24}, Layer{{2, 7, 9, 2}, {1, 3, 3, 2}});
+  const Layer layer =
+      GENERATE(Layer{{1, 3, 3, 64}, {72, 3, 3, 64}}, Layer{{2, 7, 9, 64}, {1, 3, 3, 64}},
+               Layer{{1, 3, 3, 16}, {24, 3, 3, 8}, 2}, Layer{{2, 7, 9, 32}, {2, 3, 3, 16}, 2},
+               Layer{{2, 7, 3, 3}, {24, 3, 3, 3}}, Layer{{2, 7, 9, 6}, {1, 3, 3, 6}},
+               Layer{{1, 3, 3, 24}, {24, 3, 3, 1}, 24}, Layer{{2, 7, 9, 2}, {1, 3, 3, 2}});
   const Placed x = Placed::integers(DType::f16, {layer.image});
   const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
   const Placed out =

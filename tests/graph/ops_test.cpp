@@ -213,8 +213,8 @@ TEST_CASE("batch statistics hold for huge and tiny values, and for a large mean"
   graph.output("y", graph.apply(ops::BatchNorm{0}, {x, ones, ones, ones, ones}));
   const Device device = test_device();
   Executor executor{device, LibraryLowering{device}.lower(graph, LoweringMode::training)};
-  const Tensor given =
-      device.upload(std::vector<f32>{0x1p127F, 0x1p-140F, 0x1p24F + 2, -0x1p127F, 0, 0x1p24F}, {2, 3});
+  const Tensor given = device.upload(
+      std::vector<f32>{0x1p127F, 0x1p-140F, 0x1p24F + 2, -0x1p127F, 0, 0x1p24F}, {2, 3});
   const Tensor factors = device.upload(std::vector<f32>(3, 1));
   executor.run({{"x", given}, {"ones", factors}});
   CHECK(worst_error(download(device, executor.output("y")), {2, 2, 2, 0, 0, 0}) <= 0x1p-23);

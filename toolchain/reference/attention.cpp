@@ -44,9 +44,8 @@ Sequence gather(const Attention& problem, i64 batch, i64 key_head) {
     sequence.is_present.resize(first + page_size, is_present);
     const auto append = [&](std::vector<f64>& to, const TensorView& from) {
       const auto page = static_cast<i64>(pages[first / page_size]);
-      const std::vector<f64> rows = is_present
-                                        ? values_of(from.select(0, page).select(0, key_head))
-                                        : std::vector<f64>(page_size * from.extent(3));
+      const std::vector<f64> rows = is_present ? values_of(from.select(0, page).select(0, key_head))
+                                               : std::vector<f64>(page_size * from.extent(3));
       to.insert(to.end(), rows.begin(), rows.end());
     };
     append(sequence.keys, problem.k);

@@ -49,8 +49,8 @@ class EpilogueInput {
       const Value<i32> column = across ? corner.column : Value<i32>{0};
       return matrix.at(select(wanted(), row, Value<i32>{matrix.extent(0)}), column);
     };
-    const auto request = [=](const TilePosition& corner, int rows, int columns,
-                             bool transposed, const ThinAxes& thin) -> Request {
+    const auto request = [=](const TilePosition& corner, int rows, int columns, bool transposed,
+                             const ThinAxes& thin) -> Request {
       const bool down = thin.rows || (transposed ? by_column : by_row);
       const bool across = thin.columns || (transposed ? by_row : by_column);
       const RegisterTile<T> loaded = to_registers(tile_at(corner, transposed, down, across),
@@ -68,7 +68,8 @@ class EpilogueInput {
     }
     const auto load = [=](SlotLoads& loads, const SharedTile<u8>& room, const TilePosition& corner,
                           int columns) {
-      loads.load(room.reused_as(TileSpec<T>{room.rows(), columns}), tile_at(corner, false, by_row, by_column));
+      loads.load(room.reused_as(TileSpec<T>{room.rows(), columns}),
+                 tile_at(corner, false, by_row, by_column));
     };
     load_ = load;
     const auto read = [](const SharedTile<u8>& room, const Value<i32>& first_row, int rows,
@@ -88,8 +89,8 @@ class EpilogueInput {
   }
 
   /// Straight into registers. With `transposed`, the corner and the tile are of the transpose.
-  [[nodiscard]] Request request(const TilePosition& corner, int rows, int columns,
-                                bool transposed, const ThinAxes& thin = {}) const {
+  [[nodiscard]] Request request(const TilePosition& corner, int rows, int columns, bool transposed,
+                                const ThinAxes& thin = {}) const {
     return request_(corner, rows, columns, transposed, thin);
   }
 

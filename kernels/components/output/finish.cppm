@@ -107,8 +107,9 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
     if constexpr (Integer<C>) {
       // Sums that overhang the output may be anything, and must not fail a check for overflow.
       if (!product.output_rows.is(0)) {
-        sums = detail::zero_beyond(sums, product.output_rows - product.corner.row,
-                                   product.output_columns - product.corner.column - chunks[i].first);
+        sums =
+            detail::zero_beyond(sums, product.output_rows - product.corner.row,
+                                product.output_columns - product.corner.column - chunks[i].first);
       }
     }
     return epilogue.apply(sums, inputs);
