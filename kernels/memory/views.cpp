@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.kernels.internal;
 import :views;
 
 namespace cubist::memory {
@@ -30,6 +31,10 @@ void check_numbers(const std::string& call, const char* name, const TensorView& 
   if (is_pair(view.dtype()) || view.dtype() == DType::tf32) {
     reject(call, " takes no ", name_of(view.dtype()), ", but ", name, " is ", view.describe());
   }
+}
+
+void check_output(const TensorView& out) {
+  check_no_overlap("out", out);
 }
 
 void check_same_extents(const std::string& call, const TensorView& x, const TensorView& out) {
@@ -147,6 +152,20 @@ bool is_in_place(const TensorView& input, const TensorView& out) {
 TypedSpec spec_of(const TensorView& view, const std::string& name,
                   const std::string& in_place_with) {
   return {view.dtype(), TensorForm::of(view).spec(name).in_place_with(in_place_with)};
+}
+
+Program sample_of(const ExpandOptions& request, const std::vector<DType>& types, DType result,
+                  FunctionRef<UntypedLine(std::span<const UntypedLine>)> function) {
+  // Shared arrays, since they cost less to expand than arguments.
+  return expand(request, [&](Scope& s) {
+    s.grid(1, warp_size);
+    std::vector<UntypedLine> elements;
+    elements.reserve(types.size());
+    for (const DType type : types) {
+      elements.push_back(UntypedTensor::shared(s, "x", type, {1}).load_vector({0}, 1));
+    }
+    UntypedTensor::shared(s, "out", result, {1}).store_vector({0}, function(elements));
+  });
 }
 
 int power_of_two(i64 wanted, int least, int most) {

@@ -1,6 +1,7 @@
 module;
 #include <array>
 #include <functional>
+#include <limits>
 #include <numbers>
 #include <span>
 #include <vector>
@@ -12,20 +13,54 @@ const char* cubist::name_of(Activation activation) {
   return names.at(static_cast<int>(activation));
 }
 
+cubist::RegisterTile<cubist::i32> cubist::detail::multiply_add_exactly(
+    const RegisterTile<i32>& x, const Value<i32>& factor, const RegisterTile<i32>& addend) {
+  // Only the extremes are multiplied in 64 bits, which would not fit in registers for all.
+  Value<i32> least = 0;
+  Value<i32> greatest = 0;
+  for (const Value<i32>& element : x.elements()) {
+    least = min(least, element);
+    greatest = max(greatest, element);
+  }
+  const auto product_fits = [&](const Value<i32>& element) {
+    return cast<i64>(element * factor) == cast<i64>(element) * cast<i64>(factor);
+  };
+
+  // A sum has wrapped if its sign differs from those of both its terms.
+  const RegisterTile<i32> product = x * factor;
+  RegisterTile<i32> sum = product + addend;
+  Value<i32> signs = 0;
+  for (const Value<i32>& element : ((sum ^ product) & (sum ^ addend)).elements()) {
+    signs = signs | element;
+  }
+  Scope::current().assert_(
+      product_fits(least) & product_fits(greatest) & (signs >= 0),
+      "an integer epilogue's result passes the range of i32; ask for a float result");
+  return sum;
+}
+
 namespace cubist::epilogues {
 namespace {
 
 using Tile = RegisterTile<f32>;
 
-Tile silu_of(const Tile& x) {
+/// Keeps minus infinity from meeting a factor of 0, which would give NaN.
+Tile finite_below(const Tile& x) {
+  return max(x, std::numeric_limits<f32>::lowest());
+}
+
+Tile silu_of(const Tile& given) {
+  const Tile x = finite_below(given);
   return x * fast::reciprocal(1 + fast::exp(-x));
 }
 
 }  // namespace
 
 Epilogue<> gelu() {
-  return Epilogue<>{
-      [](const Tile& x) { return x * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5); }};
+  return Epilogue<>{[](const Tile& given) {
+    const Tile x = finite_below(given);
+    return x * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5);
+  }};
 }
 
 Epilogue<> silu() {

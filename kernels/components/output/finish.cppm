@@ -37,6 +37,9 @@ struct ProductTile {
   std::vector<RegisterTile<C>> halves;  ///< two for an epilogue with a gate
   Size output_columns = 0;              ///< how far the second half is from the first
   bool transposed = false;              ///< the corner and the sums are of the output's transpose
+
+  /// With `output_columns`, the output's extents as the sums lie; 0 if they are not given.
+  Size output_rows = 0;
 };
 
 /// An epilogue's input that the kernel brings by a way of its own.
@@ -45,6 +48,23 @@ struct RoutedInput {
   std::size_t index;
   std::function<RegisterTile<C>(const Chunk&)> read;
 };
+
+namespace detail {
+
+/// `tile`, with zeros outside its first `rows` and `columns`.
+template <Scalar C>
+RegisterTile<C> zero_beyond(RegisterTile<C> tile, const Value<i32>& rows,
+                            const Value<i32>& columns) {
+  // Against these, each comparison is with a constant, and so takes no register of its own.
+  const RegisterTile<i32> margins =
+      select(tile.row_index() < rows, columns - tile.columns(0, 8).column_index(), 0);
+  for (int first = 0; first < tile.columns(); first += 8) {
+    tile = tile.with_columns(first, select(margins > first, tile.columns(first, 8), 0));
+  }
+  return tile;
+}
+
+}  // namespace detail
 
 /// Calls `put(i, result)` for each of `chunks` in turn. So few registers hold the epilogue's
 /// inputs, which are requested one chunk ahead.
@@ -55,6 +75,8 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
   using Tile = RegisterTile<C>;
   using Requests = std::vector<typename EpilogueInput<C>::Request>;
   const int rows = product.halves.front().rows();
+  const ThinAxes thin{.rows = product.output_rows.is(1),
+                      .columns = product.output_columns.is(1) && !epilogue.gate()};
 
   const auto request = [&](const Chunk& chunk, int half) {
     const TilePosition corner =
@@ -65,7 +87,7 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
         const auto read_routed = [&routed, chunk] { return routed->read(chunk); };
         requests.emplace_back(read_routed);
       } else {
-        requests.push_back(input.request(corner, rows, chunk.count, product.transposed));
+        requests.push_back(input.request(corner, rows, chunk.count, product.transposed, thin));
       }
     }
     return requests;
@@ -81,7 +103,16 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
     for (const auto& arrived : requested[i * epilogue.halves() + half]) {
       inputs.push_back(arrived());
     }
-    return epilogue.apply(product.halves[half].columns(chunks[i].first, chunks[i].count), inputs);
+    Tile sums = product.halves[half].columns(chunks[i].first, chunks[i].count);
+    if constexpr (Integer<C>) {
+      // Sums that overhang the output may be anything, and must not fail a check for overflow.
+      if (!product.output_rows.is(0)) {
+        sums =
+            detail::zero_beyond(sums, product.output_rows - product.corner.row,
+                                product.output_columns - product.corner.column - chunks[i].first);
+      }
+    }
+    return epilogue.apply(sums, inputs);
   };
 
   const bool looks_ahead = std::ranges::none_of(epilogue.inputs(), &EpilogueInput<C>::is_scattered);
@@ -97,8 +128,13 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
 
 /// Finishes a tile and stores it straight from registers.
 template <Scalar C, Scalar T>
-void finish_and_store(const ProductTile<C>& product, const Epilogue<C>& epilogue,
+void finish_and_store(const ProductTile<C>& sums, const Epilogue<C>& epilogue,
                       const OutMatrices<T>& out) {
+  const ProductTile<C> product{.corner = sums.corner,
+                               .halves = sums.halves,
+                               .output_columns = out.extent(-1),
+                               .transposed = sums.transposed,
+                               .output_rows = out.extent(-2)};
   const std::vector<Chunk> chunks = chunks_of(product.halves.front().columns(), 16);
   const Out<T, 2> matrix = matrix_of(out, product.corner.batch);
   const auto store_chunk = [&](int i, const RegisterTile<C>& result) {
