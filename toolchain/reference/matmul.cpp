@@ -5,6 +5,7 @@ module;
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <numbers>
 #include <numeric>
 #include <optional>
@@ -255,11 +256,11 @@ f64 relu(f64 x) {
 }
 
 f64 gelu(f64 x) {
-  return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+  return std::max(x, std::numeric_limits<f64>::lowest()) / 2 * std::erfc(-x / std::numbers::sqrt2);
 }
 
 f64 silu(f64 x) {
-  return x / (1 + std::exp(-x));
+  return std::max(x, std::numeric_limits<f64>::lowest()) / (1 + std::exp(-x));
 }
 
 Tensor matmul(const TensorView& a, const TensorView& b, const Epilogue& epilogue) {

@@ -144,7 +144,7 @@ constexpr T from_bits(u64 bits) {
 
 /// Division that rounds up, for `a >= 0` and `b > 0`.
 constexpr i64 ceil_div(i64 a, i64 b) {
-  return (a + b - 1) / b;
+  return a / b + (a % b > 0 ? 1 : 0);
 }
 
 }  // namespace cubist
