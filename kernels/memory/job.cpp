@@ -9,7 +9,6 @@ module;
 
 module cubist.kernels.memory;
 
-import cubist.ir;
 import :views;
 
 namespace cubist {
@@ -78,7 +77,7 @@ void MemoryJob::run(const Device& device, Stream stream) const {
   }
   Key key{.name = name_, .settings = settings_};
   if (sample_) {
-    key.function = ir::print(sample_({.target = device.target(), .name = name_}, {}));
+    key.function = describe(sample_({.target = device.target(), .name = name_}, {}));
   }
   for (const KernelArgument& argument : arguments_) {
     if (argument.is_tensor) {

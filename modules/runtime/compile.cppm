@@ -14,6 +14,9 @@ export namespace cubist {
 /// What expansion yields: kernels, and the plan that launches them.
 using Program = ir::Program;
 
+/// Its operations and its plan as text, which is the same for two programs only if their code is.
+std::string describe(const Program& program);
+
 struct CompileOptions {
   /// If positive, a wait on the GPU that lasts this long traps and names its source line.
   int wait_timeout_ms = 0;

@@ -260,7 +260,8 @@ class Simulator final : public Backend {
 
 Verdict run_on_host(const Program& program, std::span<const ir::ArgumentValue> arguments,
                     const SimulatorOptions& options) {
-  ir::Binding().bind(program.plan, arguments, std::max(options.sm_count, 1));
+  ir::Binding().bind(program.plan, arguments,
+                     ir::modelled_capacity(program, std::max(options.sm_count, 1)));
   check_reach(program.plan, arguments, {}, host_objection);
   return run(program, arguments, options, {});
 }

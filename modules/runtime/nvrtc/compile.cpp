@@ -54,6 +54,10 @@ CompiledProgram detail::compile_source(const std::string& name, const cuda::Devi
           .from_cache = from_cache};
 }
 
+std::string describe(const Program& program) {
+  return ir::print(program);
+}
+
 CompiledProgram compile_to_cubin(const Program& program, const CompileOptions& options) {
   const Target architecture = options.architecture.value_or(program.target);
   if ((program.target.features & ~architecture.features) != 0 ||
