@@ -1,7 +1,8 @@
 cubist_add_module(thread
   INTERFACES
     thread.cppm
-    core/bundle.cppm core/call_site.cppm core/expansion.cppm core/hooks.cppm core/size.cppm
+    core/bundle.cppm core/call_site.cppm core/expansion.cppm core/handle.cppm core/hooks.cppm
+    core/size.cppm
     values/bits.cppm values/fields.cppm values/functions.cppm values/line.cppm values/math.cppm
     values/staged.cppm values/value.cppm values/var.cppm
     memory/any_tensor.cppm memory/atomics.cppm memory/element.cppm memory/pointer.cppm
@@ -14,6 +15,7 @@ cubist_add_module(thread
     core/any_value.cpp core/bundle.cpp core/expansion.cpp core/hooks.cpp core/recorder.cpp
     core/size.cpp core/variable.cpp
     values/bits.cpp
+    core/handle.cpp core/literals.cpp values/fields.cpp
     memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/views.cpp
     hardware/barriers.cpp hardware/copies.cpp hardware/inline_ptx.cpp hardware/tensor_cores.cpp
     hardware/tensor_map.cpp hardware/warp.cpp

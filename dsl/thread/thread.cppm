@@ -18,6 +18,7 @@ export import :element;
 export import :expand;
 export import :fields;
 export import :functions;
+export import :handle;
 export import :hooks;
 export import :inline_ptx;
 export import :line;

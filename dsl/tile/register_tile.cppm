@@ -136,7 +136,7 @@ class RegisterTile : public detail::Immutable<RegisterTile<T>, T> {
   }
 
   /// This thread's elements, in the order of `fragment_layout`.
-  [[nodiscard]] std::vector<Value<T>> elements() const {
+  [[nodiscard]] const std::vector<Value<T>> elements() const {
     std::vector<Value<T>> all;
     all.reserve(this->bundle().values.size());
     for (const detail::AnyValue& value : this->bundle().values) {

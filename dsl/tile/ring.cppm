@@ -88,8 +88,12 @@ class AnyRing {
 /// A queue of slots in shared memory, from one team that loads tiles to the teams that read them.
 /// It owns the barriers, counts their arrivals and bytes, and keeps each thread's place.
 template <Scalar... T>
-class Ring : public AnyRing {
+class Ring : public AnyRing, public detail::Handle<Ring<T...>> {
  public:
+  Ring(const Ring&) = default;
+  Ring(Ring&&) noexcept = default;
+  using detail::Handle<Ring>::operator=;
+
   Ring(detail::ScopeAt s, const RingOptions& options, const TileSpec<T>&... tiles)
       : AnyRing(options, {{tiles.format, tiles.sharers}...}, s.here) {}
 
@@ -136,8 +140,12 @@ class Ring : public AnyRing {
   }
 
   /// A full slot, for schedules that `consume` cannot express.
-  class Slot {
+  class Slot : public detail::Handle<Slot> {
    public:
+    Slot(const Slot&) = default;
+    Slot(Slot&&) noexcept = default;
+    using detail::Handle<Slot>::operator=;
+
     Slot(Ring ring, Taken taken) : ring_(std::move(ring)), taken_(std::move(taken)) {}
 
     template <std::size_t I = 0>
@@ -152,6 +160,9 @@ class Ring : public AnyRing {
     }
 
    private:
+    friend detail::Handle<Slot>;
+    Slot& operator=(const Slot&) && = default;  // a temporary cannot be assigned to
+
     Ring ring_;
     Taken taken_;
   };
@@ -168,6 +179,9 @@ class Ring : public AnyRing {
   }
 
  private:
+  friend detail::Handle<Ring>;
+  Ring& operator=(const Ring&) && = default;  // a temporary cannot be assigned to
+
   static std::tuple<SharedTile<T>...> typed(const Tiles& tiles) {
     auto next = tiles.begin();
     return {SharedTile<T>{*next++}...};

@@ -159,8 +159,11 @@ struct AnySharedTile {
 
 /// A tile in shared memory, or a view of a part of one.
 template <Scalar T>
-class SharedTile {
+class SharedTile : public detail::Handle<SharedTile<T>> {
  public:
+  SharedTile(const SharedTile&) = default;
+  using detail::Handle<SharedTile>::operator=;
+
   /// Within a role, each team gets one of its own.
   SharedTile(Scope& /*s*/, const LocatedText& name, const TileSpec<T>& spec)
       : tile_(detail::AnySharedTile::allocate_for_each_team(name, spec.format)) {}
@@ -203,6 +206,9 @@ class SharedTile {
   [[nodiscard]] const detail::AnySharedTile& any() const { return tile_; }
 
  private:
+  friend detail::Handle<SharedTile>;
+  SharedTile& operator=(const SharedTile&) && = default;  // to store, use copy()
+
   detail::AnySharedTile tile_;
 };
 

@@ -99,6 +99,7 @@ void roles(detail::ScopeAt s, const Role<Bodies>&... all) {
   const CallSite site{s.here};
   const auto called_back = [&](const auto& role) {
     auto for_team = [&](const Value<i32>& team) {
+      detail::let_handles_out();
       const auto run_role = [&] { role(team); };
       site.call_back(run_role);
     };

@@ -13,8 +13,12 @@ export import cubist.thread;
 export namespace cubist {
 
 /// Like a `Line`, with its type and its length chosen at expansion. To compute, take its values.
-class UntypedLine {
+class UntypedLine : public detail::Handle<UntypedLine> {
  public:
+  UntypedLine(const UntypedLine&) = default;
+  UntypedLine(UntypedLine&&) noexcept = default;
+  using detail::Handle<UntypedLine>::operator=;
+
   explicit UntypedLine(detail::Bundle bundle) : bundle_(std::move(bundle)) {}
 
   template <Scalar T>
@@ -46,7 +50,7 @@ class UntypedLine {
   }
 
   template <Scalar T>
-  [[nodiscard]] std::vector<Value<T>> values(Here here = {}) const {
+  [[nodiscard]] const std::vector<Value<T>> values(Here here = {}) const {
     std::vector<Value<T>> all;
     all.reserve(size());
     for (int index = 0; index < size(); ++index) {
@@ -58,6 +62,9 @@ class UntypedLine {
   [[nodiscard]] const detail::Bundle& bundle() const { return bundle_; }
 
  private:
+  friend detail::Handle<UntypedLine>;
+  UntypedLine& operator=(const UntypedLine&) && = default;  // a line changes by joined()
+
   detail::Bundle bundle_;
 };
 
@@ -66,8 +73,12 @@ using Indices = std::vector<Index>;
 
 /// A tensor of any type and rank. Its accesses mean what those of an `In` or an `Out` do,
 /// and convert the lines that they are given to its type.
-class UntypedTensor {
+class UntypedTensor : public detail::Handle<UntypedTensor> {
  public:
+  UntypedTensor(const UntypedTensor&) = default;
+  UntypedTensor(UntypedTensor&&) noexcept = default;
+  using detail::Handle<UntypedTensor>::operator=;
+
   explicit UntypedTensor(detail::AnyTensor tensor) : tensor_(std::move(tensor)) {}
 
   /// As `Scope::shared` makes.
@@ -92,6 +103,9 @@ class UntypedTensor {
   void store_vector(const Indices& at, const UntypedLine& line, Here here = {}) const;
 
  private:
+  friend detail::Handle<UntypedTensor>;
+  UntypedTensor& operator=(const UntypedTensor&) && = default;  // to store, use store_if()
+
   detail::AnyTensor tensor_;
 };
 

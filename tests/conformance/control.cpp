@@ -203,3 +203,20 @@ TEST_CASE("each thread knows its place in a grid of three axes") {
   check_elements(out.select(0, 2), [](int i) { return i / 64 * 64; });
   check_elements(out.select(0, 3), [](int) { return 24 * 64 + 4 + device().target().sm_count; });
 }
+
+TEST_CASE("a case may end its own loop, or go on to the next trip of the one around it") {
+  Sheet::run({}, {}, [](Scope& s, Sheet& t) {
+    Var total = 0;
+    for (const auto k : s.range(5)) {
+      s.switch_(k, case_(0, [&] { s.continue_(); }), [&] {
+        s.loop([&] {
+          total += 10;
+          s.break_();
+        });
+      });
+      total += 1;
+      s.if_(k == 2, [&] { s.break_(); });
+    }
+    t.expect(total, 22);
+  });
+}

@@ -213,3 +213,40 @@ TEMPLATE_TEST_CASE("no instruction that ptxas gets wrong reaches it", "", i8, u8
     CHECK(occurrences(ptx, instruction) == 0);
   }
 }
+
+TEST_CASE("a shifted literal keeps the type that its suffix gives it") {
+  Sheet::run({}, {}, [](Scope& s, Sheet& t) {
+    const Value<u32> bit = 1U << s.lane();
+    const Value<i64> wide = 1LL << (s.lane() + 20);
+    t.expect(bit >> 31, [](int i) { return i == 31; });
+    t.expect(wide, [](int i) { return i64{1} << (i + 20); });
+    t.expect(0xFFFFFFFFU >> s.lane(), [](int i) { return 0xFFFFFFFFU >> i; });
+  });
+}
+
+TEST_CASE("wide and unsigned host integers serve beside an i32 where the result is C++'s") {
+  Sheet::run({}, {}, [](Scope&, Sheet& t) {
+    const Value<i32> x = t.input<i32>({-3, 20'000});
+    t.expect(x * i64{100'000} / 7, [](int i) { return (i % 2 == 0 ? -3 : 20'000) * 100'000 / 7; });
+    t.expect((x + 4U) % 8U, [](int i) { return i % 2 == 0 ? 1 : 4; });
+    t.expect((cast<u32>(x) * 2654435761) >> 20,
+             [](int i) { return ((i % 2 == 0 ? -3U : 20'000U) * 2654435761U) >> 20; });
+  });
+}
+
+TEST_CASE("ceil_div is right at the top of its type") {
+  Sheet::run({}, {}, [](Scope&, Sheet& t) {
+    const auto check = [&]<class T>(T divisor) {
+      constexpr T top = std::numeric_limits<T>::max();
+      const std::vector<T> dividends{0, 1, divisor, static_cast<T>(top - 1), top};
+      const auto expected = [&](int i) { return (Wide{dividends[i % 5]} + divisor - 1) / divisor; };
+      t.expect(ceil_div(t.input(dividends), divisor), expected);
+      t.expect(ceil_div(t.input(dividends), t.input<T>({divisor})), expected);
+    };
+    check(u8{16});
+    check(i32{256});
+    check(std::numeric_limits<i32>::max());
+    check(u32{3});
+    check(i64{1000});
+  });
+}

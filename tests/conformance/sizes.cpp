@@ -1,5 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <limits>
 #include <vector>
 
 import cubist.conformance;
@@ -132,4 +133,18 @@ TEST_CASE("a TMA store is refused where it would write past a ragged edge") {
   CHECK_THROWS_WITH(build({}, kernel)(y.slice(1, 0, 5)),
                     ContainsSubstring("write past the rows") && ContainsSubstring("20 bytes"));
   check_elements(y, [](int) { return 0; });
+}
+
+TEST_CASE("ceil_div of sizes is right at the top of an i64") {
+  constexpr i64 top = std::numeric_limits<i64>::max();
+  const auto kernel = [](Scope& s, Size a, Size b, Out<i64> y) {
+    s.grid(1, 1);
+    y(0) = ceil_div(a, b);
+    y(1) = ceil_div(a - 255, 256);
+    y(2) = ceil_div(Size{top}, 256);
+  };
+  const Tensor y = blank(DType::i64, {3});
+  build({}, kernel)(top, 256, y);
+  constexpr i64 share = i64{1} << 55;
+  CHECK(device().download<i64>(y) == std::vector{share, share - 1, share});
 }

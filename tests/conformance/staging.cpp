@@ -1,5 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -115,6 +116,39 @@ TEST_CASE("a value can be rebound in its own block, and every compound assignmen
     t.expect(variable, expected);
     t.expect(array(0), expected);
   });
+}
+
+TEST_CASE("handles and their containers change freely in the block that made them") {
+  const auto kernel = [](Scope& s, In<i32> x, Out<i32> y) {
+    s.grid(1, 1);
+    auto start = x.pointer(0);
+    for ([[maybe_unused]] const auto trip : s.range(2).unrolled()) {
+      start = start + 1;
+    }
+    for (const auto k : s.range(y.extent(0))) {
+      auto pointer = start;
+      In<i32> rest = x;
+      Size left = x.extent(0);
+      std::vector<Value<i32>> seen;
+      std::optional<Value<i32>> last;
+      for (int step = 0; step < 3; ++step) {
+        pointer = pointer + k;
+        left = left - 1;
+        rest = rest.slice(0, 1, left);
+        seen.push_back(pointer.load());
+        last = seen.back();
+      }
+      seen = std::vector{seen[0] + *last};
+      s.if_(k >= 0, [&] {
+        const auto scratch = s.workspace<i32>("scratch", left);
+        scratch(0) = seen[0] + 100 * rest(0);
+        y(k) = scratch(0) + 1000 * left;
+      });
+    }
+  };
+  const Tensor y = blank(DType::i32, {3});
+  build({}, kernel)(counting({16}), y);
+  check_elements(y, [](int k) { return (3 + k) + (3 + 3 * k) + 400 + 13'000; });
 }
 
 TEST_CASE("an atomic that is used twice happens once") {

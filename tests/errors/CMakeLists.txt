@@ -3,8 +3,8 @@ cubist_add_module(refusals
   IMPORTS cubist::cubist
   USES Catch2::Catch2)
 
-cubist_add_test(errors SOURCES hardware.cpp staging.cpp tensors.cpp tiles.cpp
-                IMPORTS cubist::refusals)
+cubist_add_test(errors SOURCES handles.cpp hardware.cpp numbers.cpp staging.cpp tensors.cpp tiles.cpp
+                IMPORTS cubist::refusals cubist::untyped)
 
 # The file as it stands holds each mistake's remedy, and must compile.
 add_library(cubist_mistakes OBJECT mistakes.cpp)
@@ -41,6 +41,9 @@ does_not_compile(WRITING_AN_IN "must be Out or InOut")
 does_not_compile(READING_AN_OUT "an Out tensor cannot be read: declare it InOut")
 does_not_compile(ADDING_TO_AN_OUT "+= reads, and an Out tensor cannot be read")
 does_not_compile(ASSIGNING_TO_A_NAMED_ELEMENT "a named element is a snapshot")
+does_not_compile(ASSIGNING_TO_A_LINES_ELEMENT "line changes by with()")
+does_not_compile(ASSIGNING_A_VIEW_TO_A_VIEW "to store, assign to elements")
+does_not_compile(ASSIGNING_AN_OUT_TO_AN_OUT "an Out tensor cannot be read: declare it InOut")
 does_not_compile(A_MISSING_INDEX "one index for each of its axes")
 does_not_compile(A_FLOAT_INDEX "an index is an integer")
 does_not_compile(A_STRUCT_WITHOUT_FIELDS "name this struct's fields")

@@ -81,6 +81,22 @@ void tensors([[maybe_unused]] In<f32, 2> in, [[maybe_unused]] Out<f32> out, InOu
 #else
   both(0) = 1;
 #endif
+  auto line = both.load<2>({0});
+#ifdef ASSIGNING_TO_A_LINES_ELEMENT
+  line[0] = 1;
+#else
+  line = line.with(0, 1);
+#endif
+#ifdef ASSIGNING_A_VIEW_TO_A_VIEW
+  both.slice(0, 2, 2) = both.slice(0, 0, 2);
+#else
+  both.store({2}, line);
+#endif
+#ifdef ASSIGNING_AN_OUT_TO_AN_OUT
+  out(1) = out(0);
+#else
+  both(1) = both(0);
+#endif
 #ifdef A_MISSING_INDEX
   out(0) = in(0);
 #else

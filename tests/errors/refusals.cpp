@@ -13,15 +13,23 @@ namespace {
 
 std::string blamed;
 
+std::string describe_line(Here here, int distance) {
+  const std::string_view path = here.where.file_name();
+  return detail::concat(path.substr(path.rfind('/') + 1), ':', here.where.line() + distance);
+}
+
 }  // namespace
 
 void blame_next_line(Here here) {
   blamed = next_line(here);
 }
 
+void blame_line(Here here) {
+  blamed = describe_line(here, 0);
+}
+
 std::string next_line(Here here) {
-  const std::string_view path = here.where.file_name();
-  return detail::concat(path.substr(path.rfind('/') + 1), ':', here.where.line() + 1);
+  return describe_line(here, 1);
 }
 
 Refusal::Refusal(FunctionRef<void()> expansion) {

@@ -12,6 +12,7 @@ export namespace cubist::refusals {
 
 /// Declares that the statement on the next line is the one at fault.
 void blame_next_line(Here here = {});
+void blame_line(Here here);
 
 /// "file.cpp:12", for the line after the call.
 std::string next_line(Here here = {});

@@ -18,6 +18,38 @@ struct Walk {
   static constexpr auto fields = field_list(&Walk::step, &Walk::position);
 };
 
+struct WithoutLast {
+  Value<i32> score;
+  Value<i32> where;
+  static constexpr auto fields = field_list(&WithoutLast::score);
+};
+
+/// Padding hides the member.
+struct WithoutFlag {
+  int step;
+  bool flag;
+  Value<i32> position;
+  static constexpr auto fields = field_list(&WithoutFlag::step, &WithoutFlag::position);
+};
+
+struct Longer : Walk {
+  Longer() : Walk{1, 0} {}
+
+  Value<i32> distance = 0;
+};
+
+struct Doubled {
+  Value<i32> score;
+  Value<i32> where;
+  static constexpr auto fields = field_list(&Doubled::score, &Doubled::score);
+};
+
+struct Swapped {
+  Value<f32> scale;
+  Value<f32> shift;
+  static constexpr auto fields = field_list(&Swapped::shift, &Swapped::scale);
+};
+
 void recurse(Scope& s, const Value<i32>& depth) {
   blame_next_line();
   s.if_(depth > 0, [&] { recurse(s, depth - 1); });
@@ -142,6 +174,32 @@ TEST_CASE("a switch takes each label once") {
     s.switch_(s.lane(), case_(3, mark), case_(4, mark), case_(3, mark));
   };
   refusal(kernel).says({"label 3", "twice"});
+}
+
+TEST_CASE("break_ in a case would not leave the switch") {
+  const auto kernel = [](Scope& s, Matrix) {
+    for (const auto k : s.range(4)) {
+      blame_next_line();
+      s.switch_(k, case_(0, [] {}), [&] { s.if_(s.lane() == 0, [&] { s.break_(); }); });
+    }
+  };
+  refusal(kernel).says({"s.switch_()", "A case needs no break"});
+}
+
+TEST_CASE("field_list names every member once") {
+  const auto holding = [](const auto& object) {
+    return refusal([&](Scope&, Matrix) {
+      blame_next_line();
+      shuffle(object, 0);
+    });
+  };
+  holding(WithoutLast{1, 2}).says({"leaves out a member"});
+  holding(WithoutFlag{1, true, 2}).says({"leaves out a member"});
+  holding(Longer{}).says({"leaves out a member"});
+  holding(Doubled{1, 2}).says({"names a member twice"});
+
+  const auto kernel = [](Scope& s, const Swapped&) { s.grid(1, 1); };
+  CHECK_THROWS_WITH(expand(sm_90a, kernel), Catch::Matchers::ContainsSubstring("in their order"));
 }
 
 TEST_CASE("a literal must fit the value beside it") {

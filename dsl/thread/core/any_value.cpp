@@ -58,6 +58,19 @@ int low_zeros_of(Opcode opcode, std::span<const AnyValue> operands) {
   }
 }
 
+/// An operation that hands on one of its operands hands on their promotions too.
+Promotion promotion_of(Opcode opcode, std::span<const AnyValue> operands) {
+  Promotion all;
+  if (opcode == Opcode::min || opcode == Opcode::max || opcode == Opcode::abs ||
+      opcode == Opcode::select) {
+    for (const AnyValue& operand : operands) {
+      all.to_64_bits = all.to_64_bits || operand.promotion.to_64_bits;
+      all.to_unsigned = all.to_unsigned || operand.promotion.to_unsigned;
+    }
+  }
+  return all;
+}
+
 std::optional<AnyValue> fold(Opcode opcode, DType type, std::span<const AnyValue> operands,
                              const ir::Attributes& attributes) {
   if (!ir::is_arithmetic(opcode)) {
@@ -83,6 +96,8 @@ std::optional<AnyValue> fold(Opcode opcode, DType type, std::span<const AnyValue
   return AnyValue::constant(type, ir::evaluate(arithmetic, bits[0], bits[1], bits[2]));
 }
 
+}  // namespace
+
 std::pair<i64, i64> range_of(DType type) {
   const int bits = 8 * size_of(type);
   if (bits == 64) {
@@ -94,8 +109,6 @@ std::pair<i64, i64> range_of(DType type) {
   return {lowest, lowest + count - 1};
 }
 
-}  // namespace
-
 AnyValue AnyValue::constant(DType type, u64 bits) {
   return {
       .type = type, .low_zeros = is_integer(type) ? low_zeros_of(bits) : u8{0}, .payload = bits};
@@ -103,7 +116,7 @@ AnyValue AnyValue::constant(DType type, u64 bits) {
 
 AnyValue AnyValue::integer(DType type, i64 value) {
   if (!is_integer(type)) {
-    return constant(type, encode(type, static_cast<f64>(value)));
+    return real(type, static_cast<f64>(value));
   }
   const auto [lowest, highest] = range_of(type);
   if (value < lowest || value > highest) {
@@ -115,6 +128,13 @@ AnyValue AnyValue::integer(DType type, i64 value) {
 AnyValue AnyValue::of(DType type, const Size& size) {
   if (size.known()) {
     return integer(type, *size.known());
+  }
+  if (type == DType::f16 || type == DType::e4m3 || type == DType::e5m2) {
+    const i64 largest = type == DType::f16 ? 65504 : (type == DType::e4m3 ? 448 : 57344);
+    require((size <= largest) & (size >= -largest),
+            concat("a size of {} does not fit in the kernel's ", name_of(type),
+                   "; cast<f32>() the other operand"),
+            {size});
   }
   if (!is_integer(type)) {
     return convert(of(DType::i64, size), type);
@@ -148,10 +168,12 @@ void record(Opcode opcode, std::initializer_list<AnyValue> operands, ir::Attribu
 
 AnyValue compute(Opcode opcode, DType type, std::span<const AnyValue> operands,
                  ir::Attributes attributes) {
-  if (const std::optional<AnyValue> folded = fold(opcode, type, operands, attributes)) {
+  if (std::optional<AnyValue> folded = fold(opcode, type, operands, attributes)) {
+    folded->promotion = promotion_of(opcode, operands);
     return *folded;
   }
   AnyValue result = recorder().record(opcode, operands, {&type, 1}, std::move(attributes)).front();
+  result.promotion = promotion_of(opcode, operands);
   if (is_integer(type)) {
     result.low_zeros = static_cast<u8>(std::min(low_zeros_of(opcode, operands), max_low_zeros));
   }

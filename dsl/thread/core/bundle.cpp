@@ -206,6 +206,12 @@ Bundle convert(const Bundle& source, DType type) {
       [&](int row, int column) { return convert(source.at(row, column), type); });
 }
 
+Bundle divide_rounding_up(const Bundle& a, const Bundle& b) {
+  const Bundle quotient = apply(Opcode::divide, a, b);
+  const Bundle falls_short = apply(Opcode::less, apply(Opcode::multiply, quotient, b), a);
+  return apply(Opcode::add, quotient, convert(falls_short, a.type()));
+}
+
 std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type) {
   const int from = size_of(source.front().type);
   const int to = size_of(type);

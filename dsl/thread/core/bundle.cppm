@@ -21,6 +21,12 @@ constexpr int max_nesting = 64;
 
 export namespace cubist::detail {
 
+/// How C++ would have changed an integer's type, to that of a host operand which went into it.
+struct Promotion {
+  bool to_64_bits = false;
+  bool to_unsigned = false;
+};
+
 /// One scalar of one thread.
 struct AnyValue {
   enum class Kind : u8 { constant, from_plan, result };
@@ -30,9 +36,11 @@ struct AnyValue {
   u8 low_zeros = 0;  ///< an integer is known to be a multiple of two to this power
   u32 owner = 0;     ///< the serial number of the expansion or kernel that `payload` points into
   u64 payload = 0;   ///< the bits, the plan's expression or the kernel's value
+  Promotion promotion;
 
   static AnyValue constant(DType type, u64 bits);
   static AnyValue integer(DType type, i64 value);  ///< refused unless `type` can hold it
+  static AnyValue real(DType type, f64 number);    ///< refused if it overflows or vanishes
   static AnyValue of(DType type, const Size& size);
 
   [[nodiscard]] std::optional<u64> bits() const;
@@ -69,6 +77,15 @@ Bundle apply(ir::Opcode opcode, const Bundle& a, const Bundle& b, const Bundle& 
 Bundle apply(ir::MathFunction function, const Bundle& x, const Bundle* y = nullptr);
 Bundle convert(const Bundle& source, DType type);
 
+/// As `apply` and `convert`, with checks wherever a promotion would have changed the result.
+Bundle apply_operator(ir::Opcode opcode, const Bundle& a, const Bundle& b);
+Bundle apply_compound(ir::Opcode opcode, const Bundle& place, const Bundle& operand,
+                      Promotion by_host);
+Bundle cast_bundle(const Bundle& source, DType type);
+Bundle promoted(Bundle bundle, Promotion promotion);
+
+Bundle divide_rounding_up(const Bundle& a, const Bundle& b);
+
 inline Bundle choose(const Bundle& condition, const Bundle& if_true, const Bundle& if_false) {
   return apply(ir::Opcode::select, condition, if_true, if_false);
 }
@@ -77,21 +94,6 @@ inline Bundle choose(const Bundle& condition, const Bundle& if_true, const Bundl
 std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type);
 
 void set_name(const Bundle& bundle, std::string_view name);
-
-/// When a handle was made. Rebinding it from a staged block that opened later is refused, since
-/// the host runs that block once, however often the device does.
-class Birth {
- public:
-  Birth();
-  Birth(const Birth& /*other*/) : Birth() {}
-  Birth& operator=(const Birth&) = delete;
-  ~Birth() = default;
-
-  void check_rebinding() const;
-
- private:
-  u32 stamp_;
-};
 
 /// A device variable with the shape of a bundle.
 class AnyVariable {

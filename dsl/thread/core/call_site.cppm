@@ -42,7 +42,8 @@ struct Here {
 
 class CallSite {
  public:
-  explicit CallSite(Here here);
+  /// `holder` is where the `CallSite` itself stands.
+  explicit CallSite(Here here, Here holder = {});
   CallSite(const CallSite&) = delete;
   CallSite& operator=(const CallSite&) = delete;
   ~CallSite();
@@ -52,6 +53,7 @@ class CallSite {
 
  private:
   u32 outer_ = 0;
+  bool was_inside_dsl_ = false;
 };
 
 /// Text that remembers its line, for functions whose last parameter is a pack.

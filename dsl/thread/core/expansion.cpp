@@ -1,6 +1,9 @@
 module;
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <source_location>
 #include <string>
 #include <string_view>
@@ -16,13 +19,21 @@ namespace cubist::detail {
 namespace {
 
 thread_local Expansion* active = nullptr;
-std::atomic<u32> serials{0};
+std::atomic<u32> serials{1};
 
 /// Messages should point at the kernel, not at the library code between it and the recorder.
 bool is_inside_dsl(std::string_view file) {
   constexpr std::string_view this_file = std::source_location::current().file_name();
   constexpr std::string_view root = this_file.substr(0, this_file.rfind("thread/core/"));
-  return !root.empty() && file.starts_with(root);
+  constexpr std::array installed{"/cubist/modules/thread/", "/cubist/modules/tile/",
+                                 "/cubist/modules/untyped/"};
+  const auto is_under = [&](const char* folder) { return file.find(folder) != file.npos; };
+  return (!root.empty() && file.starts_with(root)) || std::ranges::any_of(installed, is_under);
+}
+
+/// Nor should they point into `std::swap` or a container.
+bool is_standard_header(std::string_view file) {
+  return file.find("/include/c++/") != file.npos;
 }
 
 }  // namespace
@@ -84,6 +95,13 @@ ir::ExpressionId Expansion::intern(const ir::Expression& expression) {
   return entry->second;
 }
 
+Size Expansion::reserve_workspace(const Size& bytes) {
+  const Size offset = workspace_bytes_.value_or(0);
+  // Not an assignment, since it may happen in any staged block.
+  workspace_bytes_.emplace(offset + bytes);
+  return offset;
+}
+
 void Expansion::add_check(ir::Check check) {
   if (checked_.insert(check.condition).second) {
     program.plan.checks.push_back(std::move(check));
@@ -106,7 +124,7 @@ ir::LocationId Expansion::location() const {
 
 void Expansion::enter(Here here) {
   const std::source_location& where = here.where;
-  if (is_inside_dsl(where.file_name())) {
+  if (is_inside_dsl(where.file_name()) || is_standard_header(where.file_name())) {
     return;
   }
   const auto [entry, is_new] = locations_.try_emplace({where.file_name(), where.line(), call_site});
@@ -136,9 +154,11 @@ void throw_expansion_error(const std::string& message) {
 
 namespace cubist {
 
-CallSite::CallSite(Here here) {
+CallSite::CallSite(Here here, Here holder) {
   if (detail::Expansion* expansion = detail::Expansion::current_or_null()) {
     outer_ = static_cast<u32>(expansion->call_site);
+    was_inside_dsl_ =
+        std::exchange(expansion->inside_dsl, detail::is_inside_dsl(holder.where.file_name()));
     expansion->enter(here);
   }
 }
@@ -146,14 +166,17 @@ CallSite::CallSite(Here here) {
 CallSite::~CallSite() {
   if (detail::Expansion* expansion = detail::Expansion::current_or_null()) {
     expansion->call_site = ir::LocationId{outer_};
+    expansion->inside_dsl = was_inside_dsl_;
   }
 }
 
 void CallSite::call_back(FunctionRef<void()> body) const {
   detail::Expansion& expansion = detail::Expansion::current();
   const ir::LocationId inner = std::exchange(expansion.call_site, ir::LocationId{outer_});
+  const bool inside_dsl = std::exchange(expansion.inside_dsl, was_inside_dsl_);
   body();
   expansion.call_site = inner;
+  expansion.inside_dsl = inside_dsl;
 }
 
 }  // namespace cubist

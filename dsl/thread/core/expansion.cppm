@@ -58,6 +58,14 @@ class KernelRecorder {
   void forbid_jumps(const char* reason) { blocks_.back().no_jumps = reason; }
   void check_inside_loop(const char* statement) const;
 
+  /// Marks the start or the end of a `switch_` in the current block.
+  void count_switch(int change) { blocks_.back().switches += change; }
+  void check_outside_switch() const;
+
+  /// Counts the handles that an open block has made, to find those that outlive it.
+  void count_handle(u32 block_serial, ir::LocationId location, int change);
+  void let_handles_out() { blocks_.back().lets_handles_out = true; }
+
   /// Records `body` at the kernel's start, where all threads are together. It must use no value
   /// that was made elsewhere.
   void at_entry(FunctionRef<void()> body);
@@ -68,6 +76,7 @@ class KernelRecorder {
 
   [[nodiscard]] u32 serial() const { return serial_; }
   [[nodiscard]] u32 block_serial() const { return blocks_.back().serial; }
+  [[nodiscard]] ir::LocationId block_location() const { return blocks_.back().owner.location; }
   [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
@@ -96,6 +105,9 @@ class KernelRecorder {
     ir::Region operations;
     int unrolled_loops = 0;
     const char* no_jumps = nullptr;  ///< why this loop's body must run to its end
+    int switches = 0;
+    std::map<ir::LocationId, int> live_handles;
+    bool lets_handles_out = false;
   };
 
   struct Origin {
@@ -107,6 +119,7 @@ class KernelRecorder {
   ir::Operation start(ir::Opcode opcode, std::span<const AnyValue> operands,
                       ir::Attributes attributes);
   void check(const ir::Operation& operation) const;
+  void note_escaped_handles();
   ir::ValueId resolve(const AnyValue& value);
   ir::ValueId parameter(const AnyValue& value);
   AnyValue add_result(ir::Operation& operation, DType type);
@@ -121,6 +134,7 @@ class KernelRecorder {
   std::vector<Origin> variable_origins_;
   std::map<std::pair<DType, u64>, ir::ValueId> constants_;
   std::map<std::pair<DType, u64>, ir::ValueId> parameters_;
+  std::string escape_;  ///< waits for the kernel's end, since a use of the handle can say more
 };
 
 class Expansion {
@@ -144,14 +158,17 @@ class Expansion {
   void add_check(ir::Check check);
   void count_operation();
 
+  /// Gives the offset of the new part.
+  Size reserve_workspace(const Size& bytes);
+
   /// The current call site, or else the last one.
   [[nodiscard]] ir::LocationId location() const;
   void enter(Here here);
 
   ir::Program program;
   ir::LocationId call_site = ir::LocationId::unknown;
-  Size workspace_bytes = 0;
   std::string pending_error;  ///< found by a destructor, which cannot throw
+  bool inside_dsl = false;    ///< whether the innermost `CallSite` is the DSL's own
 
  private:
   using ExpressionKey = std::tuple<ir::ExpressionKind, i64, int, int, u32, u32>;
@@ -161,6 +178,7 @@ class Expansion {
   std::unique_ptr<KernelRecorder> kernel_;
   ir::LocationId last_site_ = ir::LocationId::unknown;
   int operations_ = 0;
+  std::optional<Size> workspace_bytes_;
   std::map<ExpressionKey, ir::ExpressionId> expressions_;
   std::set<ir::ExpressionId> checked_;
   std::map<std::tuple<const char*, u32, ir::LocationId>, ir::LocationId> locations_;
@@ -184,5 +202,8 @@ AnyValue compute(ir::Opcode opcode, DType type, std::initializer_list<AnyValue> 
                  ir::Attributes attributes = {});
 
 AnyValue convert(const AnyValue& value, DType type);
+
+/// The lowest and the highest integer of a type that an i64 can hold.
+std::pair<i64, i64> range_of(DType type);
 
 }  // namespace cubist::detail

@@ -32,6 +32,10 @@ void forbid_jumps(const char* reason) {
   recorder().forbid_jumps(reason);
 }
 
+void let_handles_out() {
+  recorder().let_handles_out();
+}
+
 u32 current_block() {
   return recorder().block_serial();
 }

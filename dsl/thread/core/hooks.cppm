@@ -33,6 +33,9 @@ void at_exit(std::function<void()> hook);
 /// Refuses `break_` and `continue_` in the loop whose body is the current block.
 void forbid_jumps(const char* reason);
 
+/// Lets the handles that the current block makes outlive it, as those of a role may.
+void let_handles_out();
+
 /// Tells staged blocks apart.
 u32 current_block();
 

@@ -68,6 +68,7 @@ std::optional<AnyValue> KernelRecorder::open(ir::Opcode opcode, std::span<const 
 }
 
 void KernelRecorder::open_else() {
+  note_escaped_handles();
   Block& block = blocks_.back();
   block.owner.regions.push_back(std::exchange(block.operations, {}));
   block.serial = next_serial();
@@ -77,6 +78,7 @@ void KernelRecorder::close() {
   if (!expansion_->pending_error.empty()) {
     throw ExpansionError(expansion_->pending_error);
   }
+  note_escaped_handles();
   ir::Operation owner = std::move(blocks_.back().owner);
   owner.regions.push_back(std::move(blocks_.back().operations));
   if (owner.opcode == ir::Opcode::branch) {
@@ -101,6 +103,21 @@ void KernelRecorder::check_inside_loop(const char* statement) const {
     }
   }
   refuse(statement, " is outside any staged loop; to end the thread, use s.return_()");
+}
+
+void KernelRecorder::check_outside_switch() const {
+  for (std::size_t depth = blocks_.size(); depth-- > 0;) {
+    const auto& block = blocks_[depth];
+    if (block.switches > 0) {
+      refuse(
+          "s.break_() in a case of s.switch_() would leave the loop around it, where C++'s break "
+          "leaves the switch. A case needs no break; to leave the loop, use s.if_() outside the "
+          "switch");
+    }
+    if (block.owner.opcode == ir::Opcode::for_loop || block.owner.opcode == ir::Opcode::loop) {
+      return;
+    }
+  }
 }
 
 void KernelRecorder::at_entry(FunctionRef<void()> body) {
@@ -158,6 +175,9 @@ void KernelRecorder::check_blocks_closed(int expected_depth) const {
 
 void KernelRecorder::seal() {
   check_blocks_closed(0);
+  if (!escape_.empty()) {
+    throw ExpansionError(escape_);
+  }
   kernel.body = std::move(entry_);
   std::ranges::move(blocks_.front().operations, std::back_inserter(kernel.body));
 }

@@ -1,6 +1,7 @@
 module;
 #include <cstdlib>
 #include <initializer_list>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -53,6 +54,28 @@ i64 divisor_of(Kind kind, const Size& a, const Size& b) {
   }
 }
 
+/// Refuses arithmetic that has no result in 64 bits, as far as expansion can tell.
+void check_defined(Kind kind, const Size& a, const Size& b) {
+  if ((kind == Kind::divide || kind == Kind::remainder) && b.is(0)) {
+    refuse("a size is divided by zero; test the divisor first, or divide by max(divisor, 1)");
+  }
+  if (!a.known() || !b.known()) {
+    return;
+  }
+  const i64 left = *a.known();
+  const i64 right = *b.known();
+  const auto check = [&](bool overflows, char sign) {
+    if (overflows) {
+      refuse("the size ", left, ' ', sign, ' ', right, " overflows 64 bits");
+    }
+  };
+  i64 result = 0;
+  check(kind == Kind::add && __builtin_add_overflow(left, right, &result), '+');
+  check(kind == Kind::subtract && __builtin_sub_overflow(left, right, &result), '-');
+  check(kind == Kind::multiply && __builtin_mul_overflow(left, right, &result), '*');
+  check(kind == Kind::divide && left == std::numeric_limits<i64>::min() && right == -1, '/');
+}
+
 }  // namespace
 
 std::optional<i64> Size::known() const {
@@ -72,6 +95,7 @@ Size Size::from_plan(const ir::Expression& leaf, i64 divisor) {
 }
 
 Size Size::combine(Kind kind, const Size& a, const Size& b) {
+  check_defined(kind, a, b);
   if (a.known() && b.known()) {
     return ir::evaluate(kind, a.value_, b.value_);
   }
@@ -101,6 +125,10 @@ Size Size::assuming_multiple_of(i64 factor) const {
   Size size = *this;
   size.divisor_ = std::lcm(divisor_, factor);
   return size;
+}
+
+Size detail::divide_rounding_up(const Size& a, const Size& b) {
+  return a / b + (a % b >= 1).bit();
 }
 
 void detail::require(const Condition& condition, const std::string& message,

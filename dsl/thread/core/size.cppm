@@ -3,10 +3,13 @@ module;
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <type_traits>
 
 export module cubist.thread:size;
 
 import cubist.ir;
+import :call_site;
+import :handle;
 
 export namespace cubist {
 
@@ -15,10 +18,19 @@ class Condition;
 /// An integer that the host knows: either now (static), or at launch, from the arguments and the
 /// device (dynamic). Arithmetic on sizes costs a kernel nothing; a dynamic result that the kernel
 /// uses becomes one of its parameters.
-class Size {
+class Size : public detail::Handle<Size> {
+  using Left = const detail::WithLine<Size>&;
+
  public:
+  Size(const Size&) = default;
+  using detail::Handle<Size>::operator=;
+
   template <std::integral Integer>
-  constexpr Size(Integer value) : value_(static_cast<i64>(value)) {}
+  constexpr Size(Integer value) : value_(static_cast<i64>(value)) {
+    if (std::is_unsigned_v<Integer> && value_ < 0) {
+      refuse(static_cast<u64>(value), " does not fit in a size, which is an i64");
+    }
+  }
 
   [[nodiscard]] std::optional<i64> known() const;
   [[nodiscard]] bool is(i64 value) const { return known() == value; }
@@ -26,11 +38,11 @@ class Size {
   /// Whether it is certain to be a multiple of `factor`.
   [[nodiscard]] bool is_multiple_of(i64 factor) const { return divisor() % factor == 0; }
 
-  friend Size operator+(const Size& a, const Size& b) { return combine(Kind::add, a, b); }
-  friend Size operator-(const Size& a, const Size& b) { return combine(Kind::subtract, a, b); }
-  friend Size operator*(const Size& a, const Size& b) { return combine(Kind::multiply, a, b); }
-  friend Size operator/(const Size& a, const Size& b) { return combine(Kind::divide, a, b); }
-  friend Size operator%(const Size& a, const Size& b) { return combine(Kind::remainder, a, b); }
+  friend Size operator+(Left a, const Size& b) { return combine_at(Kind::add, a, b); }
+  friend Size operator-(Left a, const Size& b) { return combine_at(Kind::subtract, a, b); }
+  friend Size operator*(Left a, const Size& b) { return combine_at(Kind::multiply, a, b); }
+  friend Size operator/(Left a, const Size& b) { return combine_at(Kind::divide, a, b); }
+  friend Size operator%(Left a, const Size& b) { return combine_at(Kind::remainder, a, b); }
 
   /// The value, or "?" if it is dynamic.
   [[nodiscard]] std::string describe() const;
@@ -44,14 +56,25 @@ class Size {
   [[nodiscard]] Size assuming_multiple_of(i64 factor) const;
 
  private:
+  friend detail::Handle<Size>;
+  Size& operator=(const Size&) && = default;  // a temporary cannot be assigned to
+
+  static Size combine_at(Kind kind, Left a, const Size& b) {
+    const CallSite site{a.here};
+    return combine(kind, a.value, b);
+  }
+
   i64 value_ = 0;      ///< the number, or its expression in the plan
   i64 divisor_ = 1;    ///< of a dynamic size
   u32 expansion_ = 0;  ///< whose plan holds the expression; 0 for a static size
 };
 
 /// A comparison of sizes, settled at expansion or at launch.
-class Condition {
+class Condition : public detail::Handle<Condition> {
  public:
+  Condition(const Condition&) = default;
+  using detail::Handle<Condition>::operator=;
+
   explicit Condition(const Size& bit) : bit_(bit) {}
 
   [[nodiscard]] const Size& bit() const { return bit_; }
@@ -79,6 +102,9 @@ class Condition {
   }
 
  private:
+  friend detail::Handle<Condition>;
+  Condition& operator=(const Condition&) && = default;  // a temporary cannot be assigned to
+
   Size bit_;
 };
 
@@ -112,6 +138,8 @@ concept SizePair = (std::same_as<A, Size> || std::same_as<B, Size>) &&
 void require(const Condition& condition, const std::string& message,
              std::initializer_list<Size> values = {});
 
+Size divide_rounding_up(const Size& a, const Size& b);
+
 }  // namespace detail
 
 template <class A, class B>
@@ -128,8 +156,9 @@ Size max(const A& a, const B& b) {
 
 template <class A, class B>
   requires detail::SizePair<A, B>
-Size ceil_div(const A& a, const B& b) {
-  return (Size{a} + (Size{b} - 1)) / b;
+Size ceil_div(const A& a, const B& b, Here here = {}) {
+  const CallSite site{here};
+  return detail::divide_rounding_up(a, b);
 }
 
 inline Size select(const Condition& condition, const Size& if_true, const Size& if_false) {

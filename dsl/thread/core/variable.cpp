@@ -12,18 +12,6 @@ import :expansion;
 
 namespace cubist::detail {
 
-Birth::Birth() : stamp_(latest_serial()) {}
-
-void Birth::check_rebinding() const {
-  Expansion* expansion = Expansion::current_or_null();
-  if (expansion != nullptr && expansion->kernel().depth() > 0 &&
-      expansion->kernel().block_serial() > stamp_) {
-    refuse(
-        "this assigns to an immutable value from outside the staged block, which would only "
-        "rename it on the host; declare it as a Var");
-  }
-}
-
 AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_up)
     : shape_(shape),
       id_(recorder().declare({.name = std::string{name},
@@ -43,7 +31,9 @@ Bundle AnyVariable::read() const {
   i64 element = 0;
   for (AnyValue& value : snapshot.values) {
     const AnyValue position = AnyValue::integer(DType::i32, element++);
+    const Promotion promotion = value.promotion;
     value = compute(ir::Opcode::read_variable, value.type, {position}, variable);
+    value.promotion = promotion;
   }
   return snapshot;
 }

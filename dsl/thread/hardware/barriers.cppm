@@ -8,6 +8,7 @@ export module cubist.thread:barriers;
 
 import cubist.base;
 import :call_site;
+import :handle;
 import :pointer;
 import :tensor;
 import :value;
@@ -15,8 +16,11 @@ import :value;
 export namespace cubist {
 
 /// A hardware barrier for some of a block's warps.
-class NamedBarrier {
+class NamedBarrier : public detail::Handle<NamedBarrier> {
  public:
+  NamedBarrier(const NamedBarrier&) = default;
+  using detail::Handle<NamedBarrier>::operator=;
+
   NamedBarrier(const Value<i32>& id, int threads) : id_(id), threads_(threads) {}
 
   void sync(Here here = {}) const;
@@ -25,18 +29,27 @@ class NamedBarrier {
   void arrive(Here here = {}) const;
 
  private:
+  friend detail::Handle<NamedBarrier>;
+  NamedBarrier& operator=(const NamedBarrier&) && = default;  // a temporary cannot be assigned to
+
   Value<i32> id_;
   int threads_;
 };
 
-class NamedBarriers {
+class NamedBarriers : public detail::Handle<NamedBarriers> {
  public:
+  NamedBarriers(const NamedBarriers&) = default;
+  using detail::Handle<NamedBarriers>::operator=;
+
   NamedBarriers(int first, int count, int threads)
       : first_(first), count_(count), threads_(threads) {}
 
   NamedBarrier operator[](const Index& index) const;
 
  private:
+  friend detail::Handle<NamedBarriers>;
+  NamedBarriers& operator=(const NamedBarriers&) && = default;  // a temporary cannot be assigned to
+
   int first_;
   int count_;
   int threads_;
@@ -49,8 +62,11 @@ struct ArrivalToken {
 
 /// A barrier in shared memory. A phase ends when all its arrivals have come, and all the bytes that
 /// they announced have landed.
-class MBarrier {
+class MBarrier : public detail::Handle<MBarrier> {
  public:
+  MBarrier(const MBarrier&) = default;
+  using detail::Handle<MBarrier>::operator=;
+
   /// Over eight bytes of your own, to be initialised by hand. `Scope::mbarriers` does all that.
   explicit MBarrier(const Address& address) : address_(address) {}
 
@@ -81,11 +97,18 @@ class MBarrier {
   [[nodiscard]] const Address& address() const { return address_; }
 
  private:
+  friend detail::Handle<MBarrier>;
+  MBarrier& operator=(const MBarrier&) && = default;  // a temporary cannot be assigned to
+
   Address address_;
 };
 
-class MBarriers {
+class MBarriers : public detail::Handle<MBarriers> {
  public:
+  MBarriers(const MBarriers&) = default;
+  MBarriers(MBarriers&&) noexcept = default;
+  using detail::Handle<MBarriers>::operator=;
+
   MBarriers(InOut<u64> storage, int setup) : storage_(std::move(storage)), setup_(setup) {}
 
   MBarrier operator[](const Index& index) const { return MBarrier{storage_.pointer(index)}; }
@@ -95,6 +118,9 @@ class MBarriers {
   void add_arrivals(int count) const;
 
  private:
+  friend detail::Handle<MBarriers>;
+  MBarriers& operator=(const MBarriers&) && = default;  // a temporary cannot be assigned to
+
   InOut<u64> storage_;
   int setup_;
 };

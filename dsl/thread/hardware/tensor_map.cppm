@@ -13,6 +13,7 @@ import :any_tensor;
 import :barriers;
 import :bundle;
 import :call_site;
+import :handle;
 import :pointer;
 import :size;
 import :tensor;
@@ -72,8 +73,12 @@ class AnyTensorMap {
 
 }  // namespace detail
 
-class TensorMap {
+class TensorMap : public detail::Handle<TensorMap> {
  public:
+  TensorMap(const TensorMap&) = default;
+  TensorMap(TensorMap&&) noexcept = default;
+  using detail::Handle<TensorMap>::operator=;
+
   template <class T, int Rank, Access Rights>
   TensorMap(const TensorRef<T, Rank, Rights>& tensor, const std::vector<int>& box,
             const TensorMapOptions& options = {}, Here here = {})
@@ -99,12 +104,19 @@ class TensorMap {
   void prefetch(const Coordinates<any_rank>& corner) const;
 
  private:
+  friend detail::Handle<TensorMap>;
+  TensorMap& operator=(const TensorMap&) && = default;  // a temporary cannot be assigned to
+
   detail::AnyTensorMap map_;
 };
 
 /// Loads rows of a convolution's patch matrix straight from its input.
-class Im2colMap {
+class Im2colMap : public detail::Handle<Im2colMap> {
  public:
+  Im2colMap(const Im2colMap&) = default;
+  Im2colMap(Im2colMap&&) noexcept = default;
+  using detail::Handle<Im2colMap>::operator=;
+
   template <class T, int Rank, Access Rights>
   Im2colMap(const TensorRef<T, Rank, Rights>& tensor, const Im2colWindow& window,
             SwizzleWidth swizzle = SwizzleWidth::none, Here here = {})
@@ -118,6 +130,9 @@ class Im2colMap {
             const std::vector<Value<i32>>& tap, const MBarrier& barrier) const;
 
  private:
+  friend detail::Handle<Im2colMap>;
+  Im2colMap& operator=(const Im2colMap&) && = default;  // a temporary cannot be assigned to
+
   detail::AnyTensorMap map_;
 };
 

@@ -70,7 +70,7 @@ class Element : public Value<T> {
 
   void update(ir::Opcode opcode, Right value) const {
     const CallSite site{value.here};
-    place_.store(detail::apply(opcode, this->bundle(), value.bundle), {});
+    place_.store(detail::apply_compound(opcode, this->bundle(), value.bundle, value.promotion), {});
   }
 
   detail::Place place_;
@@ -83,6 +83,10 @@ class OutElement : public detail::Operators<Value<T>, T> {
 
   OutElement(const detail::AnyTensor& tensor, const std::vector<Index>& indices)
       : place_{.tensor = tensor, .indices = indices} {}
+  OutElement(const OutElement&) = default;
+  ~OutElement() = default;
+
+  void operator=(const OutElement&) = delete;  // an Out tensor cannot be read: declare it InOut
 
   void operator=(const detail::Operand<Value<T>>& value) && {
     place_.store(value.bundle, value.here);

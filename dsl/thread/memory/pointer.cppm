@@ -8,6 +8,7 @@ export module cubist.thread:pointer;
 import cubist.ir;
 import :bundle;
 import :call_site;
+import :handle;
 import :line;
 import :staged;
 import :value;
@@ -21,8 +22,11 @@ struct Ordering {
 };
 
 /// A place in global, shared or cluster memory. Nothing checks its bounds on the GPU.
-class Address {
+class Address : public detail::Handle<Address> {
  public:
+  Address(const Address&) = default;
+  using detail::Handle<Address>::operator=;
+
   Address(const detail::AnyValue& bits, const ir::MemoryAccess& access, bool writable)
       : bits_(bits), access_(access), writable_(writable) {}
 
@@ -49,14 +53,20 @@ class Address {
   void store_bundle(const detail::Bundle& line, int alignment) const;
 
  private:
+  friend detail::Handle<Address>;
+  Address& operator=(const Address&) && = default;  // to store, use store()
+
   detail::AnyValue bits_;
   ir::MemoryAccess access_;
   bool writable_;
 };
 
 template <Scalar T>
-class Pointer : public Address {
+class Pointer : public Address, public detail::Handle<Pointer<T>> {
  public:
+  Pointer(const Pointer&) = default;
+  using detail::Handle<Pointer>::operator=;
+
   explicit Pointer(const Address& address) : Address(address) {}
 
   friend inline Pointer operator+(const Pointer& pointer, const Index& elements) {
@@ -64,7 +74,7 @@ class Pointer : public Address {
     if (!elements.staged) {
       return Pointer{pointer.plus_bytes(elements.host * sizeof(T))};
     }
-    return Pointer{pointer.plus_bytes(Value<i64>{elements.as(DType::i64)} * sizeof(T))};
+    return Pointer{pointer.plus_bytes(Value<i64>{elements.as(DType::i64)} * i64{sizeof(T)})};
   }
 
   [[nodiscard]] Pointer on_peer(const Value<i32>& rank, Here here = {}) const {
@@ -93,6 +103,10 @@ class Pointer : public Address {
     const CallSite site{here};
     store_bundle(line.bundle(), N * sizeof(T));
   }
+
+ private:
+  friend detail::Handle<Pointer>;
+  Pointer& operator=(const Pointer&) && = default;  // to store, use store()
 };
 
 }  // namespace cubist

@@ -18,6 +18,7 @@ import :any_tensor;
 import :bundle;
 import :call_site;
 import :element;
+import :handle;
 import :line;
 import :pointer;
 import :size;
@@ -54,13 +55,17 @@ struct Coordinates {
 /// A tensor as a kernel sees it: an argument, a part of the workspace, a shared, local or constant
 /// array, a `VirtualTensor`, or a view of one of those. Accesses are bounds-checked.
 template <Scalar T, int Rank, Access Rights>
-class TensorRef {
+class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
   static constexpr bool readable = Rights != Access::out;
   static constexpr bool writable = Rights != Access::in;
 
   static constexpr int rank_plus(int change) { return Rank == any_rank ? any_rank : Rank + change; }
 
  public:
+  TensorRef(const TensorRef&) = default;
+  TensorRef(TensorRef&&) noexcept = default;
+  using detail::Handle<TensorRef>::operator=;
+
   explicit TensorRef(detail::AnyTensor tensor) : tensor_(std::move(tensor)) {
     tensor_.writable = writable;
   }
@@ -227,6 +232,9 @@ class TensorRef {
   [[nodiscard]] const detail::AnyTensor& any() const { return tensor_; }
 
  private:
+  friend detail::Handle<TensorRef>;
+  TensorRef& operator=(const TensorRef&) && = default;  // to store, assign to elements
+
   [[nodiscard]] auto element(const Coordinates<Rank>& at) const {
     const CallSite site{at.here};
     if constexpr (Rights == Access::in) {

@@ -9,6 +9,7 @@ export module cubist.thread:tensor_tile;
 
 import cubist.base;
 import :any_tensor;
+import :handle;
 import :value;
 
 export namespace cubist {
@@ -30,8 +31,12 @@ struct AnyTensorTile {
 /// Where a tile lies in a tensor; the other side of a copy gives its size. Whatever overhangs the
 /// tensor reads as zero and is not written.
 template <Scalar T>
-class TensorTile {
+class TensorTile : public detail::Handle<TensorTile<T>> {
  public:
+  TensorTile(const TensorTile&) = default;
+  TensorTile(TensorTile&&) noexcept = default;
+  using detail::Handle<TensorTile>::operator=;
+
   explicit TensorTile(detail::AnyTensorTile tile) : tile_(std::move(tile)) {}
 
   /// The same tile, treating rows from `limit` on as overhang.
@@ -62,6 +67,9 @@ class TensorTile {
   [[nodiscard]] const detail::AnyTensorTile& any() const { return tile_; }
 
  private:
+  friend detail::Handle<TensorTile>;
+  TensorTile& operator=(const TensorTile&) && = default;  // to store, use copy()
+
   detail::AnyTensorTile tile_;
 };
 

@@ -13,6 +13,34 @@ import cubist.ir;
 import :expansion;
 
 namespace cubist::detail {
+namespace {
+
+/// A step of 0 is harmless in a loop of no trips.
+void assert_step_is_positive(const LoopBounds& bounds) {
+  const AnyValue zero = AnyValue::integer(bounds.step.type, 0);
+  const auto test = [](ir::Opcode opcode, const AnyValue& a, const AnyValue& b) {
+    return compute(opcode, DType::boolean, {a, b});
+  };
+  const AnyValue idle = test(ir::Opcode::bit_and, test(ir::Opcode::equal, bounds.step, zero),
+                             test(ir::Opcode::less_equal, bounds.stop, bounds.start));
+  record(ir::Opcode::assertion,
+         {test(ir::Opcode::bit_or, test(ir::Opcode::less, zero, bounds.step), idle)},
+         ir::Text{"a loop's step must be positive; to count down, subtract the counter from the "
+                  "last index"});
+}
+
+}  // namespace
+
+SwitchMark::SwitchMark() : block_(recorder().block_serial()) {
+  recorder().count_switch(1);
+}
+
+SwitchMark::~SwitchMark() {
+  // An exception leaves its blocks open.
+  if (recorder().block_serial() == block_) {
+    recorder().count_switch(-1);
+  }
+}
 
 void branch(const Value<bool>& condition, Body if_true, Here here) {
   branch(condition, if_true, [] {}, here);
@@ -43,6 +71,9 @@ LoopCursor::LoopCursor(const LoopBounds& bounds) : bounds_(bounds), counter_(bou
            "; to count down, subtract the counter from the last index");
   }
   if (!bounds.on_host) {
+    if (!bounds.step.bits()) {
+      assert_step_is_positive(bounds);
+    }
     counter_ =
         *recorder().open(ir::Opcode::for_loop, std::array{bounds.start, bounds.stop, bounds.step},
                          ir::Unroll{bounds.unroll});

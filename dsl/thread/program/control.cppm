@@ -12,6 +12,7 @@ import cubist.base;
 import :bundle;
 import :call_site;
 import :fields;
+import :handle;
 import :staged;
 import :value;
 import :var;
@@ -43,6 +44,18 @@ bool has_label(const Arm& arm, i64 label) {
   }
 }
 
+/// Lives while the cases of a `switch_` expand.
+class SwitchMark {
+ public:
+  SwitchMark();
+  SwitchMark(const SwitchMark&) = delete;
+  SwitchMark& operator=(const SwitchMark&) = delete;
+  ~SwitchMark();
+
+ private:
+  u32 block_;
+};
+
 /// A condition that is settled at expansion records only the arm that is taken.
 void branch(const Value<bool>& condition, Body if_true, Here here = {});
 void branch(const Value<bool>& condition, Body if_true, Body if_false, Here here = {});
@@ -58,7 +71,11 @@ auto branch_with_value(const Value<bool>& condition, const Then& if_true, const 
     return *known ? V(snapshot(if_true())) : V(snapshot(if_false()));
   }
   std::optional<Storage<V>> result;
-  const auto take_true = [&] { result.emplace(V(snapshot(if_true())), "", 1); };
+  const auto take_true = [&] {
+    const V value(snapshot(if_true()));
+    const CallSite site{Here{}};
+    result.emplace(value, "", 1);
+  };
   const auto take_false = [&] { result->write(V(snapshot(if_false()))); };
   branch(condition, take_true, take_false, here);
   return result->read();
@@ -71,6 +88,7 @@ struct LoopBounds {
   int unroll = 1;
   bool on_host = false;
   Here here;
+  Birth birth;
 };
 
 /// Runs a C++ loop's body once inside a staged loop, or once for each trip of an unrolled one.

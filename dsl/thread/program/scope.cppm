@@ -113,6 +113,7 @@ class Scope {
   /// no value may leave out.
   template <class Body, class... Rest>
   auto switch_(const Index& selector, const Case<Body>& first, const Rest&... rest) {
+    const detail::SwitchMark mark;
     const bool repeats = (detail::has_label(rest, first.label) || ...);
     const Value<bool> chosen = matches(selector, first.label, repeats);
     if constexpr (sizeof...(Rest) == 0) {

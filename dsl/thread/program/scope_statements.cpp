@@ -49,6 +49,7 @@ void Scope::while_(FunctionRef<Value<bool>()> condition, detail::Body body, Here
 
 void Scope::break_(Here here) {
   const CallSite site{here};
+  recorder().check_outside_switch();
   recorder().check_inside_loop("s.break_()");
   record(Opcode::break_loop);
 }

@@ -10,6 +10,7 @@ import cubist.ir;
 import :bundle;
 import :call_site;
 import :functions;
+import :handle;
 import :line;
 import :size;
 import :staged;
@@ -55,7 +56,8 @@ inline Value<u32> permute_bytes(const Value<u32>& low, const Value<u32>& high,
 template <Staged X, class First, class Count>
 auto extract_bits(const X& x, const First& first, const Count& count, Here here = {}) {
   const CallSite site{here};
-  const Value<ElementOf<X>> unused = 8 * sizeof(ElementOf<X>) - Value<ElementOf<X>>{count};
+  constexpr int width = 8 * sizeof(ElementOf<X>);
+  const Value<ElementOf<X>> unused = width - Value<ElementOf<X>>{count};
   return (x << (unused - first)) >> unused;
 }
 
@@ -91,8 +93,11 @@ Value<u32> pack_nibbles(const Line<T, 8>& line, Here here = {}) {
 }
 
 /// Divides by a size with one multiplication, whose constant the host works out at launch.
-class FastDivisor {
+class FastDivisor : public detail::Handle<FastDivisor> {
  public:
+  FastDivisor(const FastDivisor&) = default;
+  using detail::Handle<FastDivisor>::operator=;
+
   /// The divisor lies between 1 and 2^31 - 1.
   explicit FastDivisor(const Size& divisor, Here here = {});
 
@@ -105,6 +110,9 @@ class FastDivisor {
   [[nodiscard]] Result divide(const Value<i32>& dividend, Here here = {}) const;
 
  private:
+  friend detail::Handle<FastDivisor>;
+  FastDivisor& operator=(const FastDivisor&) && = default;  // a temporary cannot be assigned to
+
   Size divisor_;
 };
 

@@ -1,10 +1,12 @@
 // Users' structs, and standard containers, of staged and host fields.
 module;
 #include <boost/hana/for_each.hpp>
+#include <boost/hana/length.hpp>
 #include <boost/hana/tuple.hpp>
 #include <boost/hana/unpack.hpp>
 #include <concepts>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <tuple>
 #include <type_traits>
@@ -74,6 +76,58 @@ inline void check_host_parts_agree(bool agree) {
   }
 }
 
+struct FieldLayout {
+  i64 offset;
+  i64 size;
+};
+
+struct StructLayout {
+  std::vector<FieldLayout> fields;  ///< those that are listed, unless they are empty
+  i64 size;
+  i64 alignment;
+  bool has_more_members;
+  bool is_polymorphic;
+};
+
+/// Refuses a list that leaves a member out, or has one twice.
+void check_field_list(StructLayout layout, bool needs_order);
+
+/// Stands for any one member in the braces that initialise a `T`.
+template <class T, std::size_t Position>
+struct AnyMember {
+  template <class Member>
+    requires(!std::is_base_of_v<Member, T>)
+  operator Member() const;
+};
+
+template <class T, std::size_t... I>
+constexpr bool takes_initialisers(std::index_sequence<I...> /*positions*/) {
+  if constexpr (std::is_aggregate_v<T>) {
+    return requires { T{AnyMember<T, I>{}...}; };
+  } else {
+    return false;
+  }
+}
+
+template <HasFields T>
+void check_fields(const T& object, bool needs_order = false) {
+  constexpr std::size_t listed = decltype(boost::hana::length(T::fields))::value;
+  StructLayout layout{
+      .size = sizeof(T),
+      .alignment = alignof(T),
+      .has_more_members = takes_initialisers<T>(std::make_index_sequence<listed + 1>{}),
+      .is_polymorphic = std::is_polymorphic_v<T>};
+  const auto add_field = [&](auto field) {
+    if constexpr (!std::is_empty_v<std::remove_cvref_t<decltype(object.*field)>>) {
+      const i64 offset = reinterpret_cast<const char*>(std::addressof(object.*field)) -
+                         reinterpret_cast<const char*>(std::addressof(object));
+      layout.fields.push_back({.offset = offset, .size = sizeof(object.*field)});
+    }
+  };
+  boost::hana::for_each(T::fields, add_field);
+  check_field_list(std::move(layout), needs_order);
+}
+
 /// Visits the staged parts of two objects side by side. Their host parts must be equal.
 template <class T>
 void zip_bundles(T& a, const T& b, FunctionRef<void(Bundle&, const Bundle&)> visit) {
@@ -82,6 +136,7 @@ void zip_bundles(T& a, const T& b, FunctionRef<void(Bundle&, const Bundle&)> vis
                   "a struct that is copied as a whole holds Values, not Vars");
     visit(a.bundle(), b.bundle());
   } else if constexpr (HasFields<T>) {
+    check_fields(a);
     const auto zip_field = [&](auto field) { zip_bundles(a.*field, b.*field, visit); };
     boost::hana::for_each(T::fields, zip_field);
   } else if constexpr (TupleLike<T>) {
@@ -125,7 +180,9 @@ T make_from_fields(const Make& make) {
   const auto make_all = [&]<class... Fields>(Fields T::*... /*fields*/) {
     return T{make(std::type_identity<Fields>{})...};
   };
-  return boost::hana::unpack(T::fields, make_all);
+  T made = boost::hana::unpack(T::fields, make_all);
+  check_fields(made, std::is_aggregate_v<T>);
+  return made;
 }
 
 }  // namespace detail

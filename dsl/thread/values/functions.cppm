@@ -34,13 +34,23 @@ concept Operands = (Staged<Xs> || ...) && ((Staged<Xs> || HostNumber<Xs>) && ...
 template <class... Xs>
 using Common = SnapshotOf<typename Broadest<Xs...>::type>;
 
+/// A function's operand, which keeps what its host type asks for.
+template <Scalar T, class X>
+Bundle argument(const X& operand) {
+  if constexpr (Staged<X>) {
+    return bundle_of<T>(operand, {});
+  } else {
+    return promoted(bundle_of<T>(operand, {}), promotion_by<T>(operand));
+  }
+}
+
 template <class... Xs>
 Common<Xs...> arithmetic(ir::Opcode opcode, Here here, const Xs&... operands) {
   using T = Common<Xs...>::Element;
   static_assert(!is_storage_only(dtype_of<T>),
                 "fp8 and tf32 have no arithmetic: cast<f32>() first");
   const CallSite site{here};
-  return Common<Xs...>{apply(opcode, bundle_of<T>(operands, {})...)};
+  return Common<Xs...>{apply(opcode, argument<T>(operands)...)};
 }
 
 template <class... Xs>
@@ -65,8 +75,8 @@ constexpr f32 infinity = std::numeric_limits<f32>::infinity();
 template <Scalar To, Staged X>
 auto cast(const X& x, Here here = {}) {
   const CallSite site{here};
-  return
-      typename SnapshotOf<X>::template With<To>{detail::convert(x.read().bundle(), dtype_of<To>)};
+  return typename SnapshotOf<X>::template With<To>{
+      detail::cast_bundle(x.read().bundle(), dtype_of<To>)};
 }
 
 /// Keeps the bits. `To` is a scalar type or a `Line`, of the same size in all as `x`.
@@ -94,9 +104,8 @@ auto select(const C& condition, const A& if_true, const B& if_false, Here here =
   }();
   using T = decltype(element)::type;
   const CallSite site{here};
-  return typename detail::Common<C, A, B>::template With<T>{
-      detail::choose(condition.read().bundle(), detail::bundle_of<T>(if_true, {}),
-                     detail::bundle_of<T>(if_false, {}))};
+  return typename detail::Common<C, A, B>::template With<T>{detail::choose(
+      condition.read().bundle(), detail::argument<T>(if_true), detail::argument<T>(if_false))};
 }
 
 /// A NaN on either side is the result.
@@ -133,8 +142,11 @@ auto fma(const A& a, const B& b, const C& c, Here here = {}) {
 template <class A, class B>
   requires detail::Operands<A, B>
 auto ceil_div(const A& a, const B& b, Here here = {}) {
+  using T = detail::Common<A, B>::Element;
+  static_assert(Integer<T>, "ceil_div() takes integers: for floats, write ceil(a / b)");
   const CallSite site{here};
-  return (a + (b - 1)) / b;
+  return detail::Common<A, B>{
+      detail::divide_rounding_up(detail::bundle_of<T>(a, {}), detail::bundle_of<T>(b, {}))};
 }
 
 /// The upper half of the double-width product.

@@ -9,6 +9,7 @@ export module cubist.thread:line;
 import cubist.base;
 import :bundle;
 import :call_site;
+import :handle;
 import :staged;
 import :value;
 

@@ -10,6 +10,7 @@ export module cubist.thread:staged;
 import cubist.ir;
 import :bundle;
 import :call_site;
+import :handle;
 import :size;
 
 export namespace cubist {
@@ -68,7 +69,7 @@ AnyValue literal(const X& number) {
     return AnyValue::integer(type, static_cast<i64>(number));
   } else {
     static_assert(!Integer<T>, "a float cannot be an integer operand: cast<f32>() the other side");
-    return AnyValue::constant(type, encode(type, static_cast<f64>(number)));
+    return AnyValue::real(type, static_cast<f64>(number));
   }
 }
 
@@ -84,10 +85,27 @@ Bundle bundle_of(const X& operand, Here here) {
   }
 }
 
-/// What a struct's implicit assignment passes to each field. It will not go through a conversion
-/// to `Operand`, so it needs an overload of its own, which cannot learn its line.
-template <class X, class V>
-concept FieldOf = std::same_as<X, const V&>;
+/// What C++ would do to a `T` beside an `X`. An `int` asks for nothing: it is what a literal
+/// without a suffix is. Nor does a `long` that only just misses `int`, beside a u32, for the same
+/// reason.
+template <class T, class X>
+Promotion promotion_by(const X& operand) {
+  if constexpr (Integer<T> && std::integral<X>) {
+    const bool is_bare = std::same_as<X, long> && std::is_unsigned_v<T> &&
+                         static_cast<i64>(operand) > std::numeric_limits<i32>::max();
+    return {.to_64_bits = sizeof(X) == 8 && sizeof(T) < 8 && !is_bare,
+            .to_unsigned = std::is_unsigned_v<X> && std::is_signed_v<T> && sizeof(X) >= 4 &&
+                           sizeof(X) >= sizeof(T)};
+  } else {
+    return {};
+  }
+}
+
+/// A host integer on the left of a shift, whose type holds numbers that `T` does not.
+template <class X, class T>
+concept Outranks = Integer<T> && std::integral<X> && sizeof(X) >= 4 && !std::same_as<X, int> &&
+                   (sizeof(X) > sizeof(T) ||
+                    (sizeof(X) == sizeof(T) && std::is_unsigned_v<X> && std::is_signed_v<T>));
 
 /// An operator's operand. Its constructor is the one place where an operator can learn its line.
 /// A right operand accepts a wrong element type, only to refuse it with a useful message.
@@ -95,12 +113,21 @@ template <class V, bool IsRight = true>
 struct Operand {
   Bundle bundle;
   Here here;
+  Promotion promotion;
 
   template <class X>
     requires HostNumber<X> ||
                  (FitsShape<X, V> && (IsRight || std::same_as<ElementOf<X>, typename V::Element>))
   Operand(const X& operand, Here caller = {})
-      : bundle(bundle_of<typename V::Element>(operand, caller)), here(caller) {}
+      : bundle(bundle_of<typename V::Element>(operand, caller)),
+        here(caller),
+        promotion(promotion_by<typename V::Element>(operand)) {}
+
+  /// For a binary operator. An assignment converts to its own type, as C++'s does.
+  [[nodiscard]] Bundle promoted() const {
+    const bool asks = promotion.to_64_bits || promotion.to_unsigned;
+    return asks ? detail::promoted(bundle, promotion) : bundle;
+  }
 };
 
 /// Gives `V`, and whatever holds a `V`, its operators.
@@ -110,48 +137,47 @@ class Operators {
   using Right = const Operand<V>&;
   using Op = ir::Opcode;
 
-  static V arithmetic(ir::Opcode opcode, const Bundle& a, const Bundle& b, Here here) {
+  static V arithmetic(ir::Opcode opcode, Left a, Right b) {
     static_assert(!is_storage_only(dtype_of<T>) && !std::same_as<T, bool>,
                   "bool, fp8 and tf32 have no arithmetic: cast<f32>() or cast<i32>() first");
-    const CallSite site{here};
-    return V{apply(opcode, a, b)};
+    const CallSite site{a.here};
+    return V{apply_operator(opcode, a.promoted(), b.promoted())};
   }
 
   static V bitwise(ir::Opcode opcode, Left a, Right b) {
     static_assert(std::integral<T>, "bit operations take integers and bools: use bit_cast<u32>()");
     const CallSite site{a.here};
-    return V{apply(opcode, a.bundle, b.bundle)};
+    return V{apply_operator(opcode, a.promoted(), b.promoted())};
+  }
+
+  template <class X>
+  static auto shift(ir::Opcode opcode, X number, Left count) {
+    using U =
+        std::conditional_t<sizeof(X) == 4, u32, std::conditional_t<std::is_signed_v<X>, i64, u64>>;
+    const CallSite site{count.here};
+    return typename V::template With<U>{
+        apply(opcode, Bundle::of(literal<U>(number)), convert(count.bundle, dtype_of<U>))};
   }
 
   static auto compare(ir::Opcode opcode, const Bundle& a, const Bundle& b, Here here) {
     static_assert(!is_storage_only(dtype_of<T>) && !is_pair(dtype_of<T>),
                   "fp8, tf32 and pairs have no comparisons: cast<f32>() first");
     const CallSite site{here};
-    return typename V::template With<bool>{apply(opcode, a, b)};
+    return typename V::template With<bool>{apply_operator(opcode, a, b)};
   }
 
   static V unary(ir::Opcode opcode, Left a) {
     const CallSite site{a.here};
-    return V{apply(opcode, a.bundle)};
+    return V{promoted(apply(opcode, a.bundle), a.bundle.values.front().promotion)};
   }
 
  public:
   // Without `inline`, GCC 15 defines these once in every importer.
-  friend inline V operator+(Left a, Right b) {
-    return arithmetic(Op::add, a.bundle, b.bundle, a.here);
-  }
-  friend inline V operator-(Left a, Right b) {
-    return arithmetic(Op::subtract, a.bundle, b.bundle, a.here);
-  }
-  friend inline V operator*(Left a, Right b) {
-    return arithmetic(Op::multiply, a.bundle, b.bundle, a.here);
-  }
-  friend inline V operator/(Left a, Right b) {
-    return arithmetic(Op::divide, a.bundle, b.bundle, a.here);
-  }
-  friend inline V operator%(Left a, Right b) {
-    return arithmetic(Op::remainder, a.bundle, b.bundle, a.here);
-  }
+  friend inline V operator+(Left a, Right b) { return arithmetic(Op::add, a, b); }
+  friend inline V operator-(Left a, Right b) { return arithmetic(Op::subtract, a, b); }
+  friend inline V operator*(Left a, Right b) { return arithmetic(Op::multiply, a, b); }
+  friend inline V operator/(Left a, Right b) { return arithmetic(Op::divide, a, b); }
+  friend inline V operator%(Left a, Right b) { return arithmetic(Op::remainder, a, b); }
   friend inline V operator-(Left a) { return unary(Op::negate, a); }
 
   friend inline V operator&(Left a, Right b) { return bitwise(Op::bit_and, a, b); }
@@ -161,6 +187,16 @@ class Operators {
   friend inline V operator>>(Left a, Right b) { return bitwise(Op::shift_right, a, b); }
   friend inline V operator~(Left a) { return unary(Op::bit_not, a); }
 
+  /// As in C++, `1u << lane` is a u32 and `1LL << lane` an i64.
+  template <Outranks<T> X>
+  friend auto operator<<(X a, Left b) {
+    return shift(Op::shift_left, a, b);
+  }
+  template <Outranks<T> X>
+  friend auto operator>>(X a, Left b) {
+    return shift(Op::shift_right, a, b);
+  }
+
   /// A template, to be a better match than C++'s own `!` on the conversion below.
   template <std::derived_from<Operators> X>
   friend V operator!(const X& a) {
@@ -169,22 +205,22 @@ class Operators {
   }
 
   friend inline auto operator==(Left a, Right b) {
-    return compare(Op::equal, a.bundle, b.bundle, a.here);
+    return compare(Op::equal, a.promoted(), b.promoted(), a.here);
   }
   friend inline auto operator!=(Left a, Right b) {
-    return compare(Op::not_equal, a.bundle, b.bundle, a.here);
+    return compare(Op::not_equal, a.promoted(), b.promoted(), a.here);
   }
   friend inline auto operator<(Left a, Right b) {
-    return compare(Op::less, a.bundle, b.bundle, a.here);
+    return compare(Op::less, a.promoted(), b.promoted(), a.here);
   }
   friend inline auto operator>(Left a, Right b) {
-    return compare(Op::less, b.bundle, a.bundle, a.here);
+    return compare(Op::less, b.promoted(), a.promoted(), a.here);
   }
   friend inline auto operator<=(Left a, Right b) {
-    return compare(Op::less_equal, a.bundle, b.bundle, a.here);
+    return compare(Op::less_equal, a.promoted(), b.promoted(), a.here);
   }
   friend inline auto operator>=(Left a, Right b) {
-    return compare(Op::less_equal, b.bundle, a.bundle, a.here);
+    return compare(Op::less_equal, b.promoted(), a.promoted(), a.here);
   }
 
   explicit operator bool() const {
@@ -238,7 +274,7 @@ class Immutable : public Operators<V, T>, public CompoundAssignments<V, V> {
  protected:
   V& rebind(Bundle bundle, Here here) {
     const CallSite site{here};
-    birth_.check_rebinding();
+    birth_.check_rebinding("an immutable value", "declare it as a Var");
     bundle_ = std::move(bundle);
     return static_cast<V&>(*this);
   }
@@ -248,7 +284,7 @@ class Immutable : public Operators<V, T>, public CompoundAssignments<V, V> {
 
   void update(ir::Opcode opcode, const Operand<V>& operand) {
     const CallSite site{operand.here};
-    rebind(apply(opcode, bundle_, operand.bundle), {});
+    rebind(apply_compound(opcode, bundle_, operand.bundle, operand.promotion), {});
   }
 
   Bundle bundle_;

@@ -9,6 +9,7 @@ export module cubist.thread:value;
 import cubist.base;
 import :bundle;
 import :call_site;
+import :handle;
 import :size;
 import :staged;
 
@@ -45,7 +46,8 @@ class Value : public detail::Immutable<Value<T>, T> {
 
   void operator=(const Value& /*other*/) && {
     static_assert(detail::never<T>,
-                  "this is a value, not a place: a tensor that is written must be Out or InOut");
+                  "this is a value, not a place: a tensor that is written must be Out or InOut, a "
+                  "line changes by with(), and a Var is assigned to as a whole");
   }
 
   /// The number, if it is settled at expansion.

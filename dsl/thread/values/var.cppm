@@ -12,6 +12,7 @@ import cubist.ir;
 import :bundle;
 import :call_site;
 import :fields;
+import :handle;
 import :staged;
 import :value;
 
@@ -112,7 +113,9 @@ class Var : public detail::VarOperators<T> {
   }
 
   /// What it holds at this point of the kernel. Operators and functions read by themselves.
-  [[nodiscard]] Snapshot read(Here here = {}) const {
+  /// A struct comes as a constant, since an assignment to it would not reach the variable.
+  [[nodiscard]] std::conditional_t<Staged<Snapshot>, Snapshot, const Snapshot> read(
+      Here here = {}) const {
     const CallSite site{here};
     return storage_.read();
   }
@@ -131,7 +134,7 @@ class Var : public detail::VarOperators<T> {
 
   void update(ir::Opcode opcode, const Assigned& operand) {
     const CallSite site{operand.here};
-    any().write(detail::apply(opcode, any().read(), operand.bundle));
+    any().write(detail::apply_compound(opcode, any().read(), operand.bundle, operand.promotion));
   }
 
   detail::Storage<Snapshot> storage_;
