@@ -147,9 +147,10 @@ void store_by_tma(AnyTensorTile to, const Bundle& tile) {
       proxy_fence();
       s.sync_warp();
       s.if_(elect(), [&] {
-        to.corner[corner.size() - 2] = add(corner[corner.size() - 2], warp_row + row);
-        to.corner.back() = add(corner.back(), column);
-        start_tma_store({to, false}, buffer);
+        AnyTensorTile box = to;
+        box.corner[corner.size() - 2] = add(corner[corner.size() - 2], warp_row + row);
+        box.corner.back() = add(corner.back(), column);
+        start_tma_store({box, false}, buffer);
         bulk_commit();
       });
     }

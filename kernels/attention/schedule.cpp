@@ -94,7 +94,7 @@ QueryTile QuerySchedule::tile(const Value<i32>& item) const {
           .head = (head % sizes.heads).named("head"),
           .row = (first_row + (rank / order_.cluster_heads * (64 * tiling.teams))).named("row"),
           .column = stream % sizes.slices() * sizes.slice_width(),
-          .steps = ceil_div(max(keys, 1), tiling.keys)};
+          .steps = (max(keys, 1) + (tiling.keys - 1)) / tiling.keys};
 }
 
 }  // namespace cubist::attend

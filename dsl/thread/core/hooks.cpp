@@ -40,6 +40,10 @@ void advise(const std::string& buffer, const char* remedy) {
       remedy;
 }
 
+void let_handles_out() {
+  recorder().let_handles_out();
+}
+
 u32 current_block() {
   return recorder().block_serial();
 }

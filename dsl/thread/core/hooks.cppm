@@ -37,6 +37,9 @@ void forbid_jumps(const char* reason);
 /// Gives the remedy for synchronisation hazards on the newest shared buffer of this name.
 void advise(const std::string& buffer, const char* remedy);
 
+/// Lets the handles that the current block makes outlive it, as those of a role may.
+void let_handles_out();
+
 /// Tells staged blocks apart.
 u32 current_block();
 

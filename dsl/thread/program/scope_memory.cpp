@@ -94,9 +94,8 @@ AnyTensor Scope::allocate_workspace(const LocatedText& name, DType type,
   for (const Size& extent : extents) {
     bytes = bytes * extent;
   }
-  const Size offset = expansion.workspace_bytes;
-  expansion.workspace_bytes =
-      offset + ceil_div(bytes, ir::workspace_alignment) * ir::workspace_alignment;
+  const Size offset = expansion.reserve_workspace(ceil_div(bytes, ir::workspace_alignment) *
+                                                  ir::workspace_alignment);
   expansion.program.plan.scratch.push_back({.name = name.text,
                                             .type = type,
                                             .offset = offset.expression(),

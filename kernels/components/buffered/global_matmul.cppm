@@ -63,30 +63,32 @@ class DoubleBuffered {
     start(job);
     const auto multiply_all = [&] {
       fill(BufferId::a, 0);
-      for (const auto k : s.range(0, depth_, 2 * tile_depth)) {
+      for (const auto k : s.range(0, *depth_, 2 * tile_depth)) {
         step(BufferId::a, k);
         const auto second_half = [&] {
           advance(2 * tile_depth);
           step(BufferId::b, k + tile_depth);
         };
-        s.if_(depth_.is_multiple_of(2 * tile_depth) ? Value<bool>{true} : k < depth_ - tile_depth,
+        s.if_(depth_->is_multiple_of(2 * tile_depth) ? Value<bool>{true} : k < *depth_ - tile_depth,
               second_half);
       }
       const auto wait_first = [&] { first_.wait(); };
       const auto wait_second = [&] { second_.wait(); };
       // The last step's fill lies past the end, but must land before the buffer has another use.
-      s.if_(ceil_div(depth_, tile_depth) % 2 == 0, wait_first, wait_second);
+      s.if_(ceil_div(*depth_, tile_depth) % 2 == 0, wait_first, wait_second);
     };
-    s.if_(depth_ > 0, multiply_all);
-    return result();
+    s.if_(*depth_ > 0, multiply_all);
+    WarpSums<Sum> all = result();
+    depth_.reset();
+    loaders_.clear();
+    sums_.clear();
+    return all;
   }
 
  private:
   void start(const Job& job) {
     const MatmulShape tile = config_.tile_shape();
-    depth_ = job.lhs.extent(1);
-    loaders_.clear();
-    sums_.clear();
+    depth_.emplace(job.lhs.extent(1));
     loaders_.emplace_back(job.lhs, job.row, 0, job.lhs_quantization, InputIdent::lhs, config_);
     for (const Value<i32>& column : job.columns) {
       loaders_.emplace_back(job.rhs, 0, column, job.rhs_quantization, InputIdent::rhs, config_);
@@ -101,7 +103,7 @@ class DoubleBuffered {
     Scope& s = Scope::current();
     const int tile_depth = config_.tile_shape().k;
     // Stale rows and columns only reach sums that are never stored, but a stale K would reach all.
-    if (!L::zeroes_overhang && !depth_.is_multiple_of(tile_depth)) {
+    if (!L::zeroes_overhang && !depth_->is_multiple_of(tile_depth)) {
       const auto clear_tail = [&] {
         for (const Loader& loader : loaders_) {
           loader.clear_stage(id);
@@ -109,7 +111,7 @@ class DoubleBuffered {
         mechanism(id).release();
         s.sync_block();
       };
-      s.if_((k > depth_ - tile_depth) & (k < depth_), clear_tail);
+      s.if_((k > *depth_ - tile_depth) & (k < *depth_), clear_tail);
     }
     for (const Loader& loader : loaders_) {
       loader.fill_stage(mechanism(id), id);
@@ -162,8 +164,8 @@ class DoubleBuffered {
   CM first_;
   CM second_;
 
-  // Of the present job.
-  Size depth_ = 0;
+  // Of the present job, and empty between jobs, since `run` may be called in a staged loop.
+  std::optional<Size> depth_;
   std::deque<Loader> loaders_;  ///< the left one, then the right ones
   std::deque<Accumulator<Sum>> sums_;
 };
