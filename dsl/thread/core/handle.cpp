@@ -1,4 +1,5 @@
 module;
+#include <algorithm>
 #include <exception>
 #include <map>
 #include <optional>
@@ -61,11 +62,9 @@ void Birth::check_rebinding(std::string_view what, std::string_view remedy) cons
 }
 
 void KernelRecorder::count_handle(u32 block_serial, ir::LocationId location, int change) {
-  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-    if (block->serial == block_serial) {
-      block->live_handles[location] += change;
-      return;
-    }
+  const auto block = std::ranges::find(blocks_, block_serial, &Block::serial);
+  if (block != blocks_.end()) {
+    block->live_handles[location] += change;
   }
 }
 

@@ -38,7 +38,6 @@ void check(const AnyValue& holds, const std::string& message) {
     refuse(message);
   }
   if (!holds.bits()) {
-    }
     record(Opcode::assertion, {holds}, ir::Text{message});
   }
 }
@@ -99,7 +98,7 @@ AnyValue AnyValue::real(DType type, f64 number) {
 
 Bundle apply_operator(Opcode opcode, const Bundle& a, const Bundle& b) {
   const bool shifts = opcode == Opcode::shift_left || opcode == Opcode::shift_right;
-  const Bundle result = apply(opcode, a, b);
+  Bundle result = apply(opcode, a, b);
   if (!is_promoted(a) && !is_promoted(b)) {
     return result;
   }
