@@ -1,9 +1,12 @@
 module;
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -16,8 +19,18 @@ namespace {
 /// A thread that has seen this many forms starts afresh.
 constexpr std::size_t most_forms = 4096;
 
+using Words = std::span<const i64>;
+
+struct SameWords {
+  using is_transparent = void;
+
+  bool operator()(Words a, Words b) const noexcept { return std::ranges::equal(a, b); }
+};
+
 struct HashOfWords {
-  std::size_t operator()(const std::vector<i64>& words) const noexcept {
+  using is_transparent = void;
+
+  std::size_t operator()(Words words) const noexcept {
     u64 hash = 0;
     for (const i64 word : words) {
       hash = (std::rotl(hash, 5) ^ static_cast<u64>(word)) * 0x9e3779b97f4a7c15;
@@ -27,7 +40,9 @@ struct HashOfWords {
 };
 
 auto& prepared_calls() {
-  thread_local std::unordered_map<std::vector<i64>, std::shared_ptr<PreparedCall>, HashOfWords> all;
+  thread_local std::unordered_map<std::vector<i64>, std::shared_ptr<PreparedCall>, HashOfWords,
+                                  SameWords>
+      all;
   return all;
 }
 
@@ -39,8 +54,6 @@ u64 new_call_owner() {
 }
 
 CallForm::CallForm(u64 owner, const Device& device, u64 generation) {
-  words_.reserve(96);
-  passed_.reserve(12);
   for (const u64 word : {owner, device.id(), generation}) {
     note(static_cast<i64>(word));
   }
@@ -66,7 +79,7 @@ void CallForm::note(const std::optional<TensorView>& view) {
 
 void CallForm::pass(const TensorView& view) {
   note(view);
-  passed_.push_back(reinterpret_cast<u64>(view.data()));
+  passed_.at(passed_count_++) = reinterpret_cast<u64>(view.data());
 }
 
 void CallForm::pass(const std::optional<TensorView>& view, bool is_read) {
@@ -80,17 +93,17 @@ void CallForm::pass(const std::optional<TensorView>& view, bool is_read) {
 void CallForm::pass(f32 factor, bool is_present) {
   note(is_present ? 1 : 0);
   if (is_present) {
-    passed_.push_back(to_bits(factor));
+    passed_.at(passed_count_++) = to_bits(factor);
   }
 }
 
 std::shared_ptr<const PreparedCall> CallForm::find() const {
   const auto& all = prepared_calls();
-  const auto found = all.find(words_);
+  const auto found = all.find(Words(words_).first(word_count_));
   if (found == all.end()) {
     return nullptr;
   }
-  for (std::size_t i = 0; i < passed_.size(); ++i) {
+  for (std::size_t i = 0; i < passed_count_; ++i) {
     KernelArgument& argument = found->second->arguments[i];
     TensorView& view = argument.tensor;
     if (!argument.is_tensor) {
@@ -103,8 +116,8 @@ std::shared_ptr<const PreparedCall> CallForm::find() const {
 }
 
 std::shared_ptr<const PreparedCall> CallForm::keep(PreparedCall call) const {
-  bool is_in_order = call.arguments.size() == passed_.size();
-  for (std::size_t i = 0; is_in_order && i < passed_.size(); ++i) {
+  bool is_in_order = call.arguments.size() == passed_count_;
+  for (std::size_t i = 0; is_in_order && i < passed_count_; ++i) {
     const KernelArgument& argument = call.arguments[i];
     is_in_order =
         !argument.is_tensor || reinterpret_cast<u64>(argument.tensor.data()) == passed_[i];
@@ -120,7 +133,8 @@ std::shared_ptr<const PreparedCall> CallForm::keep(PreparedCall call) const {
   if (all.size() >= most_forms) {
     all.clear();
   }
-  return all[words_] = std::make_shared<PreparedCall>(std::move(call));
+  return all[{words_.begin(), words_.begin() + word_count_}] =
+             std::make_shared<PreparedCall>(std::move(call));
 }
 
 }  // namespace cubist::detail

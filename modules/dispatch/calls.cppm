@@ -1,6 +1,8 @@
 // The warm path of a dispatched call. Each thread remembers what its recent calls launched, under
 // all that the choice depended on, and so takes no lock and repeats no reasoning.
 module;
+#include <array>
+#include <cstddef>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -29,7 +31,7 @@ class CallForm {
   /// `generation` is that of the tables, read before anything is picked.
   CallForm(u64 owner, const Device& device, u64 generation);
 
-  void note(i64 setting) { words_.push_back(setting); }
+  void note(i64 setting) { words_.at(word_count_++) = setting; }
 
   /// Its type, extents, strides and alignment up to 16 bytes.
   void note(const TensorView& view);
@@ -48,8 +50,11 @@ class CallForm {
   std::shared_ptr<const PreparedCall> keep(PreparedCall call) const;
 
  private:
-  std::vector<i64> words_;
-  std::vector<u64> passed_;
+  // In place, since allocating would cost a warm call more than all the rest.
+  std::array<i64, 192> words_;
+  std::array<u64, 16> passed_;
+  std::size_t word_count_ = 0;
+  std::size_t passed_count_ = 0;
 };
 
 /// The kernel that each device runs for each problem, behind the threads' own memories. Kernels are

@@ -302,9 +302,11 @@ void Device::download(const TensorView& view, const TensorView& host, Stream str
     synchronize(stream);
     return;
   }
-  check_on_device(*backend_, "download", view, stream);
   detail::check_on_host(host);
-  if (is_simulator()) {
+  if (!is_simulator()) {
+    check_on_device(*backend_, "download", view, stream);
+  } else {
+    detail::check_on_host(view);  // Any host memory will do, as for `simulate`.
     visit_rows(static_cast<std::byte*>(view.data()), byte_axes(view),
                [&](const detail::Rows& rows) { backend_->check_download(rows, stream); });
   }

@@ -92,13 +92,6 @@ Pointer<u32> Author::shared(int words) {
   return s.shared<u32>("cells", words).pointer(0);
 }
 
-const NamedBarriers& Author::half_barriers() {
-  if (!half_barriers_) {
-    half_barriers_.emplace(s.named_barriers(2, group.threads / 2));
-  }
-  return *half_barriers_;
-}
-
 void Author::consume(const std::vector<Value<u32>>& values, int times) {
   if (times > 1) {
     note("use in a later loop");

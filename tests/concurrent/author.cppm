@@ -1,6 +1,7 @@
 // What the steps of a generated program are written with. Each thread holds one word, and each step
 // mixes into it what the thread learns from others.
 module;
+#include <algorithm>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -82,7 +83,7 @@ class Author {
   Pointer<u32> global(int words) { return global_rows(words).pointer(group_index, 0); }
 
   /// Two barriers, each for half of the block.
-  const NamedBarriers& half_barriers();
+  [[nodiscard]] const NamedBarriers& half_barriers() const { return half_barriers_; }
 
   /// Whether the block has two more named barriers to give out.
   bool take_barrier_pair() { return barrier_pairs_left_-- > 0; }
@@ -133,7 +134,7 @@ class Author {
   int shared_words_left_ = 48 * 1024;
   int barrier_pairs_left_ = 6;
   i64 global_bytes_ = 0;
-  std::optional<NamedBarriers> half_barriers_;
+  NamedBarriers half_barriers_ = s.named_barriers(2, std::max(group.threads / 64, 1) * 32);
 };
 
 /// Orders all that the threads of each span did before it ahead of all that they do after, by some

@@ -5,7 +5,9 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <chrono>
 #include <cstddef>
+#include <thread>
 #include <vector>
 
 import cubist;
@@ -79,6 +81,7 @@ TEST_CASE("the caller's device, managed and pinned memory is used until it is fr
                     InputError);
     guest.mark(x);
     free();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));  // past the driver's last answer
     CHECK_THROWS_AS(guest.kernel(x), InputError);
   };
   const auto free_on_device = [&] { call<decltype(cuMemFree_v2)>("cuMemFree_v2", address); };

@@ -171,7 +171,10 @@ TEST_CASE("a driver that is too old is refused with both versions, or passed ove
   CHECK(result.status == 2);
   CHECK_THAT(result.error, ContainsSubstring("CUDA 12.4") && ContainsSubstring("needs CUDA 13.0"));
   CHECK(count_files(shell.path()) == 0);
-  CHECK_THAT(shell.succeed(run), ContainsSubstring("simulator (the driver supports CUDA 12.4"));
+  const Result fallback = shell.cubist(run);
+  CHECK(fallback.status == 0);
+  CHECK_THAT(fallback.out, ContainsSubstring("simulator (the driver supports CUDA 12.4"));
+  CHECK_THAT(fallback.error, ContainsSubstring("chose the simulator"));
 }
 
 TEST_CASE("the seed decides the random inputs") {
@@ -406,7 +409,7 @@ TEST_CASE("no option replaces a file that the command did not write") {
   check_refused("run sum --inputs @x --output", "x");
 }
 
-TEST_CASE("--output fills an empty file, and writes through a link to none") {
+TEST_CASE("an output fills an empty file, and writes through a link to none") {
   const Shell shell;
   write_file(shell.file("empty"), "");
   std::filesystem::create_symlink("target", shell.file("link"));

@@ -76,8 +76,9 @@ void KernelRecorder::note_escaped_handles() {
                        ": at or after this line, a staged value or handle is put into a container "
                        "from outside ",
                        describe_block(*expansion_),
-                       ", which would happen once, on the host; declare a Var before the block, "
-                       "or the container inside it");
+                       ", which would happen once, on the host; declare a Var or make the handle "
+                       "before the block, "
+                       "or declare the container inside it");
     }
   }
   block.live_handles.clear();

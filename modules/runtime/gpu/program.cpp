@@ -57,13 +57,30 @@ class FaultRecord {
   Driver::Witnesses::iterator witness_;
 };
 
-/// What a launch fills in. Each thread keeps one, so that launches neither allocate nor lock.
+/// What a launch fills in. Each thread keeps some, so that launches neither allocate nor lock, and
+/// one that repeats a program's last arguments binds and encodes nothing.
 struct LaunchState {
+  u64 program_id = 0;  ///< for which `binding` and `maps` hold; 0 if for none
+  std::vector<ir::ArgumentValue> arguments;
+  u64 workspace = 0;
+
   ir::Binding binding;
   std::vector<CUtensorMap> maps;  ///< of all the program's kernels
   std::vector<i64> values;        ///< the driver reads a narrower parameter from the low bytes
   std::vector<void*> parameters;
 };
+
+bool are_equal(const ir::ArgumentValue& a, const ir::ArgumentValue& b) {
+  if (a.bits != b.bits || a.type != b.type || a.rank != b.rank || a.is_tensor != b.is_tensor) {
+    return false;
+  }
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.extents[axis] != b.extents[axis] || a.strides[axis] != b.strides[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
 
 struct LoadedKernel {
   CUfunction function = nullptr;
@@ -74,6 +91,11 @@ struct LoadedKernel {
 u64 reserve_recipe_ids(u64 count) {
   static std::atomic<u64> next = 1;
   return next.fetch_add(count);
+}
+
+u64 new_program_id() {
+  static std::atomic<u64> count = 0;
+  return ++count;
 }
 
 class GpuProgram final : public LoadedProgram {
@@ -111,11 +133,16 @@ class GpuProgram final : public LoadedProgram {
 
   void launch(const LaunchOptions& options,
               std::span<const ir::ArgumentValue> arguments) const override {
-    thread_local LaunchState thread_state;
-    LaunchState& state = thread_state;
+    thread_local std::vector<LaunchState> thread_states(64);
+    LaunchState& state = thread_states[id_ % 64];
     const ir::Plan& plan = program().plan;
     auto workspace = reinterpret_cast<u64>(options.workspace.data());
-    state.binding.bind(plan, arguments, capacity(), workspace);
+    const bool repeats = state.program_id == id_ && state.workspace == workspace &&
+                         std::ranges::equal(state.arguments, arguments, are_equal);
+    if (!repeats) {
+      state.program_id = 0;
+      state.binding.bind(plan, arguments, capacity(), workspace);
+    }
     const i64 workspace_bytes = state.binding.workspace_bytes();
 
     const CurrentContext context(gpu_);
@@ -131,8 +158,13 @@ class GpuProgram final : public LoadedProgram {
     ReachCheck reach(gpu_, options.stream);
     check_reach(plan, arguments, options.workspace,
                 [&](u64 first, u64 bytes) { return reach.objection(first, bytes); });
-    for (std::size_t i = 0; i < kernels_.size(); ++i) {
+    for (std::size_t i = 0; !repeats && i < kernels_.size(); ++i) {
       prepare(i, state);
+    }
+    if (!repeats && !pooled) {
+      state.arguments.assign(arguments.begin(), arguments.end());
+      state.workspace = workspace;
+      state.program_id = id_;
     }
     // A launch may overlap only a kernel, and not the readying of its own workspace.
     bool may_overlap = !zero_scratch(state.binding, workspace, options.stream) && !pooled;
@@ -238,6 +270,7 @@ class GpuProgram final : public LoadedProgram {
   std::vector<LoadedKernel> kernels_;
   std::size_t map_count_ = 0;
   u64 first_recipe_id_ = 0;
+  u64 id_ = new_program_id();
 };
 
 }  // namespace

@@ -22,8 +22,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// Nothing tells Cubist when another library frees memory, so the driver's answer serves only for
-/// the next few launches of a burst: a launch, and a `cudaFree` that waits for it, take longer.
-constexpr std::chrono::microseconds answer_lifetime{10};
+/// the next few launches of a burst. Asking at every launch would double its overhead.
+constexpr std::chrono::microseconds answer_lifetime{50};
 
 /// A range that was found reachable. Refusals are never remembered.
 struct Reachable {
