@@ -21,12 +21,13 @@ using detail::AnySharedTile;
 using detail::Path;
 
 constexpr const char* slot_advice =
-    "use a ring's slot only inside consume(), or between acquire() and release(); before "
-    "release(), "
-    "call mma_wait() for the MMAs that read it";
+    "take every slot that is loaded, and use it only inside consume(), or between acquire() and "
+    "release(); before release(), call mma_wait() for the MMAs that read it; never write to a "
+    "multicast() tile";
 constexpr const char* barrier_advice =
-    "have each consumer take as many slots as the producer loads, and release() every slot that it "
-    "gets from acquire(), once; with multicast(), the cluster's blocks must all load as many";
+    "have each consumer take as many slots as the producer loads, and all its threads release() "
+    "each slot from acquire(), once; with multicast(), the cluster's blocks must all load as many, "
+    "and no thread may return early";
 
 /// A thread's place in the ring: a slot, and the parity of the phase to wait for there.
 class Cursor {

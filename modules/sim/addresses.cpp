@@ -85,7 +85,15 @@ void check_presence(const Step& step, int lane, const Place& place) {
 Place locate_shared(const Step& step, int lane, ir::Space space, u64 address, Extent extent) {
   Place place{.block = &step.block, .address = address};
   std::vector<Block>& blocks = step.block.cluster->blocks;
-  if (const u64 tag = address >> rank_shift; tag != 0 && tag <= blocks.size()) {
+  const u64 tag = address >> rank_shift;
+  if (space == ir::Space::cluster && tag > blocks.size()) {
+    report(step.machine, {.hazard = Hazard::out_of_bounds,
+                          .what = concat("the rank given to on_peer() is not one of a cluster of ",
+                                         blocks.size()),
+                          .remedy = "give a rank from 0 to s.cluster_size() - 1",
+                          .deed = step.deed(lane_bit(lane))});
+  }
+  if (tag != 0 && tag <= blocks.size()) {
     place = {.block = &blocks[tag - 1], .address = address & low_bits(rank_shift)};
   }
   const auto covers = [&](std::pair<u32, u32> range) {

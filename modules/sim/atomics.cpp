@@ -4,6 +4,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -51,7 +52,7 @@ class StrongAccess {
       : step_(&step), access_(access), lanes_(lanes), place_(place), size_(size) {
     // Without a reader that could tell, the latest value is all that matters.
     const Code& code = step.machine.code;
-    if (step.checks() && (code.has_strong_loads || code.can_acquire)) {
+    if (step.checks() && (code.has_strong_loads || code.can_acquire || code.mixes_updates)) {
       histories_ = place.block != nullptr ? &place.block->histories : &step.machine.histories;
       history_ = histories_->find(place.address, size);
     }
@@ -64,7 +65,8 @@ class StrongAccess {
       check({.observes = true});
       return {read_bits(place_, size_), read_traced(*step_, lane, place_, size_)};
     }
-    const std::size_t chosen = choose_version();
+    const std::size_t oldest = oldest_allowed();
+    const std::size_t chosen = step_->instruction.is_used ? choose_from(oldest) : oldest;
     const bool is_latest = chosen == latest();
     check({.observes = is_latest});
     const Version version = history_->versions()[chosen];
@@ -79,17 +81,59 @@ class StrongAccess {
     return {version.bits, trace(step_->machine, version.taint, step_->deed(lanes_), place_)};
   }
 
-  /// The reading half of a read-modify-write, which always gets the latest value.
-  void begin_update() {
-    check({.writes = true, .observes = true});
+  void store(u64 bits, Taint taint) {
+    check({.writes = true});
+    start_history();
+    write_bits(*step_, first_lane(lanes_), place_, size_, bits, taint);
     if (history_ != nullptr) {
-      // If nothing looks at the result, nothing rules out that the update came first.
-      receive(
-          history_->versions()[step_->instruction.is_used ? latest() : oldest_allowed()].message);
-      history_->add_witness(latest(), step_->warp.knowledge.now(lanes_));
+      record(latest(), {});
     }
   }
 
+  /// Gives the old value. With `expected`, it writes only over that.
+  std::pair<u64, Taint> update(const Update& update, Taint taint, std::optional<u64> expected) {
+    const int lane = first_lane(lanes_);
+    const bool is_used = step_->instruction.is_used;
+    const Taint old_taint = read_traced(*step_, lane, place_, size_);
+    if (expected && old_taint.origin > Origin::skipped) {
+      report_taint(step_->machine, step_->deed(lanes_), old_taint, "a comparison");
+    }
+    start_history();
+    const bool is_real = !taint && !old_taint;
+    const std::size_t chosen =
+        history_ != nullptr && is_real && is_used ? choose_place() : latest();
+    const bool is_latest = chosen == latest();
+    const u64 old = is_latest ? read_bits(place_, size_) : history_->versions()[chosen].bits;
+    check({.writes = true, .updates = true, .observes = is_latest});
+    if (history_ != nullptr) {
+      // If nothing looks at the result, nothing rules out that the update came first.
+      receive(history_->versions()[is_used ? chosen : oldest_allowed()].message);
+    }
+    if (!is_latest) {
+      note_stale_read(*step_);
+    }
+    if (expected && old != *expected) {
+      if (history_ != nullptr) {
+        history_->add_witness(chosen, step_->warp.knowledge.now(lanes_));
+      }
+      return {old, old_taint};
+    }
+    const u64 bits = update.apply(old);
+    const Origin origin = (taint | (update.op == AtomicOp::exchange ? Taint{} : old_taint)).origin;
+    write_bits(*step_, lane, place_, size_, bits, Taint::whole(static_cast<int>(size_), origin));
+    step_->machine.disturbances += bits != old ? 1 : 0;
+    if (history_ != nullptr) {
+      const bool may_be_overtaken = is_real && !is_used && !expected;
+      record(chosen, {.message = history_->versions()[chosen].message,
+                      .unseen_update = may_be_overtaken ? std::optional(update) : std::nullopt});
+    }
+    if (!is_latest) {
+      write_bits(*step_, lane, place_, size_, history_->versions().back().bits, {});
+    }
+    return {old, old_taint};
+  }
+
+ private:
   void check(AccessKind kind) const {
     if (step_->checks()) {
       kind.strong = true;
@@ -103,25 +147,25 @@ class StrongAccess {
     }
   }
 
-  /// A write that `continues` hands on what the writes before it released.
-  void write(u64 bits, Taint taint, bool continues) {
+  void start_history() {
     if (histories_ != nullptr && history_ == nullptr) {
       history_ = &histories_->start(place_.address, size_,
                                     {read_bits(place_, size_), read_taint(place_, size_)});
     }
-    write_bits(*step_, first_lane(lanes_), place_, size_, bits, taint);
-    if (history_ != nullptr) {
-      Version version{.bits = read_bits(place_, size_),
-                      .taint = read_taint(place_, size_),
-                      .message = continues ? history_->versions().back().message : Message{},
-                      .witnesses = {step_->warp.knowledge.now(lanes_)}};
-      publish(version.message);
-      history_->add(std::move(version));
-    }
   }
 
- private:
-  [[nodiscard]] std::size_t latest() const { return history_->versions().size() - 1; }
+  /// Completes the version that has just been written, and puts it after the given one.
+  void record(std::size_t after, Version version) {
+    version.bits = read_bits(place_, size_);
+    version.taint = read_taint(place_, size_);
+    version.witnesses = {step_->warp.knowledge.now(lanes_)};
+    publish(version.message);
+    history_->add(after, std::move(version));
+  }
+
+  [[nodiscard]] std::size_t latest() const {
+    return history_ != nullptr ? history_->versions().size() - 1 : 0;
+  }
 
   /// Whether any of the lanes follows it.
   [[nodiscard]] bool follows(const Epoch& witness) const {
@@ -148,13 +192,21 @@ class StrongAccess {
     return version;
   }
 
-  [[nodiscard]] std::size_t choose_version() const {
-    const std::size_t oldest = oldest_allowed();
-    if (oldest == latest() || !step_->instruction.is_used) {
+  [[nodiscard]] std::size_t choose_from(std::size_t oldest) const {
+    if (oldest == latest()) {
       return oldest;
     }
     Random& random = step_->machine.simulation.random;
     return random.below(3) == 0 ? latest() : oldest + random.below(latest() - oldest);
+  }
+
+  /// A read-modify-write may overtake updates that nothing has seen or ordered before it.
+  [[nodiscard]] std::size_t choose_place() const {
+    std::size_t first = latest();
+    while (first > 0 && history_->versions()[first].unseen_update) {
+      --first;
+    }
+    return first == latest() ? first : choose_from(std::max(first, oldest_allowed()));
   }
 
   void receive(const Message& message) const {
@@ -203,11 +255,7 @@ class StrongAccess {
       if (added.empty()) {
         return;
       }
-      if (std::exchange(message.domains[scope], domain_of(*step_, scope)) !=
-          domain_of(*step_, scope)) {
-        message.handovers[scope] = {};
-      }
-      message.handovers[scope].join(added);
+      message.add(scope, domain_of(*step_, scope), added);
     }
   }
 
@@ -246,16 +294,6 @@ void note_poll(const Step& step, const Places& places) {
   }
 }
 
-/// An f32 atomic add in global memory takes subnormal operands and results as zeros of their sign.
-u64 add_flushing(u64 a, u64 b) {
-  const auto flushed = [](u64 bits) {
-    constexpr u64 exponent = 0x7F800000;
-    constexpr u64 sign = 0x80000000;
-    return (bits & exponent) == 0 ? bits & sign : bits;
-  };
-  return flushed(combine(AtomicOp::add, DType::f32, flushed(a), flushed(b)));
-}
-
 }  // namespace
 
 Status strong_load(const Step& step) {
@@ -286,21 +324,10 @@ void strong_store(const Step& step) {
   const Places places = begin(step, access, size * (step.operand_count() - 1), true);
   for_each_lane(step, [&](int lane) {
     for (int i = 1; i < step.operand_count(); ++i) {
-      StrongAccess store(step, access, lane_bit(lane), places[lane] + (i - 1) * size, size);
-      store.check({.writes = true});
-      store.write(step.operand(i).bits[lane], step.operand(i).taint(lane), false);
+      StrongAccess(step, access, lane_bit(lane), places[lane] + (i - 1) * size, size)
+          .store(step.operand(i).bits[lane], step.operand(i).taint(lane));
     }
   });
-}
-
-u64 combine(AtomicOp op, DType type, u64 old, u64 value) {
-  using enum ir::Opcode;
-  constexpr std::array opcodes{add, min, max, bit_and, bit_or, bit_xor};
-  if (op >= AtomicOp::exchange) {
-    return value;
-  }
-  return ir::evaluate({.opcode = opcodes.at(ir::index(op)), .operand = type, .result = type}, old,
-                      value);
 }
 
 void atomic(const Step& step) {
@@ -311,22 +338,12 @@ void atomic(const Step& step) {
   const Places places = begin(step, attributes.access, size, true);
   const Register& values = step.operand(step.operand_count() - 1);
   for_each_lane(step, [&](int lane) {
-    const Place& place = places[lane];
-    const u64 old = read_bits(place, size);
-    const Taint old_taint = read_traced(step, lane, place, size);
-    if (op == AtomicOp::compare_exchange && old_taint.origin > Origin::skipped) {
-      report_taint(step.machine, step.deed(lane_bit(lane)), old_taint, "a comparison");
-    }
-    StrongAccess update(step, attributes.access, lane_bit(lane), place, size);
-    update.begin_update();
-    if (op != AtomicOp::compare_exchange || old == step.control(1).bits[lane]) {
-      const u64 bits = type == DType::f32 && op == AtomicOp::add && place.block == nullptr
-                           ? add_flushing(old, values.bits[lane])
-                           : combine(op, type, old, values.bits[lane]);
-      const Taint taint = values.taint(lane) | (op == AtomicOp::exchange ? Taint{} : old_taint);
-      update.write(bits, Taint::whole(static_cast<int>(size), taint.origin), true);
-      step.machine.disturbances += bits != old ? 1 : 0;
-    }
+    const Update update{op, type, values.bits[lane], places[lane].block == nullptr};
+    const auto expected =
+        op == AtomicOp::compare_exchange ? std::optional(step.control(1).bits[lane]) : std::nullopt;
+    const auto [old, old_taint] =
+        StrongAccess(step, attributes.access, lane_bit(lane), places[lane], size)
+            .update(update, values.taint(lane), expected);
     if (step.result_count() > 0) {
       step.result().set(lane, old, old_taint);
     }

@@ -52,7 +52,8 @@ struct Code {
   bool uses_wgmma = false;
   bool sets_registers = false;
   bool has_strong_loads = false;
-  bool can_acquire = false;  ///< it has a fence, or an atomic access that acquires
+  bool mixes_updates = false;  ///< it has atomics whose results are used, and others
+  bool can_acquire = false;    ///< it has a fence, or an atomic access that acquires
 };
 
 /// Fills in what each instruction decides and steers.

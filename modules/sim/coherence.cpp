@@ -1,8 +1,10 @@
 module;
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <iterator>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,18 +30,54 @@ void Handover::join(const Handover& other) {
   sc_fenced.join(other.sc_fenced);
 }
 
+void Message::add(std::size_t scope, u32 domain, const Handover& handover) {
+  if (std::exchange(domains[scope], domain) != domain) {
+    handovers[scope] = {};
+  }
+  handovers[scope].join(handover);
+}
+
+u64 Update::apply(u64 old) const {
+  using enum ir::Opcode;
+  constexpr std::array opcodes{add, min, max, bit_and, bit_or, bit_xor};
+  if (op >= AtomicOp::exchange) {
+    return operand;
+  }
+  // A flushing f32 add takes subnormal operands and results as zeros of their sign.
+  const auto flushed = [&](u64 bits) {
+    constexpr u64 exponent = 0x7F800000;
+    constexpr u64 sign = 0x80000000;
+    return flushes && type == DType::f32 && (bits & exponent) == 0 ? bits & sign : bits;
+  };
+  return flushed(
+      ir::evaluate({.opcode = opcodes.at(ir::index(op)), .operand = type, .result = type},
+                   flushed(old), flushed(operand)));
+}
+
 History::History(u32 size, Version first) : size_(size) {
   versions_.push_back(std::move(first));
 }
 
-void History::add(Version version) {
-  if (versions_.size() == most_versions) {
+void History::add(std::size_t after, Version version) {
+  versions_.insert(versions_.begin() + static_cast<std::ptrdiff_t>(after) + 1, std::move(version));
+  for (std::size_t i = after + 2; i < versions_.size(); ++i) {
+    const Version& previous = versions_[i - 1];
+    versions_[i].bits = versions_[i].unseen_update->apply(previous.bits);
+    for (std::size_t scope = 0; scope < scope_count; ++scope) {
+      Message& message = versions_[i].message;
+      if (message.handovers[scope].empty() ||
+          message.domains[scope] == previous.message.domains[scope]) {
+        message.add(scope, previous.message.domains[scope], previous.message.handovers[scope]);
+      }
+    }
+  }
+  if (versions_.size() > most_versions) {
     versions_.erase(versions_.begin());
   }
-  versions_.push_back(std::move(version));
 }
 
 void History::add_witness(std::size_t version, Epoch reader) {
+  versions_[version].unseen_update.reset();
   std::vector<Epoch>& witnesses = versions_[version].witnesses;
   const auto covers = [&](const Epoch& earlier) {
     return earlier.agent == reader.agent && (reader.lanes & ~earlier.lanes) == 0;

@@ -3,6 +3,7 @@ module;
 #include <array>
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <vector>
 
 module cubist.sim:coherence;
@@ -26,6 +27,19 @@ struct Handover {
 struct Message {
   std::array<u32, scope_count> domains{};
   std::array<Handover, scope_count> handovers;
+
+  /// Adds to one scope. What another block or cluster left there is lost.
+  void add(std::size_t scope, u32 domain, const Handover& handover);
+};
+
+/// The writing half of a read-modify-write.
+struct Update {
+  AtomicOp op = AtomicOp::add;
+  DType type = DType::u32;
+  u64 operand = 0;
+  bool flushes = false;  ///< as an atomic in global memory does, and a TMA reduction does not
+
+  [[nodiscard]] u64 apply(u64 old) const;
 };
 
 /// One value in an address's modification order.
@@ -34,6 +48,9 @@ struct Version {
   Taint taint;
   Message message;
   std::vector<Epoch> witnesses;  ///< its writer and readers: what follows one sees no older value
+
+  /// What made it, while nothing has seen it or its predecessor: another update may yet come first.
+  std::optional<Update> unseen_update;
 };
 
 /// The values that a load of one address may still return, oldest first.
@@ -44,7 +61,8 @@ class History {
   [[nodiscard]] u32 size() const { return size_; }
   [[nodiscard]] const std::vector<Version>& versions() const { return versions_; }
 
-  void add(Version version);
+  /// Puts a version after the given one. Those that followed, all unseen updates, are made again.
+  void add(std::size_t after, Version version);
   void add_witness(std::size_t version, Epoch reader);
 
  private:

@@ -105,7 +105,7 @@ Status loop(const Step& step) {
   if (!step.instruction.closes) {
     spin = {};
     if (step.instruction.loop_depth < watched_depth) {
-      step.strand.trips[step.instruction.loop_depth] = {};
+      step.strand.trips[step.instruction.loop_depth] = {.entry = step.warp.steps};
     }
     if (step.instruction.loop_depth == 0) {
       step.strand.deciding_poll.reset();

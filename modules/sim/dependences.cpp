@@ -205,20 +205,27 @@ class LoopExits {
       const u64 read = weakly_read_ | (is_strong(operation) || has_barrier_ ? polled_ : 0);
       return (buffers_of(operation) & read) != 0;
     }
-    return leaves(opcode) || opcode == Opcode::assertion || opcode == Opcode::inline_ptx ||
+    return opcode == Opcode::exit || opcode == Opcode::assertion || opcode == Opcode::inline_ptx ||
            (opcode >= Opcode::barrier_sync && opcode <= Opcode::wgmma_wait);
   }
 
-  /// Whether anything in the region is needed.
-  bool slice(const ir::Region& region, const Needs& needs) {
+  /// Whether anything in the region is needed. The jumps of an inner loop matter only if
+  /// something else in that loop does.
+  bool slice(const ir::Region& region, const Needs& needs, bool jumps_matter = true) {
     bool is_live = false;
     for (const Operation& operation : std::views::reverse(region)) {
       const bool is_read = std::ranges::any_of(operation.results, [&](ir::ValueId id) {
         return ((*needs.values)[index(id)] & needs.bit) != 0;
       });
-      bool is_needed = is_read || has_deciding_effect(operation, needs);
+      const Opcode opcode = operation.opcode;
+      const bool jumps = opcode == Opcode::break_loop || opcode == Opcode::continue_loop;
+      bool is_needed = is_read || (jumps ? jumps_matter : has_deciding_effect(operation, needs));
       for (const ir::Region& nested : operation.regions) {
-        is_needed |= slice(nested, needs);
+        is_needed |= opcode == Opcode::branch ? slice(nested, needs, jumps_matter)
+                                              : slice(nested, needs, was_live(operation, needs));
+      }
+      if (is_needed && !operation.regions.empty()) {
+        growth_.add(live_[&operation], needs.bit);
       }
       if (is_read) {
         note_read(operation, needs);
@@ -229,6 +236,11 @@ class LoopExits {
       is_live |= is_needed;
     }
     return is_live;
+  }
+
+  [[nodiscard]] bool was_live(const Operation& loop, const Needs& needs) const {
+    const auto found = live_.find(&loop);
+    return found != live_.end() && (found->second & needs.bit) != 0;
   }
 
   void note_read(const Operation& operation, const Needs& needs) {
@@ -247,6 +259,7 @@ class LoopExits {
   const Instructions* instructions_;
   Growth growth_;
   Flow buffers_;
+  std::unordered_map<const Operation*, u64> live_;  ///< by the depth of the loop that needs it
   u64 polled_ = 0;  ///< the buffers that some loop's exit depends on, through strong reads
   u64 weakly_read_ = 0;
   bool has_barrier_ = false;
@@ -258,6 +271,7 @@ void find_dependences(const ir::Kernel& kernel, Code& code) {
   std::vector<bool> is_used(kernel.values.size());
   std::size_t strong_reads = 0;
   bool has_loop = false;
+  std::array<bool, 2> has_update{};  // whose result is unused, and used
   for (const Instruction& instruction : code.instructions) {
     for (const ir::ValueId id : instruction.operation->operands) {
       is_used[index(id)] = true;
@@ -271,10 +285,12 @@ void find_dependences(const ir::Kernel& kernel, Code& code) {
     code.can_acquire |= operation.opcode == Opcode::fence;
     if (is_strong(operation)) {
       code.has_strong_loads |= operation.opcode == Opcode::load;
+      has_update[instruction.is_used ? 1 : 0] |= operation.opcode == Opcode::atomic;
       code.can_acquire |= access_of(operation)->order > MemoryOrder::relaxed;
       instruction.steers = instruction.is_used ? bit_for(strong_reads++) : 0;
     }
   }
+  code.mixes_updates = has_update[0] && has_update[1];
   if (strong_reads == 0 && !has_loop) {
     return;
   }

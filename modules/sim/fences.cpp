@@ -41,7 +41,7 @@ void acquire_glimpses(const Step& step, std::size_t scope, bool is_sc) {
 /// schedule would give another order.
 void join_sc_order(const Step& step, std::size_t scope) {
   Machine& machine = step.machine;
-  if (!machine.code.has_strong_loads || machine.loads_latest) {
+  if (!(machine.code.has_strong_loads || machine.code.mixes_updates) || machine.loads_latest) {
     return;
   }
   const std::array orders{&step.block.sc_order, &step.block.cluster->sc_order, &machine.sc_order};

@@ -185,9 +185,11 @@ void release_to(const Step& step, LaneMask lanes, const Place& place, MBarrier& 
     return;
   }
   barrier.gathered[0].join(releases ? all.ended() : all.only({Level::issued}));
-  const std::size_t scope = is_local ? 0 : 1;
-  const bool reaches = releases && access.scope != MemoryScope::block;
-  barrier.gathered[scope].join(reaches ? all : released_by_fences(step, lanes, scope));
+  if (is_local) {
+    barrier.gathered[0].join(released_by_fences(step, lanes, scope_index(MemoryScope::block)));
+  } else if (releases && access.scope != MemoryScope::block) {
+    barrier.gathered[1].join(all);
+  }
 }
 
 void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
@@ -199,10 +201,7 @@ void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
   barrier.waiters.push_back(deed);
 
   step.warp.knowledge.acquire(lanes, barrier.completed[0]);
-  if (step.get<ir::MemoryAccess>().scope == MemoryScope::block) {
-    note_glimpse(step, lanes, scope_index(MemoryScope::cluster),
-                 {.released = barrier.completed[1]});
-  } else {
+  if (step.get<ir::MemoryAccess>().scope != MemoryScope::block) {
     step.warp.knowledge.acquire(lanes, barrier.completed[1]);
   }
 }

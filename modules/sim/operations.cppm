@@ -41,7 +41,6 @@ void store_matrix(const Step& step);
 Status strong_load(const Step& step);
 void strong_store(const Step& step);
 void atomic(const Step& step);
-u64 combine(AtomicOp op, DType type, u64 old, u64 value);
 
 // fences.cpp
 void fence(const Step& step);
@@ -63,7 +62,7 @@ void note_global_access(const Step& step, u64 address);
 /// The strand has read a value that it will not go on reading.
 void note_stale_read(const Step& step);
 
-/// The round in which the strand's last trip began, if it only repeated the one before; else 0.
+/// The round since which the strand has gone once round a cycle of trips; 0 if it is in none.
 u64 repeating_since(const Machine& machine, const Strand& strand);
 
 // barriers.cpp

@@ -2,7 +2,9 @@
 module;
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <optional>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -13,6 +15,9 @@ import :operations;
 
 namespace cubist::sim {
 namespace {
+
+/// In trips.
+constexpr std::size_t longest_cycle = 1024;
 
 u64 hash_of_results(const Step& step) {
   u64 hash = u64{step.position} << 32U | step.lanes;
@@ -51,9 +56,12 @@ void note_step(const Step& step) {
 void end_trip(const Step& step) {
   if (const int depth = step.instruction.loop_depth - 1; depth < watched_depth) {
     Trip& trip = step.strand.trips[depth];
-    trip.repeated_from = trip.previous == trip.hash ? trip.began : 0;
-    trip.previous = std::exchange(trip.hash, 0);
-    trip.began = step.machine.round;
+    std::unordered_map<u64, u64>& recent = step.warp.recent_trips[depth];
+    if (recent.size() == longest_cycle) {
+      recent.clear();
+    }
+    const u64 hash = std::exchange(trip.hash, 0) + Random(trip.entry).below(~u64{0}) + step.lanes;
+    trip.repeated_from = std::exchange(recent[hash], std::exchange(trip.began, step.machine.round));
   }
 }
 

@@ -37,7 +37,9 @@ std::string remedy_for_order(Span span) {
       return "call s.sync_warp() between the two; shuffles, votes and MMAs order no memory";
     case Span::block:
       return "call s.sync_block() between the two, or within a role sync_team(); or have the first "
-             "thread arrive() on an mbarrier for which the second waits";
+             "thread arrive() on an mbarrier for which the second waits, after s.sync_warp() if "
+             "one "
+             "lane arrives for its warp";
     case Span::cluster:
       return "call s.sync_cluster() between the two, or arrive() and wait() on an mbarrier with "
              "MemoryScope::cluster on both sides; a relaxed or block-scope arrival is not enough";
@@ -46,10 +48,17 @@ std::string remedy_for_order(Span span) {
   }
   return "after the first, write a flag with MemoryOrder::release, and before the second, wait for "
          "it with MemoryOrder::acquire, both of MemoryScope::device; a fence() counts only in the "
-         "thread that accesses the flag. Or put the two in different s.kernel()s";
+         "thread that accesses the flag. If one thread of a block does that for the others, call "
+         "s.sync_block() between it and their accesses. Or put the two in different s.kernel()s";
 }
 
 std::string remedy_for_atomics(const Touch& earlier, const Touch& later, Span span) {
+  if (earlier.kind.strong != later.kind.strong) {
+    return concat(
+        "if the two may run at once, make both atomic, with atomic_load() or "
+        "atomic_store(); otherwise ",
+        remedy_for_order(span));
+  }
   if (earlier.kind.size != later.kind.size) {
     return concat("give both atomics the same size; or ", remedy_for_order(span));
   }
@@ -75,7 +84,8 @@ Finding word_missing_proxy_fence(const Touch& earlier, const std::string& start,
 
 std::string remedy_for_unfinished(Agent agent) {
   constexpr const char* in_the_issuer =
-      " in the thread that issued it; other threads need a barrier after that";
+      " in the thread that issued it, or after a tile's copy() in all of the team; other threads "
+      "then need a barrier, or a release and an acquire";
   switch (kind_of(agent)) {
     case AgentKind::async_copies:
       return concat("call copy_async_commit() and copy_async_wait()", in_the_issuer);
@@ -116,9 +126,9 @@ Finding word_conflict(const Machine& machine, const Conflict& conflict, const To
         remedy_for_order(span)};
   }
   if (kind_of(agent) == AgentKind::warp) {
-    const bool are_atomics = earlier.kind.strong && later.kind.strong && !later.kind.async;
+    const bool has_atomic = (earlier.kind.strong || later.kind.strong) && !later.kind.async;
     return {Hazard::data_race, concat(start, "with nothing to order it after a ", access),
-            are_atomics ? remedy_for_atomics(earlier, later, span) : remedy_for_order(span)};
+            has_atomic ? remedy_for_atomics(earlier, later, span) : remedy_for_order(span)};
   }
   // Two warps that write one element of a tensor rarely mean to hand it over.
   if (is_global && earlier.kind.writes && later.kind.writes && span != Span::warp) {

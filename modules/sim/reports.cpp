@@ -61,6 +61,7 @@ std::string remedy_for(const Machine& machine, const Finding& finding) {
     return finding.remedy;
   }
   switch (finding.hazard) {
+    case Hazard::absent_block:
     case Hazard::deadlock:
     case Hazard::unfinished_copy:
     case Hazard::source_in_use:

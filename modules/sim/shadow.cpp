@@ -202,7 +202,7 @@ std::optional<Conflict> Shadow::check_strong(Cell& cell, const Touch& touch, Jud
       if (conflict && (earlier.kind.writes ? (overlap & ~observed) != 0 : touch.kind.writes)) {
         return conflict;
       }
-      if (earlier.kind.writes && !earlier.kind.observes) {
+      if (earlier.kind.writes && !earlier.kind.updates) {
         observed &= ~overlap;
       } else if (!conflict && earlier.kind.observes &&
                  (judge.instruction_of(earlier).steers & steered_by) != 0) {

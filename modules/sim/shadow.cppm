@@ -29,6 +29,7 @@ struct AccessKind {
   bool async : 1 = false;   ///< through the async proxy
   bool read_only : 1 = false;
   bool remote : 1 = false;    ///< to another block's shared memory
+  bool updates : 1 = false;   ///< a read-modify-write
   bool observes : 1 = false;  ///< strong, and it read the latest value
   u8 size : 5 = 0;            ///< of a strong access, in bytes
   MemoryScope scope : 2;      ///< `block` if left out; GCC 15 cannot take that as an initialiser

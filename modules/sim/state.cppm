@@ -39,12 +39,12 @@ struct SpinWatch {
   std::optional<Poll> poll;                             ///< made since
 };
 
-/// Compares each trip of an unbounded loop with the one before, in all that may decide its exit.
+/// Compares each trip of an unbounded loop with earlier ones, in all that may decide its exit.
 struct Trip {
   u64 hash = 0;
-  std::optional<u64> previous;
+  u64 entry = 0;          ///< tells this run of the loop from others
   u64 began = 0;          ///< in this round of the scheduler
-  u64 repeated_from = 0;  ///< when the last trip began, if it was like the one before; else 0
+  u64 repeated_from = 0;  ///< when the latest trip began that was like the last; 0 if none was
 };
 
 /// Lanes of a warp that are at the same position.
@@ -120,6 +120,8 @@ struct Warp {
   u32 held_turns = 0;           ///< for how long some lanes have waited for others to rejoin them
 
   u64 steps = 0;
+  /// For each depth of loops: when each recent trip began, by its hash.
+  std::array<std::unordered_map<u64, u64>, watched_depth> recent_trips;
   u64 last_round = 0;  ///< in which it took a step
 
   std::vector<Register> registers;

@@ -60,7 +60,7 @@ void reduce(AtomicOp op, DType type, const Place& to, const Place& from, u32 byt
     u64 value = 0;
     std::memcpy(&old, to.data() + offset, size);
     std::memcpy(&value, from.data() + offset, size);
-    u64 result = combine(op, type, old, value);
+    u64 result = Update{.op = op, .type = type, .operand = value}.apply(old);
     if (is_float(type) && std::isnan(decode(type, result))) {
       result = ~u64{0} >> (65U - 8U * size);  // The hardware's one NaN: all bits but the sign.
     }

@@ -109,6 +109,34 @@ TEST_CASE("only sc fences of enough scope forbid store buffering") {
             .contains(neither));
 }
 
+TEST_CASE("a read-modify-write may overtake updates that no fence orders before it") {
+  const auto collect = [](bool fences) -> Kernel {
+    return [=](Scope& s, X, Y y) {
+      s.grid(3, 1);
+      const auto order = [&] {
+        if (fences) {
+          fence();
+        }
+      };
+      atomic_add(y.pointer(1, 0), 1);
+      order();
+      s.if_(atomic_add(y.pointer(2, 0), 1) == 2, [&] {
+        order();
+        y(0, 0) = atomic(AtomicOp::exchange, y.pointer(1, 0), 0);
+      });
+    };
+  };
+  CHECK(outcomes_of(collect(true)) == Outcomes{{3, 0}});
+  std::set<int> collected;
+  for (u64 seed = 0; seed < 40; ++seed) {
+    const Run run = run_once(collect(false), {.seed = seed});
+    collected.insert(run.at(0, 0));
+    CHECK(run.at(0, 0) + run.at(1, 0) == 3);
+  }
+  CHECK(collected.contains(2));
+  CHECK(collected.contains(3));
+}
+
 TEST_CASE("no load is older than one that happens before it") {
   const Outcomes outcomes = outcomes_of([](Scope& s, X, Y y) {
     s.grid(2, 64);

@@ -45,6 +45,11 @@ TEST_CASE("a spin that cannot end is reported however it counts its polls") {
         for (const auto i : s.range(polls % 7 + 1)) {
           polls += i + 1;
         }
+      },
+      [](Scope& s, Y, Var<i32>& polls) {
+        polls += 1;
+        Var<i32> delay = polls % 13;
+        s.while_([&] { return delay > 0; }, [&] { delay -= 1; });
       }};
   for (const Count& count : counts) {
     const Report report = report_soon([&](Scope& s, X, Y y) {
@@ -57,6 +62,29 @@ TEST_CASE("a spin that cannot end is reported however it counts its polls") {
     CHECK(report.hazard == Hazard::deadlock);
     CHECK(report.buffer == "flag");
   }
+}
+
+TEST_CASE("a spin over several flags is reported, unless one of them is ever raised") {
+  const auto kernel = [](bool raises) -> Kernel {
+    return [=](Scope& s, X, Y y) {
+      s.grid(2, 1);
+      const auto flags = s.zeroed_workspace<i32>("flags", 50);
+      s.if_(s.block_index() == 1, [&] {
+        for (const auto i : s.range(raises ? many_trips : 1)) {
+          atomic_store(flags.pointer(49), cast<i32>(i == many_trips - 1));
+        }
+        s.return_();
+      });
+      Var<i32> next = 0;
+      s.while_([&] { return atomic_load(flags.pointer(next)) == 0; },
+               [&] { next = (next + 1) % 50; });
+      y(0, 0) = next;
+    };
+  };
+  CHECK(report_soon(kernel(false)).hazard == Hazard::deadlock);
+  const Run run = run_once(kernel(true));
+  CHECK(run.verdict.outcome == Outcome::clean);
+  CHECK(run.at(0, 0) == 49);
 }
 
 TEST_CASE("a spin of a whole block, through a barrier, is reported") {

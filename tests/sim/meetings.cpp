@@ -194,6 +194,40 @@ TEST_CASE("neither a relaxed cluster barrier nor a block-scope arrival ends a pe
   }
 }
 
+TEST_CASE("fences do not widen the scope of an arrival or of a wait") {
+  const auto kernel = [](MemoryScope arrival, MemoryScope wait) -> Kernel {
+    return [=](Scope& s, X, Y y) {
+      s.grid(2, 1);
+      s.set_cluster_size(2);
+      const auto peer = 1 - s.cluster_rank();
+      const auto cell = s.shared<i32>("cell", 1);
+      const auto written = s.mbarrier("written", 1);
+      cell.on_peer(peer)(0) = 7;
+      fence();
+      written.on_peer(peer).arrive(arrival);
+      written.wait(0, wait);
+      fence();
+      y(0, s.block_index()) = cell(0);
+      s.sync_cluster();
+    };
+  };
+  using enum MemoryScope;
+  run_faulty(kernel(block, cluster), {Hazard::data_race, "cell"});
+  run_faulty(kernel(cluster, block), {Hazard::data_race, "cell"});
+  CHECK(run_clean(kernel(cluster, cluster)).at(0, 1) == 7);
+}
+
+TEST_CASE("a peer's rank past the cluster is named as such") {
+  const Report report = run_faulty(
+      [](Scope& s, X, Y) {
+        s.grid(2, 1);
+        s.set_cluster_size(2);
+        s.shared<i32>("cell", 1).on_peer(2 + s.cluster_rank())(0) = 1;
+      },
+      {Hazard::out_of_bounds, ""});
+  CHECK_THAT(report.message, ContainsSubstring("rank given to on_peer()"));
+}
+
 TEST_CASE("a block-scope arrival on a peer covers reads that a proxy fence has ended") {
   CHECK(run_clean(refill_peer(true, true)).at(1, 5) == 2 * side + 5);
   const Expected race{Hazard::data_race, "row", {"load", "tma_load"}};
