@@ -69,6 +69,7 @@ Program attention_program(const Target& target, const AttentionProblem& problem,
         "the options have score_data, but no score function reads it; give attention_program one "
         "that calls at.data, such as score + at.data({at.query, at.key}) for an additive mask");
   }
+  program.fixed_options = attend::fixed_options_of(scored);
   return program;
 }
 
@@ -77,7 +78,7 @@ void attention(const Device& device, const TensorView& q, const TensorView& k, c
   static KernelCache<AttentionProblem> kernels;
   const AttentionProblem problem = AttentionProblem::of(q, k, v, out, options);
   kernels.get(device, problem, [&] { return attention_program(device.target(), problem); })
-      .launch({.stream = options.stream}, attention_arguments(q, k, v, out, options));
+      .launch({.stream = options.stream}, attend::plain_arguments(q, k, v, out, options));
 }
 
 }  // namespace cubist

@@ -3,6 +3,7 @@ module;
 #include <functional>
 #include <numbers>
 #include <optional>
+#include <string>
 #include <vector>
 
 module cubist.kernels.attention:parts;
@@ -199,6 +200,14 @@ class QuerySchedule {
   const Plan* plan_;
   QueryOrder order_;
 };
+
+/// The `fixed_options` of its programs.
+std::string fixed_options_of(const AttentionProblem& problem);
+
+/// `attention_arguments`, for a program that is known to be for these options.
+std::vector<KernelArgument> plain_arguments(const TensorView& q, const TensorView& k,
+                                            const TensorView& v, const TensorView& out,
+                                            const AttentionOptions& options);
 
 template <class T>
 void prefill(Scope& s, const Plan& plan, const Operands<T>& x);

@@ -70,10 +70,14 @@ void check_page_table(const TensorView& table, const TensorView& q, const Tensor
   }
 }
 
-void check_options(const AttentionOptions& options, const TensorView& q, const TensorView& k) {
+void check_scale(const AttentionOptions& options) {
   if (options.scale && !std::isfinite(*options.scale)) {
     throw InputError(concat("the scale must be finite, but is ", std::to_string(*options.scale)));
   }
+}
+
+void check_options(const AttentionOptions& options, const TensorView& q, const TensorView& k) {
+  check_scale(options);
   if (options.log_sum_exp) {
     check_like("log_sum_exp", *options.log_sum_exp, DType::f32,
                {q.extent(0), q.extent(1), q.extent(2)}, q);
@@ -100,6 +104,23 @@ f32 scale_of(const TensorView& q, const AttentionOptions& options) {
   return options.scale.value_or(static_cast<f32>(1 / std::sqrt(static_cast<f64>(q.extent(-1)))));
 }
 
+bool can_defer(f32 scale) {
+  return scale > 0 && scale * std::numbers::log2e_v<f32> <= 1;
+}
+
+std::string scale_line(bool defers) {
+  return option_line("scale", defers ? "a number in (0, ln 2]" : "a number outside (0, ln 2]");
+}
+
+/// Of a problem or of options.
+std::string option_lines(const auto& call) {
+  return option_line("causal", call.causal ? "true" : "false") +
+         presence_line("log_sum_exp", call.log_sum_exp.has_value()) +
+         presence_line("lengths", call.lengths.has_value()) +
+         presence_line("page_table", call.page_table.has_value()) +
+         presence_line("score_data", call.score_data.has_value());
+}
+
 /// TMA cannot describe an empty tensor, and is never used for one that is not aligned.
 TensorForm form_of_keys(const TensorView& view) {
   TensorForm form = TensorForm::of(view);
@@ -115,7 +136,6 @@ AttentionProblem AttentionProblem::of(const TensorView& q, const TensorView& k, 
   check_like("out", out, out.dtype() == DType::f32 ? DType::f32 : q.dtype(), q.extents(), q);
   check_no_overlap("out", out);
   check_options(options, q, k);
-  const f32 scale = scale_of(q, options);
   return {.q = TensorForm::of(q),
           .k = form_of_keys(k),
           .v = form_of_keys(v),
@@ -125,12 +145,25 @@ AttentionProblem AttentionProblem::of(const TensorView& q, const TensorView& k, 
           .page_table = form_of(options.page_table),
           .score_data = form_of(options.score_data),
           .causal = options.causal,
-          .defers_scale = scale > 0 && scale * std::numbers::log2e_v<f32> <= 1};
+          .defers_scale = can_defer(scale_of(q, options))};
+}
+
+std::string attend::fixed_options_of(const AttentionProblem& problem) {
+  // A program that does not defer the scale serves any.
+  return option_lines(problem) + (problem.defers_scale ? scale_line(true) : "");
 }
 
 std::vector<KernelArgument> attention_arguments(const TensorView& q, const TensorView& k,
                                                 const TensorView& v, const TensorView& out,
                                                 const AttentionOptions& options) {
+  check_scale(options);
+  return made_for(option_lines(options) + scale_line(can_defer(scale_of(q, options))),
+                  attend::plain_arguments(q, k, v, out, options));
+}
+
+std::vector<KernelArgument> attend::plain_arguments(const TensorView& q, const TensorView& k,
+                                                    const TensorView& v, const TensorView& out,
+                                                    const AttentionOptions& options) {
   std::vector<KernelArgument> arguments{q, k, v, out, scale_of(q, options)};
   for (const auto& view :
        {options.log_sum_exp, options.lengths, options.page_table, options.score_data}) {

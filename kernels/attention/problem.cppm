@@ -104,7 +104,7 @@ Program attention_program(const Target& target, const AttentionProblem& problem,
                           const ScoreFunction& score = {},
                           const std::optional<AttentionTiling>& tiling = {});
 
-/// What that program is launched with.
+/// What that program is launched with. One that was made for other options refuses them.
 std::vector<KernelArgument> attention_arguments(const TensorView& q, const TensorView& k,
                                                 const TensorView& v, const TensorView& out,
                                                 const AttentionOptions& options = {});

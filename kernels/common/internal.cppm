@@ -2,8 +2,10 @@
 module;
 #include <cmath>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 export module cubist.kernels.internal;
@@ -43,6 +45,23 @@ inline void check_beta(const char* call, Beta beta, const std::optional<TensorVi
     throw InputError(detail::concat(
         call, " has a c, but no beta to scale it by; set .beta = 1 to add it, or 0 to ignore it"));
   }
+}
+
+/// A line of a program's `fixed_options`.
+std::string option_line(const char* name, const auto& value) {
+  return detail::concat(name, " = ", value, "\n");
+}
+
+/// The same, for a tensor that a call may go without.
+inline std::string presence_line(const char* name, bool is_given) {
+  return option_line(name, is_given ? "a tensor" : "none");
+}
+
+/// `arguments`, which only a program for these options will take.
+inline std::vector<KernelArgument> made_for(std::string options,
+                                            std::vector<KernelArgument> arguments) {
+  arguments.front().options = std::make_shared<const std::string>(std::move(options));
+  return arguments;
 }
 
 /// The largest, and a little more where others come near it; the less, the sharper.

@@ -168,8 +168,10 @@ Program conv2d_program(const Target& target, const Conv2dProblem& problem,
   if (const char* rule = conv::objection(target, problem, chosen)) {
     throw InputError(concat("conv2d cannot use this config: ", rule));
   }
-  return std::visit([&](const auto& each) { return conv::program_for(target, problem, each); },
-                    chosen);
+  Program program = std::visit(
+      [&](const auto& each) { return conv::program_for(target, problem, each); }, chosen);
+  program.fixed_options = conv::fixed_options_of(problem);
+  return program;
 }
 
 void conv2d(const Device& device, const TensorView& x, const TensorView& weight,

@@ -107,13 +107,14 @@ void finish(const Vector& sum, const Finishing<T>& finishing, const OutMatrices<
     return tensor.extent(0).is(1) && tensor.extent(1).is(1) && tensor.extent(2).is(1);
   };
   std::vector<RegisterTile<f32>> inputs;
-  for (const InMatrices<T>& tensor : finishing.tensors()) {
+  const auto load = [&](const auto& tensor) {
     // An input like the output may be the output, which only its own thread may read.
     const bool is_shared = is_one_pixel(tensor) && !is_one_pixel(out);
     const Coordinates<any_rank> source =
         is_shared ? Coordinates<any_rank>{0, 0, 0, at.indices.back()} : at;
     inputs.push_back(as_tile(cast<f32>(tensor.template load_or<width>(source, 0))));
-  }
+  };
+  finishing.for_each_tensor(load);
   const std::vector<Value<f32>> results =
       finishing.epilogue().apply(as_tile(sum), inputs).elements();
   out.store_if(at, cast<T>(Vector::generate([&](int i) { return results[i]; })));

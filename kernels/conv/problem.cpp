@@ -6,6 +6,7 @@ module;
 #include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.kernels.conv;
@@ -97,6 +98,13 @@ void check_addend(const char* name, const std::optional<TensorView>& addend, con
   }
 }
 
+void check_for_each_filter(const char* name, const std::optional<TensorView>& numbers,
+                           const TensorView& out, i64 filters) {
+  if (numbers && (numbers->dtype() != DType::f32 || numbers->extents() != Extents{filters})) {
+    check_addend(name, numbers, out, {filters});
+  }
+}
+
 void check_gate(const TensorView& x, const TensorView& weight, const Conv2dOptions& options) {
   if (options.groups != 1 || weight.extent(3) == 0 || weight.extent(0) % 2 != 0) {
     throw InputError(concat(
@@ -119,8 +127,8 @@ void check_epilogue(const TensorView& out, const Conv2dOptions& options) {
   const Extents sums = ungated(out, options.activation);
   check_beta("conv2d", options.beta, options.c);
   check_addend("c", options.c, out, sums);
-  check_addend("bias", options.bias, out, {sums[3]});
-  check_addend("scales", options.scales, out, {sums[3]});
+  check_for_each_filter("bias", options.bias, out, sums[3]);
+  check_for_each_filter("scales", options.scales, out, sums[3]);
   check_addend("pixel_scales", options.pixel_scales, out, {sums[0], sums[1], sums[2]});
   check_addend("residual", options.residual, out, out.extents());
 }
@@ -193,7 +201,28 @@ struct Outputs {
   }
 };
 
+std::string option_lines(const Conv2dProblem& problem) {
+  const auto both = [&](const char* name, int Sweep::* member) {
+    return option_line(name,
+                       concat(problem.window.down.*member, " x ", problem.window.across.*member));
+  };
+  return both("stride", &Sweep::stride) + both("padding", &Sweep::padding) +
+         both("dilation", &Sweep::dilation) + option_line("groups", problem.groups) +
+         option_line("activation", name_of(problem.activation)) +
+         option_line("alpha", problem.has_alpha ? "a factor other than 1" : "1") +
+         presence_line("scales", problem.scales.has_value()) +
+         presence_line("pixel_scales", problem.pixel_scales.has_value()) +
+         option_line("c", problem.c ? "a tensor" : "none or beta = 0") +
+         presence_line("bias", problem.bias.has_value()) +
+         presence_line("residual", problem.residual.has_value());
+}
+
 }  // namespace
+
+std::string conv::fixed_options_of(const Conv2dProblem& problem) {
+  // tf32 only permits rounding, so a program without it serves arguments with it.
+  return option_lines(problem) + (problem.tf32 ? option_line("tf32", "true") : "");
+}
 
 conv::HaloShape conv::HaloShape::of(const ConvWindow& window, int channels, int rows) {
   const i64 run = ceil_div(i64{window.across.taps} * channels, 8) * 8;
@@ -250,7 +279,8 @@ Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
 
 std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorView& weight,
                                              const TensorView& out, const Conv2dOptions& options) {
-  const Outputs outputs{out, options, Conv2dProblem::of(x, weight, out, options).method};
+  const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
+  const Outputs outputs{out, options, problem.method};
   std::vector<KernelArgument> arguments{x, weight, outputs.out};
   if (options.alpha != 1) {
     arguments.emplace_back(options.alpha);
@@ -264,7 +294,8 @@ std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorVi
       arguments.emplace_back(*tensor);
     }
   }
-  return arguments;
+  return made_for(option_lines(problem) + option_line("tf32", options.tf32 ? "true" : "false"),
+                  std::move(arguments));
 }
 
 }  // namespace cubist

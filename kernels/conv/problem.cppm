@@ -30,7 +30,7 @@ struct Conv2dOptions {
   /// [N, P, Q, K], of `out`'s type. It may be `out`, and is not read if `beta` is 0.
   std::optional<TensorView> c;
 
-  /// [K], of `out`'s type.
+  /// [K], of `out`'s type or f32.
   std::optional<TensorView> bias;
 
   /// The same: a factor for each filter, such as a folded batch norm's.
@@ -117,7 +117,8 @@ Program conv2d_program(const Target& target, const Conv2dProblem& problem,
                        const std::optional<Conv2dConfig>& config = {});
 
 /// x, weight and out, then those that the problem has of alpha, beta, scales, pixel_scales, c, bias
-/// and residual.
+/// and residual. A program that was made for other options refuses them; only the factors' values
+/// may differ.
 std::vector<KernelArgument> conv2d_arguments(const TensorView& x, const TensorView& weight,
                                              const TensorView& out,
                                              const Conv2dOptions& options = {});
@@ -152,6 +153,9 @@ struct HaloShape {
 constexpr int halves_of(Activation activation) {
   return activation == Activation::swiglu ? 2 : 1;
 }
+
+/// The `fixed_options` of its programs.
+std::string fixed_options_of(const Conv2dProblem& problem);
 
 /// The type in shared memory.
 DType stage_type(const Conv2dProblem& problem);

@@ -17,35 +17,37 @@ struct Finishing {
   std::optional<Value<f32>> alpha;
   std::optional<Value<f32>> beta;
   std::optional<InMatrices<T>> scales;
+  std::optional<InMatrices<f32>> wide_scales;  ///< in their place, if wider than the result
   std::optional<InMatrices<T>> pixel_scales;
   std::optional<InMatrices<T>> c;
   std::optional<InMatrices<T>> bias;
+  std::optional<InMatrices<f32>> wide_bias;
   std::optional<InMatrices<T>> residual;
   Activation activation;
 
   static constexpr auto fields =
-      field_list(&Finishing::alpha, &Finishing::beta, &Finishing::scales, &Finishing::pixel_scales,
-                 &Finishing::c, &Finishing::bias, &Finishing::residual, &Finishing::activation);
+      field_list(&Finishing::alpha, &Finishing::beta, &Finishing::scales, &Finishing::wide_scales,
+                 &Finishing::pixel_scales, &Finishing::c, &Finishing::bias, &Finishing::wide_bias,
+                 &Finishing::residual, &Finishing::activation);
 
-  /// Its inputs are those of `tensors()`.
+  /// Its inputs are those of `for_each_tensor`.
   [[nodiscard]] Epilogue<> epilogue() const {
     Epilogue<> all = alpha ? epilogues::scale(*alpha) : Epilogue<>{};
     all = scales ? all.then(Epilogue<>{std::multiplies{}, *scales}) : all;
+    all = wide_scales ? all.then(Epilogue<>{std::multiplies{}, *wide_scales}) : all;
     all = pixel_scales ? all.then(Epilogue<>{std::multiplies{}, *pixel_scales}) : all;
     all = c ? all.then(epilogues::add_scaled(*beta, *c)) : all;
     all = bias ? all.then(epilogues::residual(*bias)) : all;
+    all = wide_bias ? all.then(epilogues::residual(*wide_bias)) : all;
     all = all.then(epilogues::activation(activation));
     return residual ? all.then(epilogues::residual(*residual)) : all;
   }
 
-  [[nodiscard]] std::vector<InMatrices<T>> tensors() const {
-    std::vector<InMatrices<T>> present;
-    for (const auto& tensor : {scales, pixel_scales, c, bias, residual}) {
-      if (tensor) {
-        present.push_back(*tensor);
-      }
-    }
-    return present;
+  void for_each_tensor(const auto& visit) const {
+    const auto those_present = [&](const auto&... tensors) {
+      ((tensors ? visit(*tensors) : void()), ...);
+    };
+    those_present(scales, wide_scales, pixel_scales, c, bias, wide_bias, residual);
   }
 };
 
@@ -58,15 +60,20 @@ Program expand_conv2d(const Target& target, const Conv2dProblem& problem, const 
   const auto factor = [](bool present, const char* name) {
     return present ? std::optional{scalar(name)} : std::nullopt;
   };
+  const auto by_width = [&](const std::optional<TensorForm>& form, bool is_wide, const char* name) {
+    return spec(form && (form->dtype != problem.out.dtype) == is_wide ? form : std::nullopt, name);
+  };
   TensorSpec out = problem.out.spec("out");
   if (problem.c || problem.residual) {
     out = out.in_place_with(problem.c ? "c" : "residual");
   }
   return expand(ExpandOptions{.target = target, .name = "conv2d"}, kernel, problem.x.spec("x"),
                 problem.weight.spec("weight"), out, factor(problem.has_alpha, "alpha"),
-                factor(problem.c.has_value(), "beta"), spec(problem.scales, "scales"),
+                factor(problem.c.has_value(), "beta"), by_width(problem.scales, false, "scales"),
+                by_width(problem.scales, true, "scales"),
                 spec(problem.pixel_scales, "pixel_scales"), spec(problem.c, "c"),
-                spec(problem.bias, "bias"), spec(problem.residual, "residual"), problem.activation);
+                by_width(problem.bias, false, "bias"), by_width(problem.bias, true, "bias"),
+                spec(problem.residual, "residual"), problem.activation);
 }
 
 /// `make(MP{})`, for a problem of f16 or bf16.

@@ -71,8 +71,11 @@ std::shared_ptr<const detail::PreparedCall> prepare(const Device& device, const 
 
 Program matmul_program(const Target& target, const MatmulProblem& problem,
                        const std::optional<MatmulConfig>& config) {
-  return std::visit([&](const auto& chosen) { return program_for(target, problem, chosen); },
-                    config ? *config : matmul_candidates(target, problem).front());
+  Program program =
+      std::visit([&](const auto& chosen) { return program_for(target, problem, chosen); },
+                 config ? *config : matmul_candidates(target, problem).front());
+  program.fixed_options = fixed_options_of(problem);
+  return program;
 }
 
 void matmul(const Device& device, const TensorView& a, const TensorView& b, const TensorView& out,

@@ -6,6 +6,7 @@ module;
 #include <numeric>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.kernels.matmul;
@@ -162,11 +163,13 @@ void check_epilogue(const TensorView& product, const MatmulOptions& options) {
   if (options.residual) {
     check_addend("the residual", *options.residual, product);
   }
-  if (options.bias && (options.bias->extents() != Extents{product.extent(-1)} ||
-                       options.bias->dtype() != product.dtype())) {
+  const DType widest = is_float(product.dtype()) ? DType::f32 : product.dtype();
+  if (const auto& bias = options.bias;
+      bias && (bias->extents() != Extents{product.extent(-1)} ||
+               (bias->dtype() != product.dtype() && bias->dtype() != widest))) {
     throw InputError(concat("bias is ", options.bias->describe(), ", but a product of ",
                             product.describe(), " needs ", name_of(product.dtype()), "[",
-                            product.extent(-1), "]"));
+                            product.extent(-1), "]", widest == product.dtype() ? "" : ", or f32"));
   }
   check_scales("row_scales", options.row_scales, product.extent(-2));
   check_scales("column_scales", options.column_scales, product.extent(-1));
@@ -175,7 +178,24 @@ void check_epilogue(const TensorView& product, const MatmulOptions& options) {
   }
 }
 
+/// Of a problem or of options.
+std::string option_lines(const auto& call, bool has_alpha, bool has_c) {
+  return option_line("activation", name_of(call.activation)) +
+         option_line("alpha", has_alpha ? "a factor other than 1" : "1") +
+         presence_line("row_scales", call.row_scales.has_value()) +
+         presence_line("column_scales", call.column_scales.has_value()) +
+         option_line("c", has_c ? "a tensor" : "none or beta = 0") +
+         presence_line("bias", call.bias.has_value()) +
+         presence_line("residual", call.residual.has_value());
+}
+
 }  // namespace
+
+std::string fixed_options_of(const MatmulProblem& problem) {
+  // tf32 only permits rounding, so a program without it serves arguments with it.
+  return option_lines(problem, problem.has_alpha, problem.c.has_value()) +
+         (problem.tf32 ? option_line("tf32", "true") : "");
+}
 
 DType matmul_result_type(DType input) {
   const std::vector<DType> results = result_types(input);
@@ -276,7 +296,9 @@ std::vector<KernelArgument> matmul_arguments(const TensorView& a, const TensorVi
   add(batched.c);
   add(options.bias);
   add(batched.residual);
-  return arguments;
+  return made_for(option_lines(options, options.alpha != 1, batched.c.has_value()) +
+                      option_line("tf32", options.tf32 ? "true" : "false"),
+                  std::move(arguments));
 }
 
 }  // namespace cubist

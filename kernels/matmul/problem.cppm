@@ -25,7 +25,7 @@ struct MatmulOptions {
   /// `beta` is 0.
   std::optional<TensorView> c;
 
-  /// [N], of `out`'s type.
+  /// [N], of `out`'s type; for a float `out`, also of f32.
   std::optional<TensorView> bias;
 
   /// f32 [M] and [N], or [1] for all: the scales of quantized operands.
@@ -109,6 +109,7 @@ MatmulConfig matmul_pick(const Device& device, const MatmulProblem& problem,
 Program matmul_program(const Target& target, const MatmulProblem& problem,
                        const std::optional<MatmulConfig>& config = {});
 
+/// A program that was made for other options refuses them; only the factors' values may differ.
 std::vector<KernelArgument> matmul_arguments(const TensorView& a, const TensorView& b,
                                              const TensorView& out,
                                              const MatmulOptions& options = {});
@@ -131,6 +132,9 @@ namespace cubist {
 
 /// Tile coordinates are i32, and the last tile may overhang.
 constexpr i64 longest_axis = std::numeric_limits<i32>::max() - 4096;
+
+/// The `fixed_options` of its programs.
+std::string fixed_options_of(const MatmulProblem& problem);
 
 /// The type in shared memory.
 DType stage_type(const Target& target, const MatmulProblem& problem);

@@ -20,13 +20,14 @@ struct EpilogueArguments {
   std::optional<Value<C>> beta;
   std::optional<InMatrices<T>> c;
   std::optional<In<T>> bias;
+  std::optional<In<f32>> wide_bias;  ///< in its place, if it is wider than the result
   std::optional<InMatrices<T>> residual;
   Activation activation;
 
   static constexpr auto fields = field_list(
       &EpilogueArguments::alpha, &EpilogueArguments::row_scales, &EpilogueArguments::column_scales,
       &EpilogueArguments::beta, &EpilogueArguments::c, &EpilogueArguments::bias,
-      &EpilogueArguments::residual, &EpilogueArguments::activation);
+      &EpilogueArguments::wide_bias, &EpilogueArguments::residual, &EpilogueArguments::activation);
 
   [[nodiscard]] Epilogue<C> epilogue() const {
     Epilogue<C> all;
@@ -34,7 +35,7 @@ struct EpilogueArguments {
       all = row_scales ? epilogues::row_scales(*row_scales) : all;
       all = column_scales ? all.then(epilogues::column_scales(*column_scales)) : all;
     }
-    if (alpha && c && !bias && !residual && activation == Activation::relu) {
+    if (alpha && c && !bias && !wide_bias && !residual && activation == Activation::relu) {
       return all.then(Relu<C>{*alpha, *beta, *c});
     }
     if (alpha && c) {
@@ -45,6 +46,9 @@ struct EpilogueArguments {
       all = all.then(epilogues::add_scaled(*beta, *c));
     }
     all = bias ? all.then(epilogues::bias<C>(*bias)) : all;
+    if constexpr (Float<C>) {
+      all = wide_bias ? all.then(epilogues::bias<C>(*wide_bias)) : all;
+    }
     all = all.then(epilogues::activation<C>(activation));
     return residual ? all.then(epilogues::residual<C>(*residual)) : all;
   }
@@ -84,6 +88,10 @@ Program expand_matmul(const Target& target, const MatmulProblem& problem, const 
   const auto factor = [](bool present, const char* name) {
     return present ? std::optional{scalar(name)} : std::nullopt;
   };
+  const auto bias = [&](bool is_wide) {
+    const bool is_it = problem.bias && (problem.bias->dtype != problem.out.dtype) == is_wide;
+    return spec(is_it ? problem.bias : std::nullopt, "bias");
+  };
   TensorSpec out = spec_along_m(problem, problem.out, -2, "out");
   if (problem.c || problem.residual) {
     out = out.in_place_with(problem.c ? "c" : "residual");
@@ -92,7 +100,7 @@ Program expand_matmul(const Target& target, const MatmulProblem& problem, const 
                 spec_along_m(problem, problem.a, -2, "a"), problem.b.spec("b"), out,
                 factor(problem.has_alpha, "alpha"), by_rows(problem.row_scales, -1, "row_scales"),
                 spec(problem.column_scales, "column_scales"), factor(problem.c.has_value(), "beta"),
-                by_rows(problem.c, -2, "c"), spec(problem.bias, "bias"),
+                by_rows(problem.c, -2, "c"), bias(false), bias(true),
                 by_rows(problem.residual, -2, "residual"), problem.activation);
 }
 

@@ -20,6 +20,10 @@ struct Program {
   std::vector<Kernel> kernels;
   Plan plan;
   Locations locations;
+
+  /// The options of a library call that are compiled in, a line for each, such as "causal = true".
+  /// Arguments that carry options must carry these first, and may then have more.
+  std::string fixed_options;
 };
 
 // Declares the implicit members here, since GCC 15 cannot merge those that importers declare.

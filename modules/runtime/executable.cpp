@@ -14,6 +14,7 @@ module;
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -132,6 +133,23 @@ void check_writable(const ir::Plan& plan, std::span<const KernelArgument> argume
   }
 }
 
+void check_options(const Program& program, std::span<const KernelArgument> arguments) {
+  if (arguments.empty() || !arguments.front().options) {
+    return;
+  }
+  const std::string_view given = *arguments.front().options;
+  const std::string_view fixed = program.fixed_options;
+  if (given.starts_with(fixed)) {
+    return;
+  }
+  const std::string_view common{fixed.begin(), std::ranges::mismatch(fixed, given).in1};
+  const auto line_of = [start = common.rfind('\n') + 1](std::string_view lines) {
+    return lines.substr(start, lines.find('\n', start) - start);
+  };
+  throw InputError(concat("the program was made for ", line_of(fixed), ", but its arguments for ",
+                          line_of(given), "; make both from the same options"));
+}
+
 /// Says which program it was that refused its arguments.
 template <class Call>
 auto naming(const Program& program, const Call& call) {
@@ -191,6 +209,7 @@ HazardError::HazardError(Verdict verdict)
 void Executable::launch(const LaunchOptions& options,
                         std::span<const KernelArgument> arguments) const {
   naming(program(), [&] {
+    check_options(program(), arguments);
     check_writable(program().plan, arguments);
     loaded_->launch(options, values_of(program().plan, arguments));
   });
@@ -205,6 +224,7 @@ void Executable::launch(const LaunchOptions& options,
 
 i64 Executable::workspace_bytes(std::span<const KernelArgument> arguments) const {
   return naming(program(), [&] {
+    check_options(program(), arguments);
     ir::Binding binding;
     binding.bind(program().plan, values_of(program().plan, arguments), loaded_->capacity());
     return binding.workspace_bytes();
@@ -222,6 +242,7 @@ std::vector<std::string> Executable::warnings() const {
 Verdict simulate(const Program& program, const SimulatorOptions& options,
                  std::span<const KernelArgument> arguments) {
   return naming(program, [&] {
+    check_options(program, arguments);
     check_writable(program.plan, arguments);
     return detail::run_on_host(program, values_of(program.plan, arguments), options);
   });

@@ -51,6 +51,10 @@ struct KernelArgument {
   bool is_tensor = false;
   DType scalar_type = DType::u8;
   u64 scalar_bits = 0;
+
+  /// On the first of a list from a call such as `matmul_arguments`: the options that the list was
+  /// made for. A launch refuses it if the program's `fixed_options` differ.
+  std::shared_ptr<const std::string> options;
 };
 
 template <class T>

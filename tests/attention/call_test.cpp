@@ -159,3 +159,23 @@ TEST_CASE("offsets past 2^31 elements reach the last head", "[gpu]") {
   device.download(out, trial.out);
   CHECK(reference::check_attention(trial.problem, trial.out).passed());
 }
+
+TEST_CASE("a program refuses a mask or a scale that it was not made for") {
+  const Device device = testing::test_device();
+  const Tensor q = device.upload(std::vector(2, f16{1}), {1, 1, 2, 1});
+  const Tensor v = device.upload(std::vector{f16{10}, f16{20}}, {1, 1, 2, 1});
+  const Tensor out = device.allocate(DType::f32, q.extents());
+  const auto launch = [&](f32 made_for, const AttentionOptions& options) {
+    const auto problem = AttentionProblem::of(q, q, v, out, {.scale = made_for});
+    device.load(attention_program(device.target(), problem))
+        .launch({}, attention_arguments(q, q, v, out, options));
+    return device.download<f32>(out).front();
+  };
+  CHECK_THROWS_WITH(launch(0.5, {.causal = true, .scale = 0.5}),
+                    ContainsSubstring("causal = true"));
+  for (const f32 scale : {0.0F, -1.0F}) {
+    CHECK_THROWS_WITH(launch(0.5, {.scale = scale}), ContainsSubstring("scale = a number outside"));
+  }
+  CHECK(std::abs(launch(0.5, {.scale = 0.25}) - 15) < 0.01);
+  CHECK(std::abs(launch(-1, {.scale = 0.25}) - 15) < 0.01);
+}

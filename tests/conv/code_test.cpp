@@ -74,6 +74,31 @@ TEST_CASE("fused epilogues do not spill") {
   check_code(sm_80, {64, 56, 56, 64}, {256, 3, 3, 64}, options, {"HMMA"});
 }
 
+TEST_CASE("a batch norm's scales and bias in f32 do not spill") {
+  const auto check_layer = [](i64 side, i64 filters) {
+    const TensorView numbers{nullptr, DType::f32, {filters}};
+    const Extents image{64, side, side, filters};
+    check_code(sm_90a, image, {filters, 3, 3, filters},
+               {.padding = {1, 1},
+                .beta = 1,
+                .c = TensorView{nullptr, DType::f16, image},
+                .bias = numbers,
+                .scales = numbers,
+                .activation = Activation::relu},
+               {"IM2COL"});
+  };
+  check_layer(56, 64);
+  check_layer(14, 256);
+  const TensorView numbers{nullptr, DType::f32, {64}};
+  check_code(sm_90a, {64, 224, 224, 3}, {64, 7, 7, 3},
+             {.stride = {2, 2},
+              .padding = {3, 3},
+              .bias = numbers,
+              .scales = numbers,
+              .activation = Activation::relu},
+             {"HGMMA"});
+}
+
 TEST_CASE("small groups with more filters than channels do not spill") {
   check_code(sm_90a, {8, 14, 14, 384}, {768, 5, 5, 4}, {.padding = {2, 2}, .groups = 96}, {"FFMA"});
   check_code(sm_80, {1, 14, 14, 8}, {510, 5, 5, 4}, {.stride = {2, 2}, .groups = 2}, {"FFMA"});

@@ -401,3 +401,20 @@ TEST_CASE("conv2d says why it refuses") {
                                    PipelineConfig{.cluster_columns = 2}),
                     ContainsSubstring("not multicast"));
 }
+
+TEST_CASE("a convolution refuses arguments that were made for other options") {
+  const Placed x = Placed::integers(DType::f32, {{1, 5, 5, 1}});
+  const Placed weight = Placed::integers(DType::f32, {{1, 3, 3, 1}});
+  const Placed number = Placed::integers(DType::f32, {{1}});
+  const Placed out{DType::f32, {{1, 5, 5, 1}}};
+  const Executable kernel = device().load(conv2d_program(
+      device().target(), Conv2dProblem::of(x, weight, out, {.padding = {1, 1}, .bias = number})));
+  const auto check_refused = [&](const Conv2dOptions& options, const std::string& option) {
+    CHECK_THROWS_WITH(kernel.launch({}, conv2d_arguments(x, weight, out, options)),
+                      ContainsSubstring("its arguments for " + option));
+  };
+  check_refused({.padding = {1, 1}, .bias = number, .activation = Activation::relu},
+                "activation = relu");
+  check_refused({.padding = {2, 2}, .dilation = {2, 2}, .bias = number}, "padding = 2 x 2");
+  check_refused({.padding = {1, 1}, .scales = number}, "scales = a tensor");
+}

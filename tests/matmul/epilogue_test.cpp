@@ -324,3 +324,54 @@ TEST_CASE("a user's lambda and tensors join Relu, in a kernel for any shape") {
                       ContainsSubstring("input of 8 x"));
   }
 }
+
+TEST_CASE("a program refuses arguments that were made for other options") {
+  const Device device = test_device();
+  const Tensor a = device.upload(std::vector{1.0F}, {1, 1});
+  const Tensor number = device.upload(std::vector{10.0F});
+  const Tensor out = device.allocate(DType::f32, {1, 1});
+  const auto load = [&](const MatmulOptions& options) {
+    return device.load(matmul_program(device.target(), MatmulProblem::of(a, a, out, options)));
+  };
+  const Executable kernel = load({.alpha = 2, .bias = number});
+  const auto launch = [&](const MatmulOptions& options) {
+    kernel.launch({}, matmul_arguments(a, a, out, options));
+    return device.download<f32>(out).front();
+  };
+  CHECK_THROWS_WITH(
+      launch({.alpha = 2, .bias = number, .activation = Activation::relu}),
+      ContainsSubstring("made for activation = linear, but its arguments for activation = relu;"));
+  CHECK_THROWS_WITH(launch({.alpha = 2, .column_scales = number}),
+                    ContainsSubstring("column_scales = none"));
+  CHECK_THROWS_WITH(launch({.bias = number}), ContainsSubstring("alpha = 1"));
+  CHECK_THROWS_WITH(load({.tf32 = true}).launch({}, matmul_arguments(a, a, out)),
+                    ContainsSubstring("tf32 = false"));
+  CHECK(launch({.alpha = 3, .bias = number, .tf32 = true}) == 13);
+  kernel(a, a, out, 4.0F, number);
+  CHECK(device.download<f32>(out).front() == 14);
+}
+
+TEST_CASE("a bias of f32 keeps its digits on every route to a 16-bit result") {
+  const Device device = test_device();
+  constexpr i64 n = 136;
+  const Tensor a = device.upload(std::vector(m * 64, bf16{1}), {m, 64});
+  const Tensor b = device.upload(std::vector(n * 64, bf16{8}), {n, 64});
+  std::vector<f32> addends;
+  for (int column = 0; column < n; ++column) {
+    addends.push_back(static_cast<f32>(column) / 2 - 512);
+  }
+  const Tensor bias = device.upload(addends);
+  for (const MatmulConfig& config : every_route()) {
+    CAPTURE(describe(config));
+    const Tensor out = device.allocate(DType::bf16, {m, n});
+    const auto problem = MatmulProblem::of(a, b.transposed(), out, {.bias = bias});
+    device.load(matmul_program(sm_90a, problem, config))
+        .launch({}, matmul_arguments(a, b.transposed(), out, {.bias = bias}));
+    const std::vector<bf16> found = device.download<bf16>(out);
+    i64 wrong = 0;
+    for (i64 i = 0; i < m * n; ++i) {
+      wrong += decode(DType::bf16, to_bits(found[i])) != addends[i % n] + 512 ? 1 : 0;
+    }
+    CHECK(wrong == 0);
+  }
+}

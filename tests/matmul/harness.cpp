@@ -59,7 +59,8 @@ struct Setting {
 
   void check(const Executable& kernel) const {
     device.fill_bytes(out.on_device(), guard_byte);
-    kernel.launch({}, matmul_arguments(a.on_device(), b.on_device(), out.on_device()));
+    kernel.launch({}, matmul_arguments(a.on_device(), b.on_device(), out.on_device(),
+                                       {.tf32 = problem.tf32}));
     check_holds(out, exact);
     CHECK_THAT(kernel.warnings(), Catch::Matchers::IsEmpty());
   }
