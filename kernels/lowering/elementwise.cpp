@@ -126,6 +126,36 @@ TensorView map_op(const Builder& builder, const GraphOp& op, const std::vector<T
   return builder.add(kind_of(op), map_job(function, inputs, out), out);
 }
 
+/// [N, C, ...] as [rows, C].
+TensorView rows_of_channels(const Builder& builder, const TensorView& x) {
+  Extents order{0};
+  for (int axis = 2; axis < x.rank(); ++axis) {
+    order.push_back(axis);
+  }
+  order.push_back(1);
+  return builder.reshaped(x.permuted(order), {x.size() / x.extent(1), x.extent(1)});
+}
+
+/// `x` of f64, with each channel whose squares could overflow scaled by a power of two. It stays
+/// above 2^200, where `eps` counts for nothing, so its normalised values are the same.
+TensorView with_finite_squares(const Builder& builder, const TensorView& x) {
+  using Wide = Value<f64>;
+  const Operator largest{0.0, [](const Wide& a, const Wide& b) { return max(abs(a), abs(b)); }};
+  const TensorView room = builder.temporary({nullptr, x.dtype(), {x.extent(1)}});
+  const TensorView peaks =
+      builder.add("batch peak", reduce_job(largest, rows_of_channels(builder, x), room, 0), room);
+  const Elementwise shrink{
+      2, [](Elements operands) {
+        const Wide value = operands[0].value<f64>();
+        const Wide peak = operands[1].value<f64>();
+        return UntypedLine{select(peak > 0x1p750, value * 0x1p-550,
+                                  select(peak > 0x1p480, value * 0x1p-280, value))};
+      }};
+  const TensorView out = builder.temporary({nullptr, x.dtype(), x.extents()});
+  return builder.add("batch scale", map_job(shrink, {x, along_channels(peaks, x.rank())}, out),
+                     out);
+}
+
 }  // namespace
 
 TensorView lower_chain(const Builder& builder, const std::vector<NodeId>& chain) {
@@ -184,17 +214,13 @@ TensorView lower_chain(const Builder& builder, const std::vector<NodeId>& chain)
 }
 
 TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm) {
-  const TensorView x = builder.context.operand(batch_norm, 0);
-  const i64 channels = x.extent(1);
-  if (x.size() == channels) {
+  const TensorView given = builder.context.operand(batch_norm, 0);
+  const i64 channels = given.extent(1);
+  if (given.size() == channels) {
     throw InputError("batch statistics need more than one value for each channel");
   }
-  Extents order{0};
-  for (int axis = 2; axis < x.rank(); ++axis) {
-    order.push_back(axis);
-  }
-  order.push_back(1);
-  const TensorView rows = builder.reshaped(x.permuted(order), {x.size() / channels, channels});
+  const TensorView x = given.dtype() == DType::f64 ? with_finite_squares(builder, given) : given;
+  const TensorView rows = rows_of_channels(builder, x);
   // It holds the square of any f32, and a mean that is far larger than the spread.
   constexpr DType wide = DType::f64;
   const auto column_means = [&](const char* kind, const TensorView& matrix) {

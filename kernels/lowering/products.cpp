@@ -33,39 +33,36 @@ Activation built_in(const std::optional<ops::Unary>& function) {
 struct Weights {
   TensorView weight;
   std::optional<TensorView> bias;
+  std::optional<TensorView> scales;
 };
 
-/// Scales each filter by the batch norm's factor, and makes a bias of its shift. The host does so
-/// in f64, from the checkpoint's own numbers.
-Weights folded(const Builder& builder, const Product& product, const TensorView& layout) {
+/// A batch norm as a factor and a bias for each filter, which the host computes in f64 from the
+/// checkpoint's own numbers. They are f32, and the weight stays as it is: in 16 bits a scaled
+/// weight could underflow, and a rounded bias would not cancel the mean.
+Weights with_batch_norm(const Builder& builder, const Product& product, const TensorView& weight) {
   const Graph& graph = builder.graph;
-  const GraphNode& head = graph[product.nodes.front()];
   const GraphNode& norm = graph[*product.batch_norm];
   const auto type_of = [&](NodeId node) {
     return ParameterType{graph[node].name, graph[node].type.dtype, graph[node].type.extents()};
   };
-  const ParameterType weight = type_of(head.operands[1]);
   const ParameterType gain = type_of(norm.operands[1]);
   const ParameterType variance = type_of(norm.operands[4]);
 
   // Both recipes start with the gain and the variance.
-  const auto factor = [eps = norm.as<ops::BatchNorm>()->eps](std::span<const Values> x,
-                                                             std::size_t filter) {
-    return x[0][filter] / std::sqrt(x[1][filter] + eps);
-  };
-  const auto scale = [factor](std::span<const Values> x) {
-    Values scaled = x[2];
-    const std::size_t each = scaled.size() / x[0].size();
-    for (std::size_t i = 0; i < scaled.size(); ++i) {
-      scaled[i] *= factor(x, i / each);
+  const auto scale = [eps = norm.as<ops::BatchNorm>()->eps](std::span<const Values> x) {
+    Values factors = x[0];
+    for (std::size_t filter = 0; filter < factors.size(); ++filter) {
+      factors[filter] /= std::sqrt(x[1][filter] + eps);
     }
-    return scaled;
+    return factors;
   };
-  const auto shift = [factor](std::span<const Values> x) {
+  const auto shift = [scale](std::span<const Values> x) {
+    const Values factors = scale(x);
     Values shifted = x[2];
     for (std::size_t filter = 0; filter < shifted.size(); ++filter) {
       const f64 own_bias = x.size() > 4 ? x[4][filter] : 0;
-      shifted[filter] += (own_bias - x[3][filter]) * factor(x, filter);
+      // With the factor as the kernel has it, whose rounding then cancels with the mean.
+      shifted[filter] += (own_bias - x[3][filter]) * static_cast<f32>(factors[filter]);
     }
     return shifted;
   };
@@ -74,21 +71,22 @@ Weights folded(const Builder& builder, const Product& product, const TensorView&
     for_bias.push_back(type_of(*product.bias));
   }
   Dag& dag = builder.context.dag();
-  const std::string folding = " with " + graph.describe(*product.batch_norm);
-  return {dag.add_constant(weight.name + folding, layout, {{gain, variance, weight}, scale}),
-          dag.add_constant("the bias of " + weight.name + folding,
-                           {nullptr, layout.dtype(), gain.extents}, {for_bias, shift})};
+  const TensorView layout{nullptr, DType::f32, gain.extents};
+  const std::string name = graph.describe(*product.batch_norm);
+  return {.weight = weight,
+          .bias = dag.add_constant("the shift of " + name, layout, {for_bias, shift}),
+          .scales = dag.add_constant("the scale of " + name, layout, {{gain, variance}, scale})};
 }
 
 /// The second operand, which is loaded in `layout` if it is a parameter, and the bias.
 Weights weights_of(const Builder& builder, const Product& product, const TensorView& layout) {
-  if (product.batch_norm) {
-    return folded(builder, product, layout);
-  }
   const NodeId weight = builder.graph[product.nodes.front()].operands[1];
   Weights weights{builder.graph[weight].as<ops::Parameter>()
                       ? builder.context.parameter(weight, layout.strides())
                       : builder.context.value(weight)};
+  if (product.batch_norm) {
+    return with_batch_norm(builder, product, weights.weight);
+  }
   if (product.bias) {
     const TensorView bias = builder.context.value(*product.bias);
     weights.bias = bias.reshaped({bias.size()});
@@ -121,6 +119,7 @@ TensorView lower_convolution(const Builder& builder, const Product& product) {
                               .beta = product.addend ? 1.0F : 0.0F,
                               .c = epilogue_image(builder, product.addend),
                               .bias = adds_bias_apart ? std::nullopt : weights.bias,
+                              .scales = weights.scales,
                               .activation = built_in(product.activation),
                               .residual = epilogue_image(builder, product.residual)};
   const TensorView x = as_nhwc(builder.context.operand(head, 0));
@@ -159,11 +158,12 @@ TensorView lower_matmul(const Builder& builder, const Product& product) {
   MatmulOptions options{.beta = product.addend ? 1.0F : 0.0F,
                         .c = value_if(product.addend),
                         .bias = weights.bias,
+                        .column_scales = weights.scales,
                         .activation = built_in(product.activation),
                         .residual = value_if(product.residual)};
   const TensorView a = as_matrices(builder.context.operand(head, 0));
   const TensorView b = is_linear ? weights.weight.transposed() : weights.weight;
-  const TensorView out = builder.temporary(with_aligned_rows(dtype, node.type.extents()));
+  TensorView out = builder.temporary(with_aligned_rows(dtype, node.type.extents()));
   const auto try_to_add = [&](const std::vector<NodeId>& nodes) {
     const auto problem = MatmulProblem::of(a, b, as_matrices(out), options);
     const MatmulConfig config = builder.device ? matmul_pick(*builder.device, problem)

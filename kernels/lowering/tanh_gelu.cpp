@@ -45,7 +45,8 @@ bool is_loadable(const TensorForm& rows_by_depth) {
 std::optional<Program> tanh_gelu_matmul(const Target& target, const MatmulProblem& problem,
                                         const MatmulConfig& config) {
   const auto* pipeline = std::get_if<PipelineConfig>(&config);
-  if (pipeline == nullptr || !is_loadable(problem.a) || !is_loadable(problem.b.transposed())) {
+  if (pipeline == nullptr || problem.column_scales || !is_loadable(problem.a) ||
+      !is_loadable(problem.b.transposed())) {
     return std::nullopt;
   }
   return problem.a.dtype == DType::f16 ? expand_for<f16>(target, problem, *pipeline)
