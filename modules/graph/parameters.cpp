@@ -9,6 +9,7 @@ module;
 #include <memory>
 #include <optional>
 #include <span>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -60,6 +61,17 @@ bool is_rounding_of(f64 number, DType dtype, u64 bits) {
          std::abs(stored / number - 1) <= (dtype == DType::e5m2 ? 0x1p-3 : 0x1p-4);
 }
 
+/// Some numbers of any tensor may be too small for its new type, but not its largest.
+void check_underflow(f64 largest, DType dtype, const std::string& name) {
+  const f64 stored = decode(dtype, encode(dtype, largest));
+  if (largest < 1 && std::abs(stored - largest) > largest / 8) {
+    std::ostringstream text;
+    text << "'" << name << "' holds no number above " << largest << " in size, which "
+         << name_of(dtype) << " rounds to " << stored << "; give it a wider type, or scale it";
+    reject(text.str());
+  }
+}
+
 Tensor values_of(const std::string& name, const ParameterSource& source,
                  const Quantisations& quantised) {
   return quantised.contains(name) ? dequantised(name, quantised.at(name), source)
@@ -93,10 +105,12 @@ Tensor converted(const TensorView& source, DType dtype, const std::string& name)
   auto* to = static_cast<std::byte*>(result.data());
   const int from_size = size_of(source.dtype());
   const int to_size = size_of(dtype);
+  f64 largest = 0;
   for (i64 left = source.size(); left > 0; --left, from += from_size, to += to_size) {
     u64 bits = 0;
     std::memcpy(&bits, from, from_size);
     const f64 number = decode(source.dtype(), bits);
+    largest = std::max(largest, std::abs(number));
     // i64 and u64 share their bits wherever both hold a number, which f64 would round.
     const bool keeps_bits =
         is_integer(source.dtype()) && is_integer(dtype) && from_size == 8 && to_size == 8;
@@ -110,6 +124,7 @@ Tensor converted(const TensorView& source, DType dtype, const std::string& name)
     }
     std::memcpy(to, &bits, to_size);
   }
+  check_underflow(largest, dtype, name);
   return result;
 }
 

@@ -136,6 +136,20 @@ void for_blocks(const TensorView& values, const TensorView& factors, const auto&
   }
 }
 
+/// Codes that load as they are must not have a scale under a name that is not known here.
+void check_unscaled(const std::vector<std::string>& unscaled, const std::vector<std::string>& names,
+                    const std::set<std::string>& consumed) {
+  const auto stray = std::ranges::find_if(names, [&](const std::string& name) {
+    return !consumed.contains(name) && detail::safetensors::is_scale_like(name);
+  });
+  if (!unscaled.empty() && stray != names.end()) {
+    const std::string& name = unscaled.front();
+    refuse(name, "it has no scale, and nothing uses '", *stray,
+           "'; if that is its scale, name it '", name,
+           "_scale' or make it a parameter of the graph, and if not, leave it out");
+  }
+}
+
 }  // namespace
 
 Quantisations find_quantised(const std::vector<ParameterType>& wanted,
@@ -151,6 +165,8 @@ Quantisations find_quantised(const std::vector<ParameterType>& wanted,
   });
 
   Quantisations all;
+  std::vector<std::string> unscaled;
+  std::set<std::string> consumed;
   for (const ParameterType& parameter : wanted) {
     const std::optional<TensorView> codes = source.layout(parameter.name);
     if (!codes || size_of(codes->dtype()) != 1 || codes->dtype() == DType::boolean ||
@@ -164,6 +180,10 @@ Quantisations find_quantised(const std::vector<ParameterType>& wanted,
       refuse(parameter.name, "it has no scale, though the checkpoint has others, such as '",
              *some_scale, "'; if it has several shards, open their index or their folder");
     }
+    if (companions.empty()) {
+      unscaled.push_back(parameter.name);
+    }
+    consumed.insert(companions.begin(), companions.end());
     const auto taken = std::ranges::count_if(
         companions, [&](const std::string& other) { return in_graph.contains(other); });
     if (taken == 0 && !companions.empty()) {
@@ -173,6 +193,10 @@ Quantisations find_quantised(const std::vector<ParameterType>& wanted,
              "; make all of them parameters, or none");
     }
   }
+  // A zero point that the graph takes has 8 bits too, but is no weight.
+  std::erase_if(unscaled, [&](const std::string& name) { return consumed.contains(name); });
+  consumed.merge(in_graph);
+  check_unscaled(unscaled, names, consumed);
   return all;
 }
 

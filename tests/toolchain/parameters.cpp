@@ -154,3 +154,34 @@ TEST_CASE("a number is converted exactly, or rounded, or else refused") {
   const Executor executor = load_as(large, DType::u64);
   CHECK(host.download<u64>(executor.output("y")).front() == odd);
 }
+
+TEST_CASE("codes are refused while a scale of an unknown name goes unused") {
+  const auto [weight, scale] =
+      GENERATE(table<std::string, std::string>({{"l.kernel", "l.scale"},
+                                                {"fc1_weight", "fc1_scale"},
+                                                {"e.w13_weight", "e.w13_scale"},
+                                                {"l/weight", "l/Scale"},
+                                                {"l.weight", "scales.l.weight"}}));
+  const Tensor codes = tensor_of(DType::e4m3, {2}, {4, 8});
+  const Tensor half = tensor_of(DType::f32, {1}, {0.5});
+  const NamedTensors both{{weight, codes}, {scale, half}};
+  CHECK_THROWS_WITH(loaded(both, {weight}), ContainsSubstring("nothing uses '" + scale + "'"));
+  CHECK(loaded(both, {weight, scale}) == Numbers{2, 4});
+  CHECK(loaded(NamedTensors{{weight, codes}, {weight + "_scale", half}}, {weight}) ==
+        Numbers{2, 4});
+}
+
+TEST_CASE("a parameter may lose its smallest numbers to its new type, but not all") {
+  const auto load_as = [](DType dtype, const Numbers& numbers) {
+    Graph graph;
+    const NodeId wide = graph.apply(ops::Cast{DType::f32}, {graph.parameter("p", dtype, {2})});
+    graph.output("y", graph.apply(ops::multiply, {graph.input("x", DType::f32, {2}), wide}));
+    const Tensor stored = tensor_of(DType::f32, {2}, numbers);
+    return output_of(graph, NamedTensors{{"p", stored}}, {2});
+  };
+  const auto underflows = ContainsSubstring("'p' holds no number above");
+  CHECK_THROWS_WITH(load_as(DType::e4m3, {1e-4, -9e-4}), underflows);
+  CHECK_THROWS_WITH(load_as(DType::f16, {1e-10, 0}), underflows);
+  CHECK(load_as(DType::f16, {1e-10, 0.5}) == Numbers{0, 0.5});
+  CHECK(load_as(DType::e4m3, {0, 0}) == Numbers{0, 0});
+}

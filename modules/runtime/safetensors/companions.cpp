@@ -2,6 +2,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,6 +26,14 @@ bool has_any(std::string_view text, std::span<const char* const> words) {
 }
 
 }  // namespace
+
+bool is_scale_like(std::string name) {
+  constexpr std::array words{"scale", "scaling", "absmax", "amax", "scb", "zero_point", "qzeros"};
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) {
+    return static_cast<char>(std::tolower(letter));
+  });
+  return has_any(name, words);
+}
 
 std::vector<std::string> companions_of(const std::string& name,
                                        std::span<const std::string> names) {

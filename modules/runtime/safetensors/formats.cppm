@@ -37,4 +37,7 @@ FolderContents list_checkpoint(const std::string& folder);
 /// scales, zero points and the like.
 std::vector<std::string> companions_of(const std::string& name, std::span<const std::string> names);
 
+/// Whether a tensor of this name may be the scale or the zero point of some other.
+bool is_scale_like(std::string name);
+
 }  // namespace cubist::detail::safetensors
