@@ -120,7 +120,7 @@ u64 top_of(DType integers) {
   return integers == DType::u64 ? ~u64{0} : static_cast<u64>(limits_of<i64>(integers).second);
 }
 
-/// Whether the integer type `out` holds `x`, which is an i64 or a u64.
+/// Whether the integer type `out` holds `x`, which is an integer.
 Value<bool> holds(DType out, const UntypedLine& x) {
   if (x.dtype() == DType::u64) {
     return x.value<u64>() <= top_of(out);
@@ -209,6 +209,41 @@ Fold built_in(Reduction reduction, DType elements, DType out, i64 length) {
                    : extreme_in<f64>(reduction, elements, length);
 }
 
+void check_out_type(Reduction reduction, const TensorView& x, const TensorView& out) {
+  if (is_float(out.dtype()) || reduction == Reduction::argmin || reduction == Reduction::argmax) {
+    return;
+  }
+  if (is_float(x.dtype()) || reduction == Reduction::mean) {
+    reject(reduction == Reduction::mean ? "a mean" : "a result", " of ", x.describe(),
+           " need not be a whole number that ", name_of(out.dtype()),
+           " holds; pass a float out, and convert that if you mean to round it");
+  }
+  if (out.dtype() == DType::boolean && (x.dtype() != out.dtype() || reduction == Reduction::sum)) {
+    reject("an out of bool holds only the min or the max of bools, but x is ", x.describe(),
+           "; pass an out of i64");
+  }
+}
+
+/// A user's operator, whose result an integer `out` must hold exactly.
+Fold guarded(const Operator& op, const TensorView& x, DType out) {
+  const DType type = op.dtype();
+  if (is_integer(type) && (is_float(x.dtype()) || !always_holds(type, x.dtype(), 1))) {
+    reject("the operator works in ", name_of(type), ", which cannot hold every element of ",
+           x.describe(), "; give it an identity of a type that can, or convert x first");
+  }
+  Fold fold = plain(op);
+  if (is_integer(out) && is_float(type)) {
+    fold.fits = [=](const State& state) {
+      const Value<f64> value = state.as(type).value<f64>();
+      return (value == floor(value)) & (value >= static_cast<f64>(limits_of<i64>(out).first)) &
+             (value < static_cast<f64>(top_of(out)) + 1);
+    };
+  } else if (is_integer(out) && !always_holds(out, type, 1)) {
+    fold.fits = [=](const State& state) { return holds(out, state.as(type)); };
+  }
+  return fold;
+}
+
 }  // namespace
 
 Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, const TensorView& out,
@@ -217,7 +252,7 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
   check_numbers(call, "out", out);
   check_output(out);
   if (const auto* own = std::get_if<Operator>(&op)) {
-    Fold fold = plain(*own);
+    Fold fold = guarded(*own, x, out.dtype());
     fold.settings = {-1, own->serial()};
     fold.sample = [op = *own](const ExpandOptions& request, const MemoryTiling& /*tiling*/) {
       return sample_of(
@@ -227,6 +262,7 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
     return fold;
   }
   const Reduction reduction = std::get<Reduction>(op);
+  check_out_type(reduction, x, out);
   Fold fold = built_in(reduction, x.dtype(), out.dtype(), length);
   if (reduction == Reduction::sum && fold.fits && size_of(out.dtype()) < 4) {
     reject("a sum of ", length, " elements of ", x.describe(), " may not fit in ",
@@ -289,7 +325,10 @@ UntypedLine Fold::results(std::span<const State> states,
   }
   if (fits) {
     Scope::current().assert_(
-        !overflows, "an integer result passes the range of out's type; pass an out of i64 or f64");
+        !overflows,
+        is_float(value_type)
+            ? "a result is not a whole number in the range of out's type; pass a float out"
+            : "an integer result passes the range of out's type; pass an out of i64 or f64");
   }
   return UntypedLine::joined(elements);
 }

@@ -230,6 +230,37 @@ TEST_CASE("an integer result that does not fit its output never wraps") {
   CHECK(simulator.download<i32>(three) == std::vector{0, 1, 2'000'000'001});
 }
 
+TEST_CASE("an integer out is refused for results that need not be whole") {
+  const auto view = [](DType dtype, i64 length) { return TensorView{nullptr, dtype, {length}}; };
+  const auto not_whole = ContainsSubstring("need not be a whole number");
+  CHECK_THROWS_WITH(reduce_job(Reduction::sum, view(DType::f32, 2), view(DType::i32, 1)),
+                    not_whole);
+  CHECK_THROWS_WITH(reduce_job(Reduction::max, view(DType::f16, 2), view(DType::u8, 1)), not_whole);
+  CHECK_THROWS_WITH(reduce_job(Reduction::mean, view(DType::i64, 2), view(DType::i64, 1)),
+                    not_whole);
+  CHECK_THROWS_WITH(scan_job(Reduction::min, view(DType::f32, 2), view(DType::i64, 2)), not_whole);
+  CHECK_THROWS_WITH(reduce_job(Reduction::sum, view(DType::boolean, 2), view(DType::boolean, 1)),
+                    ContainsSubstring("an out of bool"));
+}
+
+TEST_CASE("an operator's elements and result never wrap or round to an integer") {
+  const Device simulator = Device::simulator();  // a fault would end a GPU's context
+  const auto largest = [](auto a, auto b) { return max(a, b); };
+  const Tensor out = simulator.allocate(DType::i32, {1});
+  const Tensor wide = simulator.upload(std::vector<i64>{7, 2, 5'000'000'000});
+  CHECK_THROWS_WITH(reduce(simulator, Operator{i64{0}, largest}, wide, out),
+                    ContainsSubstring("passes the range of out's type"));
+  CHECK_THROWS_WITH(reduce(simulator, Operator{0, largest}, wide, out),
+                    ContainsSubstring("works in i32, which cannot hold every element of i64[3]"));
+  for (const f32 value : {0.5F, 0x1p31F, NAN}) {
+    const Tensor x = simulator.upload(std::vector{value, 0.0F});
+    CHECK_THROWS_WITH(reduce(simulator, Operator{0.0F, largest}, x, out),
+                      ContainsSubstring("not a whole number in the range"));
+  }
+  reduce(simulator, Operator{i64{0}, largest}, wide.slice(0, 0, 2), out);
+  CHECK(simulator.download<i32>(out).front() == 7);
+}
+
 TEST_CASE("a mean is finite although its sum is not") {
   const auto [dtype, value] = GENERATE(
       table<DType, f64>({{DType::f32, 0x1p127}, {DType::bf16, -0x1p127}, {DType::f64, 0x1p1023}}));

@@ -12,9 +12,11 @@ namespace cubist::reference {
 void Comparison::add(i64 row, i64 column, f64 found, f64 exact, f64 slack) {
   const auto rounded = [&](f64 value) { return decode(dtype_, encode(dtype_, value)); };
   const f64 reach = std::isfinite(slack) ? slack : 0;
-  const bool right = std::isnan(exact)
-                         ? std::isnan(found)
-                         : rounded(exact - reach) <= found && found <= rounded(exact + reach);
+  // Rounding to an integer type saturates, which must not pass for the result.
+  const bool is_near = !is_integer(dtype_) || std::abs(found - exact) < reach + 1;
+  const bool right = std::isnan(exact) ? std::isnan(found)
+                                       : is_near && rounded(exact - reach) <= found &&
+                                             found <= rounded(exact + reach);
   ++checked_;
   if (!right || std::isfinite(found - exact)) {
     error_squares_ += (found - exact) * (found - exact);
