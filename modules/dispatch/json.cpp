@@ -8,9 +8,12 @@ module;
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <istream>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -127,6 +130,102 @@ DispatchTable read_table(const Json& document) {
   return table;
 }
 
+/// Finds a key that an object has twice, of which the parser would keep only the last value.
+class RepeatFinder final : public nlohmann::json_sax<Json> {
+ public:
+  explicit RepeatFinder(std::istream& text) : text_(&text) {}
+
+  bool start_object(std::size_t /*size*/) override {
+    keys_.emplace_back();
+    return true;
+  }
+
+  bool key(std::string& name) override {
+    if (!keys_.back().insert(name).second) {
+      const auto closing_quote = static_cast<std::size_t>(text_->tellg()) - 1;
+      throw Misfit{closing_quote, concat('"', name, "\" is in this object twice")};
+    }
+    return true;
+  }
+
+  bool end_object() override {
+    keys_.pop_back();
+    return true;
+  }
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(f64 /*value*/, const std::string& /*text*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+  bool start_array(std::size_t /*size*/) override { return true; }
+  bool end_array() override { return true; }
+  bool parse_error(std::size_t /*offset*/, const std::string& /*token*/,
+                   const Json::exception& /*error*/) override {
+    return false;
+  }
+
+ private:
+  std::istream* text_;
+  std::vector<std::set<std::string>> keys_;
+};
+
+void check_keys_differ(const std::string& json) {
+  std::istringstream text(json);
+  RepeatFinder finder(text);
+  Json::sax_parse(text, &finder);
+}
+
+void check_fields(const Json& object, const std::set<std::string_view>& kept) {
+  for (const auto& [name, value] : object.items()) {
+    if (!kept.contains(name)) {
+      refuse(value, "the field \"", name, '"');
+    }
+  }
+}
+
+/// Refuses what `to_json` would not write again, in a document that is a table.
+void check_nothing_is_lost(const Json& document) {
+  check_fields(document, {"version", "entries"});
+  DispatchTable earlier;
+  for (const Json& entry : document.at("entries")) {
+    check_fields(entry, {"card", "kernel", "candidate_set", "variant", "size_class", "shape",
+                         "layout", "scores"});
+    for (const Json& score : entry.at("scores")) {
+      if (standing_of(score) == Standing::ranked) {
+        check_fields(score, {"name", "standing", "code", "us", "error"});
+      } else {
+        check_fields(score, {"name", "standing", "code", "reason"});
+      }
+    }
+    const std::size_t count = earlier.entries().size();
+    earlier.add(read_entry(entry));
+    if (earlier.entries().size() == count) {
+      refuse(entry, "one of two entries for the same problem");
+    }
+  }
+}
+
+/// The table in a file that is to be rewritten, if there is one.
+DispatchTable load_to_rewrite(const std::string& path) {
+  if (::access(path.c_str(), F_OK) != 0) {
+    return {};
+  }
+  const std::string text = detail::read_file(path, largest_file_bytes);
+  DispatchTable table = DispatchTable::from_json(text);
+  const std::string utf8 = detail::as_utf8(text);
+  try {
+    check_nothing_is_lost(Json::parse(utf8));
+  } catch (const Misfit& misfit) {
+    throw InputError(concat("rewriting it would lose ", misfit.reason, ", at ",
+                            detail::place_in(utf8, misfit.offset),
+                            "; remove that, or add to another table"));
+  }
+  return table;
+}
+
 /// Bytes that are not UTF-8, as in a compiler's message, must not cost the whole table.
 std::string written(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -182,6 +281,7 @@ DispatchTable DispatchTable::from_json(std::string_view text) {
                               detail::json_fault(utf8).value_or("its start")));
   }
   try {
+    check_keys_differ(utf8);
     return read_table(document);
   } catch (const Misfit& misfit) {
     throw DamagedTable(
@@ -204,13 +304,14 @@ DispatchTable DispatchTable::load(const std::string& path) {
                 [&] { return from_json(detail::read_file(path, largest_file_bytes)); });
 }
 
+void detail::check_mergeable(const std::string& path) {
+  naming("update", path, [&] { load_to_rewrite(path); });
+}
+
 void DispatchTable::merge_into(const std::string& path) const {
   naming("update", path, [&] {
     const detail::FileLock lock(path);
-    DispatchTable merged;
-    if (::access(path.c_str(), F_OK) == 0) {
-      merged = from_json(detail::read_file(path, largest_file_bytes));
-    }
+    DispatchTable merged = load_to_rewrite(path);
     merged.add(*this);
     const std::string json = merged.to_json();
     if (std::ssize(json) > largest_file_bytes) {

@@ -62,7 +62,7 @@ class DispatchTable {
   [[nodiscard]] std::string to_json() const;
 
   /// Adds the entries to those of a file, or makes it. Any number of processes may do so at once.
-  /// On an `InputError` the file is as it was.
+  /// On an `InputError` the file is as it was; one with fields that would be lost is refused.
   void merge_into(const std::string& path) const;
 
   /// These replace the entries that have the same keys.
@@ -91,6 +91,9 @@ class DispatchTable {
 };
 
 namespace detail {
+
+/// Refuses a file that `merge_into` would.
+void check_mergeable(const std::string& path);
 
 /// The place in `names` of the table's pick, else of the first that has not failed. Another
 /// problem's winner is taken only if `carries_over`, given its place and its class's distance.

@@ -229,6 +229,8 @@ TEST_CASE("a slip in a table is located by line and column, in any encoding") {
       {with("\"us\": 1", "\"us\": -1"), "line 5, column 47,"},
       {with("\"us\": 1.0", "\"us\": 1e999"), "line 5, column 51:"},
       {with("\"name\"", "\"nmae\""), "line 5, column 5, \"name\" is missing"},
+      {with("\n]}", "\n],\n\"entries\": []}"),
+       "line 7, column 9, \"entries\" is in this object twice"},
       {good + '\0' + good, "line 7, column 1:"}};
   for (const auto& [text, place] : places) {
     for (const std::string& saved : {text, "\xEF\xBB\xBF" + text, as_utf16(text)}) {
@@ -236,6 +238,20 @@ TEST_CASE("a slip in a table is located by line and column, in any encoding") {
     }
   }
   CHECK(DispatchTable::from_json(as_utf16(good)).to_json() == good);
+}
+
+TEST_CASE("a table with fields of its user's opens whole, and is never rewritten without them") {
+  const DispatchTable table = table_of({won_by("a", gemm(1, 2, 3))});
+  const std::string good = table.to_json();
+  const testing::ScratchFolder folder;
+  for (const char* before : {"\"version\"", "\"card\"", "\"name\""}) {
+    const std::string text = std::string(good).insert(good.find(before), R"("note": "mine", )");
+    const std::string path = write_file(folder.file("table.json"), text);
+    CHECK(DispatchTable::load(path).to_json() == good);
+    CHECK_THROWS_WITH(table.merge_into(path),
+                      ContainsSubstring("lose the field \"note\", at line"));
+    CHECK(contents_of(path) == text);
+  }
 }
 
 TEST_CASE("a second user adds to a shared table, which stays its group's") {

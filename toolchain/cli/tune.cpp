@@ -7,7 +7,6 @@ module;
 #include <memory>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <vector>
 
 module cubist.cli;
@@ -25,9 +24,7 @@ constexpr int max_simulated_exponent = 30;
 /// The merge would say so too, but only after all the work.
 void check_table(const std::filesystem::path& path) {
   check_writable(path);
-  if (std::error_code ignored; std::filesystem::exists(path, ignored)) {
-    DispatchTable::load(path);
-  }
+  detail::check_mergeable(path);
 }
 
 Device simulator_for(f64 multiply_adds) {
