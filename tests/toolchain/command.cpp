@@ -468,11 +468,36 @@ TEST_CASE("a sum of integers is an i64") {
     write_safetensors(shell.file("in"), {{"x", x}});
     shell.succeed("run sum --inputs @in --output @out --check");
     const Tensor out = shell.result("out");
-    return host.download<i64>(out).front();
+    CHECK(out.dtype() == DType::i64);
+    return values_of(out).front();
   };
   CHECK(sum_of(host.upload(std::vector<i16>(1000, -100))) == -100'000);
   CHECK(sum_of(host.upload(std::vector<u16>(1000, 100))) == 100'000);
   CHECK(sum_of(host.upload(std::vector<i32>(5, (1 << 30) + 1))) == 5'368'709'125);
+}
+
+TEST_CASE("nothing that would change a result is dropped or rounded without a word") {
+  const Shell shell;
+  const auto check_refused = [&](const std::string& line, const std::string& cause) {
+    const Result result = shell.cubist(line);
+    CHECK(result.status == 2);
+    CHECK_THAT(result.error, ContainsSubstring(cause));
+  };
+  const Device host = Device::simulator();
+  const Tensor code = host.upload(std::vector<i8>{1}, {1, 1});
+  const Tensor real = host.upload(std::vector{3e9F});
+  for (const std::string name : {"row_scales", "column_scales", "scale", "weight_scale"}) {
+    write_safetensors(shell.file(name), {{"a", code}, {"b", code}, {name, real}});
+    check_refused("run matmul --check --inputs @" + name, "does not apply \"" + name + "\"");
+  }
+  std::filesystem::create_directory(shell.file("in"));
+  write_safetensors(shell.file("in/p.safetensors"), {{"a", code}, {"b", code}, {"x", real}});
+  check_refused("run matmul --inputs @in --alpha 16777217 --check", "whole numbers that f32 holds");
+  check_refused("run sum --inputs @in --out-dtype i32 --check", "need not be a whole number");
+  check_refused("run matmul --inputs @in --output @R.NPY", "writes a safetensors file");
+  check_refused("run matmul --inputs @in --output @in/p.safetensors", "not one of a folder");
+  shell.succeed("run matmul --inputs @in --alpha 16777218 --output @out");
+  CHECK(values_of(shell.result("out")) == std::vector{16777218.0});
 }
 
 TEST_CASE("an empty result is checked at once, however many rows it has") {

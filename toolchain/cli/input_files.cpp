@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <cstddef>
 #include <filesystem>
+#include <iterator>
 #include <optional>
 #include <span>
 #include <string>
@@ -94,8 +95,14 @@ void InputFiles::check_use(const std::vector<std::string>& used) const {
     if (size_of(layout(name).dtype()) != 1) {
       continue;
     }
-    const std::vector<std::string> companions =
+    std::vector<std::string> companions =
         detail::safetensors::companions_of(name, file_of(name).tensors.names());
+    for (const File& file : files_) {
+      if (!file.alias) {
+        std::ranges::copy_if(file.tensors.names(), std::back_inserter(companions),
+                             detail::safetensors::is_scale_like);
+      }
+    }
     if (!companions.empty()) {
       throw InputError(concat("\"", name, "\" is quantised, and the command does not apply \"",
                               companions.front(), "\"; save it dequantised, or save it alone and ",

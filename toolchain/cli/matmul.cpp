@@ -9,6 +9,7 @@ module;
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 module cubist.cli;
@@ -67,8 +68,8 @@ class Matmul final : public Operation {
   Options options() override {
     std::vector<std::string> names(activations.size());
     std::ranges::transform(activations, names.begin(), &NamedActivation::name);
-    return {real("--alpha", "Scales the product (default: 1)", alpha_),
-            real("--beta", "Scales c (default: 1 if the file has a c, else 0)", beta_),
+    return {factor("--alpha", "Scales the product (default: 1)", alpha_),
+            factor("--beta", "Scales c (default: 1 if the file has a c, else 0)", beta_),
             choice("--epilogue", "The activation (default: linear)", names, epilogue_)};
   }
 
@@ -86,6 +87,12 @@ class Matmul final : public Operation {
     Tensors tensors{{"a", file.layout("a")}, {"b", file.layout("b")}};
     if (beta_ && beta_ != 0.0F && !file.contains("c")) {
       throw InputError("--beta scales the tensor \"c\", and the file has none");
+    }
+    for (const std::string name : {"row_scales", "column_scales"}) {
+      if (file.contains(name)) {
+        throw InputError("the command does not apply \"" + name +
+                         "\"; save the operands with their scales applied");
+      }
     }
     if (beta_ != 0.0F && file.contains("c")) {
       tensors["c"] = file.layout("c");
@@ -164,11 +171,26 @@ class Matmul final : public Operation {
   }
 
  private:
+  /// A `real` that notes when f32 rounds it, which an exact result must not hide.
+  Option factor(const std::string& name, std::string help, std::optional<f32>& variable) {
+    return {name, "X", std::move(help), [this, name, &variable](const std::string& text) {
+              variable = parse_real(text);
+              if (!is_exact_in_f32(text)) {
+                rounded_factor_ = name + " " + text;
+              }
+            }};
+  }
+
   [[nodiscard]] const NamedActivation& activation() const {
     return *std::ranges::find(activations, epilogue_, &NamedActivation::name);
   }
 
   [[nodiscard]] MatmulOptions options_for(const Tensors& tensors) const {
+    if (rounded_factor_ && tensors.at("out").dtype() == DType::i32) {
+      throw InputError(*rounded_factor_ +
+                       ": an i32 result takes whole numbers that f32 holds, as it does all up to "
+                       "2^24; ask for a float result with --out-dtype");
+    }
     return {.alpha = alpha_.value_or(1),
             .beta = tensors.contains("c") ? beta_.value_or(1) : 0,
             .c = find(tensors, "c"),
@@ -178,6 +200,7 @@ class Matmul final : public Operation {
 
   std::optional<f32> alpha_;
   std::optional<f32> beta_;
+  std::optional<std::string> rounded_factor_;
   std::string epilogue_ = "linear";
   std::optional<i64> m_;
   std::optional<i64> n_;

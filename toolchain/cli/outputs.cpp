@@ -1,5 +1,7 @@
 module;
 #include <algorithm>
+#include <cctype>
+#include <cstddef>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -57,7 +59,11 @@ SafetensorsFile open_safetensors(const std::string& path) {
 /// The input file whose other tensors the result is to join, if any.
 std::optional<SafetensorsFile> file_to_join(const std::string& path,
                                             const std::vector<std::string>& inputs) {
-  if (path.ends_with(".npy") || path.ends_with(".npz")) {
+  std::string ending = path.substr(path.size() - std::min<std::size_t>(path.size(), 4));
+  std::ranges::transform(ending, ending.begin(), [](unsigned char letter) {
+    return static_cast<char>(std::tolower(letter));
+  });
+  if (ending == ".npy" || ending == ".npz") {
     throw InputError(
         "--output writes a safetensors file; give it a name that ends in .safetensors");
   }
@@ -72,6 +78,15 @@ std::optional<SafetensorsFile> file_to_join(const std::string& path,
   }
   const bool is_input = std::ranges::any_of(
       inputs, [&](const std::string& input) { return is_same_file(input_path(input), path); });
+  const auto is_its_folder = [&](const std::string& input) {
+    std::error_code absent;
+    return fs::equivalent(input_path(input), fs::absolute(path).parent_path(), absent);
+  };
+  if (!is_input && std::ranges::any_of(inputs, is_its_folder)) {
+    throw InputError(
+        "a result joins only a file that --inputs names itself, and not one of a folder; name this "
+        "one in --inputs, or another in --output");
+  }
   if (!is_input || (!is_marked && (file.contains("out") || entry != file.metadata().end()))) {
     throw InputError(concat("it holds tensors that `cubist run` did not make", remedy));
   }

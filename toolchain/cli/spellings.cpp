@@ -205,6 +205,12 @@ f32 parse_real(const std::string& text) {
   return *number;
 }
 
+bool is_exact_in_f32(const std::string& text) {
+  std::string_view digits = trimmed(text);
+  digits.remove_suffix(digits.ends_with('f') ? 1 : 0);
+  return number_in<f64>(digits) == f64{parse_real(text)};
+}
+
 DType parse_element_type(const std::string& text) {
   const std::string word =
       without_prefixes(folded(text), {"torch", "numpy", "np", "jnp", "tl", "nv"});

@@ -18,6 +18,9 @@ std::vector<i64> parse_integers(const std::string& text, i64 least, i64 most);
 /// A number that f32 holds as a finite value.
 f32 parse_real(const std::string& text);
 
+/// Whether `parse_real` gives that very number.
+bool is_exact_in_f32(const std::string& text);
+
 /// Cubist's name, or that of NumPy, PyTorch, safetensors or C.
 DType parse_element_type(const std::string& text);
 
