@@ -15,7 +15,7 @@ cubist_add_module(thread
     core/any_value.cpp core/bundle.cpp core/expansion.cpp core/hooks.cpp core/recorder.cpp
     core/guarded_division.cpp core/promises.cpp core/size.cpp core/variable.cpp
     values/bits.cpp
-    core/handle.cpp core/literals.cpp values/fields.cpp
+    core/handle.cpp core/literals.cpp core/promotion.cpp values/fields.cpp
     memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/views.cpp
     hardware/barriers.cpp hardware/copies.cpp hardware/inline_ptx.cpp hardware/tensor_cores.cpp
     hardware/tensor_map.cpp hardware/warp.cpp

@@ -3,6 +3,7 @@ module;
 #include <array>
 #include <cstddef>
 #include <limits>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -247,7 +248,9 @@ Causes trace_causes(const Plan& plan, const Binding& binding) {
 
 [[noreturn]] void refuse_arithmetic(const Plan& plan, const Binding& binding, ExpressionId id) {
   const auto [left, right] = plan[id].operands;
-  const std::string size = concat("the size ", formula_of(plan, id));
+  const auto line = plan.lines.find(plan[id].location);
+  const std::string size = concat(line == plan.lines.end() ? "" : line->second + ": ", "the size ",
+                                  formula_of(plan, id));
   if (binding[right] == 0) {
     throw InputError(concat(size, " divides ", binding[left],
                             " by zero; if the divisor may be 0, divide by max(divisor, 1)"));

@@ -1,6 +1,7 @@
 // The host's side of a program, held as data so that it can be interpreted or printed as C.
 module;
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@ module;
 export module cubist.ir:plan;
 
 import cubist.base;
+import :location;
 
 export namespace cubist::ir {
 
@@ -44,6 +46,7 @@ enum class ExpressionKind : u8 {
 /// A 64-bit integer known at launch. Operands come before their users.
 struct Expression {
   ExpressionKind kind = ExpressionKind::constant;
+  LocationId location = LocationId::unknown;  ///< of arithmetic that can fail
   i64 constant = 0;
   int argument = 0;
   int axis = 0;
@@ -124,6 +127,9 @@ struct Plan {
   std::vector<Check> checks;
   std::vector<Scratch> scratch;
   std::vector<Launch> launches;
+
+  /// "file.cpp:12" for each expression's location. Only refusals read it: it is never printed.
+  std::map<LocationId, std::string> lines;
 
   const Expression& operator[](ExpressionId id) const { return expressions[static_cast<u32>(id)]; }
 };

@@ -224,16 +224,6 @@ TEST_CASE("a shifted literal keeps the type that its suffix gives it") {
   });
 }
 
-TEST_CASE("wide and unsigned host integers serve beside an i32 where the result is C++'s") {
-  Sheet::run({}, {}, [](Scope&, Sheet& t) {
-    const Value<i32> x = t.input<i32>({-3, 20'000});
-    t.expect(x * i64{100'000} / 7, [](int i) { return (i % 2 == 0 ? -3 : 20'000) * 100'000 / 7; });
-    t.expect((x + 4U) % 8U, [](int i) { return i % 2 == 0 ? 1 : 4; });
-    t.expect((cast<u32>(x) * 2654435761) >> 20,
-             [](int i) { return ((i % 2 == 0 ? -3U : 20'000U) * 2654435761U) >> 20; });
-  });
-}
-
 TEST_CASE("ceil_div is right at the top of its type") {
   Sheet::run({}, {}, [](Scope&, Sheet& t) {
     const auto check = [&]<class T>(T divisor) {

@@ -1,4 +1,5 @@
 // Handles, and containers of them, that change in a staged block which did not make them.
+#include <algorithm>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <map>
@@ -18,6 +19,11 @@ using namespace cubist::refusals;
 namespace {
 
 using Matrix = InOut<f32, 2>;
+
+struct Best {
+  Value<i32> score;
+  static constexpr auto fields = field_list(&Best::score);
+};
 
 /// `make(s, x)` gives a handle, which is assigned to in a loop and in a branch.
 template <class Make>
@@ -131,6 +137,37 @@ TEST_CASE("a container from outside a staged block gains no elements") {
   refusal(in_a_branch).says({gained});
 }
 
+TEST_CASE("vectors of handles are swapped only in the block that made them") {
+  const auto exchange = [](auto make) {
+    return refusal([&](Scope& s, Matrix x) {
+      auto front = make(x);
+      auto back = make(x);
+      swap(front, back);
+      blame_next_line();
+      s.if_(s.lane() == 0, [&] { swap(front, back); });
+    });
+  };
+  exchange([](Matrix x) { return std::vector{x}; }).says({"only rename it"});
+  exchange([](Matrix) { return std::vector{Value{1}}; }).says({"only rename it"});
+  exchange([](Matrix) { return std::vector<Var<i32>>(1, 0); }).says({"swap their elements"});
+
+  const std::vector<std::vector<Value<i32>>> rows{{Value{1}}, {Value{2}}};
+  changing(rows, [](auto& all, const auto&) {
+    std::ranges::rotate(all, all.begin() + 1);
+  }).says({"only rename it"});
+}
+
+TEST_CASE("a static table of sizes may be first used in a staged block") {
+  const auto width = [](int level) {
+    static const std::vector<Size> widths{4, 5};
+    return widths.at(level);
+  };
+  CHECK_NOTHROW(expand(sm_90a, [&](Scope& s, Out<i32> y) {
+    s.grid(1, 32);
+    s.if_(s.lane() == 0, [&] { y(0) = width(1); });
+  }));
+}
+
 TEST_CASE("an assignment that would store nothing does not compile") {
   const auto assignable = []<class Place, class Source>(Place&& /*place*/, Source&& /*source*/) {
     return std::is_assignable_v<Place, Source>;
@@ -144,5 +181,15 @@ TEST_CASE("an assignment that would store nothing does not compile") {
     CHECK_FALSE(assignable(pair.read(), pair.read()));
     CHECK_FALSE(assignable(pair.read()[0], s.lane()));
     CHECK_FALSE(assignable(line.values<i32>()[0], s.lane()));
+
+    const Best best{s.lane()};
+    const auto give = [&] { return Best{s.lane()}; };
+    const auto first = [](const Best& a, const Best& /*b*/) { return a; };
+    CHECK_FALSE(assignable(select(s.lane() > 0, best, best), best));
+    CHECK_FALSE(assignable(s.if_(s.lane() > 0, give, give), best));
+    CHECK_FALSE(assignable(s.switch_(s.lane(), case_(0, give), case_(1, give), give), best));
+    CHECK_FALSE(assignable(shuffle(best, 0), best));
+    CHECK_FALSE(assignable(warp_reduce(best, first), best));
+    CHECK_FALSE(assignable(warp_exclusive_scan(best, best, first), best));
   });
 }

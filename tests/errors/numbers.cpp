@@ -64,28 +64,14 @@ TEST_CASE("a size that an f16 cannot hold is refused at launch") {
   CHECK_THROWS_WITH(mean(70000, x), ContainsSubstring("70000 does not fit in the kernel's f16"));
 }
 
-TEST_CASE("arithmetic that a 64-bit host operand would widen may not wrap") {
-  const char* const words = "asks for 64-bit arithmetic";
-  const auto scale = [](Var<i32> product, const Value<i32>& factor, Here here = {}) {
-    const CallSite site{here};
-    product *= factor;
-  };
-  check_traps(100'000, words, [](auto x) { x = 1LL * x * 100'000; });
-  check_traps(100'000, words, [](auto x) { x = i64{1} * x * x; });
-  check_traps(100'000, words, [](auto x) { x = max(1LL * x, 1) * x; });
-  check_traps(1 << 30, words, [](auto x) { x = select(x > 0, 4LL, x) * x; });
-  check_traps(1 << 30, words, [](auto x) { x = x * sizeof(f32); });
-  check_traps(1 << 30, words, [](auto x) { x = (0L + x + x) / 2; });
-  check_traps(100'000, words, [&](auto x) { scale(1LL * x, x); });
-  refusal_of([](auto) { const auto big = Value{1 << 30} * 4LL; }).says({words, "cast<i64>()"});
-}
-
-TEST_CASE("arithmetic that an unsigned host operand would make unsigned may not go negative") {
-  const char* const words = "asks for unsigned arithmetic";
-  check_traps(-1, words, [](auto x) { select(x < 10U, x, 0); });
-  check_traps(-1, words, [](auto x) { x %= 8U; });
-  check_traps(1, words, [](auto x) { x = (x - 2U) >> 1; });
-  check_traps(1, words, [](auto x) { cast<f32>(x - 2U); });
+TEST_CASE("a promoted result must fit where no type is written for it") {
+  const char* const words = "does not fit in i32";
+  constexpr i64 pitch = 100'000;
+  const auto read_at = [](const Index& index) { return index.staged; };
+  check_traps(100'000, words, [&](auto x) { read_at(x * pitch); });
+  check_traps(100'000, words, [&](auto x) { ceil_div(x * pitch, 3); });
+  check_traps(100'000, words, [&](auto x) { const Var offset = x * pitch; });
+  refusal_of([](auto) { shuffle(Value{1 << 30} * 4LL, 0); }).says({words, "cast<i64>()"});
 }
 
 TEST_CASE("a staged step must be positive, even where a loop would have no trips") {
@@ -99,13 +85,15 @@ TEST_CASE("a staged step must be positive, even where a loop would have no trips
 
 TEST_CASE("arithmetic on static sizes may not overflow or divide by zero") {
   constexpr i64 top = std::numeric_limits<i64>::max();
-  Size n = 0;
+  const Size n = 0;
   refusal_of([](auto) { const Size sum = Size{top} + 1; }).says({"+ 1 overflows 64 bits"});
   refusal_of([](auto) { const Size less = -2 - Size{top}; }).says({"overflows 64 bits"});
   refusal_of([](auto) { const Size product = Size{top / 2} * 3; }).says({"* 3 overflows"});
   refusal_of([](auto) { const Size quotient = Size{-top - 1} / -1; }).says({"overflows"});
-  refusal_of([&](auto) { n = Size{8} / n; }).says({"divided by zero", "max(divisor, 1)"});
-  refusal_of([&](auto) { n = Scope::current().sm_count() % n; }).says({"divided by zero"});
-  refusal_of([&](auto) { ceil_div(8, n); }).says({"divided by zero"});
+  const auto use = [](const Size& size) { Scope::current().print("{}", Value<i64>{size}); };
+  refusal_of([&](auto) { use(Size{8} / n + 1); }).says({"divided by zero", "max(divisor, 1)"});
+  refusal_of([&](auto) { use(Scope::current().sm_count() % n); }).says({"divided by zero"});
+  refusal_of([&](auto) { use(ceil_div(8, n)); }).says({"divided by zero"});
+  CHECK_THROWS_WITH(8 / n, ContainsSubstring("divided by zero"));
   CHECK_THROWS_WITH(n + ~std::size_t{0}, ContainsSubstring("does not fit in a size"));
 }

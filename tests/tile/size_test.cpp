@@ -29,6 +29,18 @@ i32 result_of(Body body, i64 n) {
   return device.download<i32>(y).at(0);
 }
 
+/// The same, with `n` known at expansion.
+i32 static_result_of(Body body, i64 n) {
+  const auto kernel = [&](Scope& s, InOut<i32> y) {
+    s.grid(1, 1);
+    body(s, n, y);
+  };
+  const Device device = testing::test_device();
+  const Tensor y = device.upload(std::vector{-1});
+  compile(device, kernel)(y);
+  return device.download<i32>(y).at(0);
+}
+
 }  // namespace
 
 TEST_CASE("a launch is refused if a size that it uses divides by zero") {
@@ -43,7 +55,10 @@ TEST_CASE("a launch is refused if a size that it uses divides by zero") {
   CAPTURE(which);
   CHECK(result_of(bodies.at(which), 4) == 3);
   CHECK_THROWS_WITH(result_of(bodies.at(which), 0),
-                    ContainsSubstring("the size 12 / x.extent(0) divides 12 by zero"));
+                    ContainsSubstring("the size 12 / x.extent(0) divides 12 by zero") &&
+                        ContainsSubstring("size_test.cpp:"));
+  CHECK_THROWS_WITH(static_result_of(bodies.at(which), 0),
+                    ContainsSubstring("by zero") && ContainsSubstring("size_test.cpp:"));
 }
 
 TEST_CASE("a division that sizes show to be out of reach may have a divisor of zero") {
@@ -72,6 +87,7 @@ TEST_CASE("a division that sizes show to be out of reach may have a divisor of z
   CAPTURE(which);
   CHECK(result_of(bodies.at(which), 4) == 3);
   CHECK(result_of(bodies.at(which), 0) == -1);
+  CHECK(static_result_of(bodies.at(which), 0) == -1);
 }
 
 TEST_CASE("a kernel with an empty grid may divide by zero") {
@@ -84,11 +100,26 @@ TEST_CASE("a kernel with an empty grid may divide by zero") {
   const Tensor y = device.allocate(DType::i32, {2});
   shares(y);
   CHECK_NOTHROW(shares(y.slice(0, 0, 0)));
+  const Tensor none = device.allocate(DType::i32, {0});
+  CHECK_NOTHROW(compile(device, kernel, none)(none));
   CHECK(device.download<i32>(y) == std::vector{6, 6});
+}
+
+TEST_CASE("a grid-stride loop over a tensor that is known to be empty has no trips") {
+  const auto kernel = [](Scope& s, Out<i32> y) {
+    s.grid(ceil_div(y.extent(0), 128), 128);
+    for (const auto i : s.range(s.global_index(), y.extent(0), s.global_size())) {
+      y(i) = i;
+    }
+  };
+  const Device device = testing::test_device();
+  const Tensor none = device.allocate(DType::i32, {0});
+  CHECK_NOTHROW(compile(device, kernel, none)(none));
 }
 
 TEST_CASE("a launch is refused if a size overflows, even where the wrapped one would fit") {
   const Body body = [](Scope&, const Size& n, Y y) { y(0) = n * n * n * n; };
   CHECK(result_of(body, 3) == 81);
-  CHECK_THROWS_WITH(result_of(body, 1 << 16), ContainsSubstring("overflows 64 bits"));
+  CHECK_THROWS_WITH(result_of(body, 1 << 16),
+                    ContainsSubstring("overflows 64 bits") && ContainsSubstring("size_test.cpp:"));
 }

@@ -58,19 +58,6 @@ int low_zeros_of(Opcode opcode, std::span<const AnyValue> operands) {
   }
 }
 
-/// An operation that hands on one of its operands hands on their promotions too.
-Promotion promotion_of(Opcode opcode, std::span<const AnyValue> operands) {
-  Promotion all;
-  if (opcode == Opcode::min || opcode == Opcode::max || opcode == Opcode::abs ||
-      opcode == Opcode::select) {
-    for (const AnyValue& operand : operands) {
-      all.to_64_bits = all.to_64_bits || operand.promotion.to_64_bits;
-      all.to_unsigned = all.to_unsigned || operand.promotion.to_unsigned;
-    }
-  }
-  return all;
-}
-
 std::optional<AnyValue> fold(Opcode opcode, DType type, std::span<const AnyValue> operands,
                              const ir::Attributes& attributes) {
   if (!ir::is_arithmetic(opcode)) {
@@ -169,11 +156,9 @@ void record(Opcode opcode, std::initializer_list<AnyValue> operands, ir::Attribu
 AnyValue compute(Opcode opcode, DType type, std::span<const AnyValue> operands,
                  ir::Attributes attributes) {
   if (std::optional<AnyValue> folded = fold(opcode, type, operands, attributes)) {
-    folded->promotion = promotion_of(opcode, operands);
     return *folded;
   }
   AnyValue result = recorder().record(opcode, operands, {&type, 1}, std::move(attributes)).front();
-  result.promotion = promotion_of(opcode, operands);
   if (is_integer(type)) {
     result.low_zeros = static_cast<u8>(std::min(low_zeros_of(opcode, operands), max_low_zeros));
   }

@@ -21,12 +21,6 @@ constexpr int max_nesting = 64;
 
 export namespace cubist::detail {
 
-/// How C++ would have changed an integer's type, to that of a host operand which went into it.
-struct Promotion {
-  bool to_64_bits = false;
-  bool to_unsigned = false;
-};
-
 /// One scalar of one thread.
 struct AnyValue {
   enum class Kind : u8 { constant, from_plan, result };
@@ -36,7 +30,6 @@ struct AnyValue {
   u8 low_zeros = 0;  ///< an integer is known to be a multiple of two to this power
   u32 owner = 0;     ///< the serial number of the expansion or kernel that `payload` points into
   u64 payload = 0;   ///< the bits, the plan's expression or the kernel's value
-  Promotion promotion;
 
   static AnyValue constant(DType type, u64 bits);
   static AnyValue integer(DType type, i64 value);  ///< refused unless `type` can hold it
@@ -47,12 +40,20 @@ struct AnyValue {
   [[nodiscard]] bool is_multiple_of(i64 power_of_two) const;
 };
 
+/// The type that C++ gives an integer, because a host operand of that type went into it.
+struct Promotion {
+  DType type = DType::i64;
+  std::vector<AnyValue>
+      values;  ///< in that type; empty where converting the staged ones gives them
+};
+
 /// The scalars that one thread holds of a value (1 x 1), a line (1 x N) or a register tile.
 struct Bundle {
   int rows = 1;
   int columns = 1;
   int warps = 0;  ///< that share a register tile; 0 for a value or a line
   std::vector<AnyValue> values;
+  std::optional<Promotion> promotion;  ///< heeded only in a `Promoted`, and in an operand
 
   static Bundle of(AnyValue value) { return {.values = {value}}; }
   static Bundle line(std::vector<AnyValue> values);
@@ -77,12 +78,22 @@ Bundle apply(ir::Opcode opcode, const Bundle& a, const Bundle& b, const Bundle& 
 Bundle apply(ir::MathFunction function, const Bundle& x, const Bundle* y = nullptr);
 Bundle convert(const Bundle& source, DType type);
 
-/// As `apply` and `convert`, with checks wherever a promotion would have changed the result.
-Bundle apply_operator(ir::Opcode opcode, const Bundle& a, const Bundle& b);
-Bundle apply_compound(ir::Opcode opcode, const Bundle& place, const Bundle& operand,
-                      Promotion by_host);
-Bundle cast_bundle(const Bundle& source, DType type);
-Bundle promoted(Bundle bundle, Promotion promotion);
+/// As `apply`, `choose` and `convert`, but in the type that an operand is promoted to.
+Bundle apply_promoted(ir::Opcode opcode, const Bundle& a);
+Bundle apply_promoted(ir::Opcode opcode, const Bundle& a, const Bundle& b);
+Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bundle& if_false);
+Bundle convert_promoted(const Bundle& source, DType type);
+
+/// What `place` holds after `place op= operand`, where its own type is the staged one.
+Bundle apply_compound(ir::Opcode opcode, const Bundle& place, const Bundle& operand);
+
+/// `source` in the shape of `place`, promoted as `place` is.
+Bundle promote_like(const Bundle& source, const Bundle& place);
+
+Bundle without_promotion(Bundle bundle);
+
+/// The same, with an assertion that nothing is lost.
+Bundle narrow_checked(const Bundle& bundle);
 
 Bundle divide_rounding_up(const Bundle& a, const Bundle& b);
 
@@ -112,6 +123,9 @@ class AnyVariable {
 
   /// Refused where the variable is out of scope.
   [[nodiscard]] ir::VariableId id() const;
+
+  /// Refused in a staged block that did not declare it.
+  void check_exchange() const;
 
  private:
   Bundle shape_;

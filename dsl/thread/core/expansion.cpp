@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <source_location>
@@ -91,6 +92,13 @@ ir::ExpressionId Expansion::intern(const ir::Expression& expression) {
   if (is_new) {
     count_operation();
     program.plan.expressions.push_back(expression);
+    if (expression.is_binary() && expression.kind <= ir::ExpressionKind::remainder &&
+        location() != ir::LocationId::unknown) {
+      program.plan.expressions.back().location = location();
+      if (!program.plan.lines.contains(location())) {
+        program.plan.lines.emplace(location(), program.locations.describe(location()));
+      }
+    }
   }
   return entry->second;
 }

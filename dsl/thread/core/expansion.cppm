@@ -73,6 +73,9 @@ class KernelRecorder {
 
   ir::VariableId declare(ir::Variable variable, int levels_up = 0);
   void check_visible(ir::VariableId variable, u32 kernel_serial) const;
+  [[nodiscard]] bool is_declared_here(ir::VariableId variable) const {
+    return variable_origins_[ir::index(variable)].block_serial == block_serial();
+  }
   int tensor_map_index(const ir::TensorMapRecipe& recipe);
 
   [[nodiscard]] u32 serial() const { return serial_; }
@@ -172,8 +175,8 @@ class Expansion {
   ir::Program program;
   ir::LocationId call_site = ir::LocationId::unknown;
   std::vector<const char*> functions;  ///< of each known location, as the compiler spells it
-  std::string pending_error;  ///< found by a destructor, which cannot throw
-  bool inside_dsl = false;    ///< whether the innermost `CallSite` is the DSL's own
+  std::string pending_error;           ///< found by a destructor, which cannot throw
+  bool inside_dsl = false;             ///< whether the innermost `CallSite` is the DSL's own
 
  private:
   using ExpressionKey = std::tuple<ir::ExpressionKind, i64, int, int, u32, u32>;
@@ -191,6 +194,12 @@ class Expansion {
 
 /// Adds the entry and exit code, and lays out shared memory.
 void complete_kernel(Expansion& expansion);
+
+inline constexpr const char* divided_by_zero =
+    "a size is divided by zero; test the divisor first, or divide by max(divisor, 1)";
+
+/// Refuses a division by a static 0 that every launch of the current kernel would need.
+void check_static_divisions(Expansion& expansion);
 
 /// The name of the function that was expanded, which has so many parameters after its `Scope`.
 std::string default_kernel_name(const Expansion& expansion, int parameters, Here expanded_at);

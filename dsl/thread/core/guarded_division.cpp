@@ -195,4 +195,46 @@ Size KernelRecorder::guard_division(const Size& result, const Size& divisor) con
   return is_reached.is_certain() ? result : (is_reached | (divisor != 0)).bit() * result;
 }
 
+void check_static_divisions(Expansion& expansion) {
+  const ir::Plan& plan = expansion.program.plan;
+  // For each expression that has a value at no launch, the division that is the cause.
+  std::vector<const ir::Expression*> causes;
+  causes.reserve(plan.expressions.size());
+  const auto cause_of = [&](const ir::Expression& node) -> const ir::Expression* {
+    if (!node.is_binary()) {
+      return nullptr;
+    }
+    const auto [left, right] = node.operands;
+    const auto may_guard = [&](ir::ExpressionId operand) {
+      return causes[ir::index(operand)] == nullptr && plan[operand].kind != Kind::constant;
+    };
+    if ((node.kind == Kind::multiply || node.kind == Kind::max) &&
+        std::ranges::any_of(node.operands, may_guard)) {
+      return nullptr;
+    }
+    if ((node.kind == Kind::divide || node.kind == Kind::remainder) &&
+        plan[right] == ir::Expression{}) {
+      return &node;
+    }
+    return causes[ir::index(causes[ir::index(left)] != nullptr ? left : right)];
+  };
+  for (const ir::Expression& node : plan.expressions) {
+    causes.push_back(cause_of(node));
+  }
+  const auto need = [&](ir::ExpressionId id) {
+    if (const ir::Expression* const cause = causes[ir::index(id)]) {
+      expansion.call_site = cause->location;
+      refuse(divided_by_zero);
+    }
+  };
+  for (const ir::Check& check : plan.checks) {
+    need(check.condition);
+  }
+  const ir::Launch& launch = expansion.kernel().launch;
+  need(launch.blocks);
+  if (plan[launch.blocks] != ir::Expression{}) {
+    std::ranges::for_each(ir::inputs_of(launch), need);
+  }
+}
+
 }  // namespace cubist::detail

@@ -37,6 +37,13 @@ void Birth::begin() {
   }
 }
 
+void Birth::let_out() {
+  if (block_ != 0) {
+    recorder().count_handle(block_, ir::LocationId{location_}, -1);
+    block_ = 0;
+  }
+}
+
 void Birth::end() const noexcept {
   Expansion* expansion = Expansion::current_or_null();
   if (expansion != nullptr && block_ != 0) {
@@ -44,12 +51,12 @@ void Birth::end() const noexcept {
   }
   if (is_in_later_block(expansion, born_) && !expansion->inside_dsl &&
       expansion->pending_error.empty() && std::uncaught_exceptions() == 0) {
-    expansion->pending_error =
-        concat(expansion->program.locations.describe(expansion->location()),
-               ": at or after this line, a container of staged values or handles from outside ",
-               describe_block(*expansion),
-               " is replaced, resized or cleared, which would happen once, on the host; hold the "
-               "values in Vars, and assign to those");
+    expansion->pending_error = concat(
+        expansion->program.locations.describe(expansion->location()),
+        ": at or after this line, a container of staged values or handles from outside ",
+        describe_block(*expansion),
+        " is replaced, resized or cleared, or is moved from, which would happen once, on the "
+        "host; hold the values in Vars and assign to each element, or pass on a copy");
   }
 }
 

@@ -41,6 +41,9 @@ class Birth {
 
   void check_rebinding(std::string_view what, std::string_view remedy) const;
 
+  /// Lets it outlive its block.
+  void let_out();
+
  private:
   void begin();
   void end() const noexcept;
@@ -95,6 +98,9 @@ class Handle {
   }
 
   void operator=(const Handle&) && = delete;
+
+ protected:
+  void let_out() { birth_.let_out(); }
 
  private:
   Self& rebind(const Self& other) { return static_cast<Self&&>(*this) = other; }

@@ -46,6 +46,8 @@ i64 divisor_of(Kind kind, const Size& a, const Size& b) {
     }
     case Kind::divide:
       return b.known() > 0 && a.is_multiple_of(*b.known()) ? a.divisor() / *b.known() : 1;
+    case Kind::remainder:
+      return b.is(0) ? 1 : std::gcd(a.divisor(), b.divisor());
     case Kind::equal:
     case Kind::less_equal:
       return 1;
@@ -54,11 +56,8 @@ i64 divisor_of(Kind kind, const Size& a, const Size& b) {
   }
 }
 
-/// Refuses arithmetic that has no result in 64 bits, as far as expansion can tell.
-void check_defined(Kind kind, const Size& a, const Size& b) {
-  if ((kind == Kind::divide || kind == Kind::remainder) && b.is(0)) {
-    refuse("a size is divided by zero; test the divisor first, or divide by max(divisor, 1)");
-  }
+/// Refuses arithmetic on static sizes that overflows.
+void check_overflow(Kind kind, const Size& a, const Size& b) {
   if (!a.known() || !b.known()) {
     return;
   }
@@ -95,8 +94,14 @@ Size Size::from_plan(const ir::Expression& leaf, i64 divisor) {
 }
 
 Size Size::combine(Kind kind, const Size& a, const Size& b) {
-  check_defined(kind, a, b);
-  if (a.known() && b.known()) {
+  check_overflow(kind, a, b);
+  const bool divides = kind == Kind::divide || kind == Kind::remainder;
+  // In a kernel it goes into the plan, as a dynamic one does, and is refused only if it is needed.
+  const bool by_zero = divides && b.is(0);
+  if (by_zero && detail::Expansion::current_or_null() == nullptr) {
+    refuse(detail::divided_by_zero);
+  }
+  if (a.known() && b.known() && !by_zero) {
     return ir::evaluate(kind, a.value_, b.value_);
   }
   if (const std::optional<Size> simpler = by_identity(kind, a, b)) {
@@ -104,8 +109,7 @@ Size Size::combine(Kind kind, const Size& a, const Size& b) {
   }
   const Size result = from_plan({.kind = kind, .operands = {a.expression(), b.expression()}},
                                 divisor_of(kind, a, b));
-  const bool divides = kind == Kind::divide || kind == Kind::remainder;
-  return divides && !b.known() ? detail::recorder().guard_division(result, b) : result;
+  return by_zero || (divides && !b.known()) ? detail::recorder().guard_division(result, b) : result;
 }
 
 ir::ExpressionId Size::expression() const {

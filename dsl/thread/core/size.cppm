@@ -22,7 +22,18 @@ class Size : public detail::Handle<Size> {
   using Left = const detail::WithLine<Size>&;
 
  public:
-  Size(const Size&) = default;
+  /// A copy of a static size belongs to no block, so that a static table may be first used in one.
+  constexpr Size(const Size& other)
+      : Handle(other),
+        value_(other.value_),
+        divisor_(other.divisor_),
+        expansion_(other.expansion_) {
+    if (!std::is_constant_evaluated() && expansion_ == 0) {
+      let_out();
+    }
+  }
+  Size(Size&&) = default;
+  ~Size() = default;
   using detail::Handle<Size>::operator=;
 
   template <std::integral Integer>

@@ -13,7 +13,7 @@ import :expansion;
 namespace cubist::detail {
 
 AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_up)
-    : shape_(shape),
+    : shape_(without_promotion(shape)),
       id_(recorder().declare({.name = std::string{name},
                               .type = shape.type(),
                               .length = static_cast<int>(shape.values.size()),
@@ -27,15 +27,21 @@ ir::VariableId AnyVariable::id() const {
   return id_;
 }
 
+void AnyVariable::check_exchange() const {
+  if (!recorder().is_declared_here(id())) {
+    refuse(
+        "this swaps vectors of Vars from outside the staged block, which would happen once, on "
+        "the host; swap their elements, as std::ranges::swap_ranges() does");
+  }
+}
+
 Bundle AnyVariable::read() const {
   const ir::VariableId variable = id();
   Bundle snapshot = shape_;
   i64 element = 0;
   for (AnyValue& value : snapshot.values) {
     const AnyValue position = AnyValue::integer(DType::i32, element++);
-    const Promotion promotion = value.promotion;
     value = compute(ir::Opcode::read_variable, value.type, {position}, variable);
-    value.promotion = promotion;
   }
   return snapshot;
 }

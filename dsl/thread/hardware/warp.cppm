@@ -34,24 +34,24 @@ auto shuffle_all(ir::ShuffleMode mode, const X& x, const Value<i32>& lane, Here 
 
 /// `x` as lane `lane` holds it.
 template <class X>
-auto shuffle(const X& x, const Value<i32>& lane, Here here = {}) {
+detail::ReturnedFor<X> shuffle(const X& x, const Value<i32>& lane, Here here = {}) {
   return detail::shuffle_all(ir::ShuffleMode::index, x, lane, here);
 }
 
 /// From the lane whose number differs in the bits of `mask`.
 template <class X>
-auto shuffle_xor(const X& x, const Value<i32>& mask, Here here = {}) {
+detail::ReturnedFor<X> shuffle_xor(const X& x, const Value<i32>& mask, Here here = {}) {
   return detail::shuffle_all(ir::ShuffleMode::butterfly, x, mask, here);
 }
 
 /// From `distance` lanes below. A lane that has none keeps its own.
 template <class X>
-auto shuffle_up(const X& x, const Value<i32>& distance, Here here = {}) {
+detail::ReturnedFor<X> shuffle_up(const X& x, const Value<i32>& distance, Here here = {}) {
   return detail::shuffle_all(ir::ShuffleMode::up, x, distance, here);
 }
 
 template <class X>
-auto shuffle_down(const X& x, const Value<i32>& distance, Here here = {}) {
+detail::ReturnedFor<X> shuffle_down(const X& x, const Value<i32>& distance, Here here = {}) {
   return detail::shuffle_all(ir::ShuffleMode::down, x, distance, here);
 }
 
@@ -66,7 +66,8 @@ Value<bool> elect(Here here = {});
 /// Combines `x` over each group of `width` neighbouring lanes, a power of two. Every lane gets the
 /// result if `combine` is commutative.
 template <class X, class Combine>
-auto warp_reduce(const X& x, const Combine& combine, int width = warp_size, Here here = {}) {
+detail::ReturnedFor<X> warp_reduce(const X& x, const Combine& combine, int width = warp_size,
+                                   Here here = {}) {
   const CallSite site{here};
   detail::check_group_width(width);
   auto total = detail::snapshot(x);
@@ -102,7 +103,7 @@ auto warp_max(const X& x, int width = warp_size, Here here = {}) {
 
 /// Lane `i` gets lanes 0 to `i`, combined in order.
 template <class X, class Combine>
-auto warp_inclusive_scan(const X& x, const Combine& combine, Here here = {}) {
+detail::ReturnedFor<X> warp_inclusive_scan(const X& x, const Combine& combine, Here here = {}) {
   const CallSite site{here};
   const Value<i32> lane = Scope::current().lane();
   auto total = detail::snapshot(x);
@@ -115,8 +116,8 @@ auto warp_inclusive_scan(const X& x, const Combine& combine, Here here = {}) {
 
 /// Lane `i` gets lanes 0 to `i - 1`, and lane 0 gets `identity`.
 template <class X, class Identity, class Combine>
-auto warp_exclusive_scan(const X& x, const Identity& identity, const Combine& combine,
-                         Here here = {}) {
+decltype(auto) warp_exclusive_scan(const X& x, const Identity& identity, const Combine& combine,
+                                   Here here = {}) {
   const CallSite site{here};
   const auto before = shuffle_up(warp_inclusive_scan(x, combine), 1);
   return select(Scope::current().lane() > 0, before, identity);

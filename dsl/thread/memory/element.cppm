@@ -70,7 +70,7 @@ class Element : public Value<T> {
 
   void update(ir::Opcode opcode, Right value) const {
     const CallSite site{value.here};
-    place_.store(detail::apply_compound(opcode, this->bundle(), value.bundle, value.promotion), {});
+    place_.store(detail::apply_compound(opcode, this->bundle(), value.bundle), {});
   }
 
   detail::Place place_;

@@ -109,6 +109,7 @@ void complete_kernel(Expansion& expansion) {
   expansion.call_site = kernel.last_shared_buffer;
   lay_out_shared_memory(kernel.kernel, expansion.program.target);
   expansion.call_site = outer;
+  check_static_divisions(expansion);
   kernel.seal();
 }
 

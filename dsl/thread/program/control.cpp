@@ -29,6 +29,15 @@ void assert_step_is_positive(const LoopBounds& bounds) {
                   "last index"});
 }
 
+/// Whether static sizes leave a loop nothing to do, as they do for an empty tensor.
+bool looks_empty(const LoopBounds& bounds) {
+  const auto number = [](const AnyValue& value) {
+    return ir::to_integer(value.type, value.bits().value_or(0));
+  };
+  return (bounds.stop.bits() && number(bounds.stop) <= number(bounds.start)) ||
+         std::ranges::any_of(recorder().grid, [](const Size& blocks) { return blocks.is(0); });
+}
+
 }  // namespace
 
 SwitchMark::SwitchMark() : block_(recorder().block_serial()) {
@@ -65,7 +74,10 @@ void branch(const Value<bool>& condition, Body if_true, Body if_false, Here here
 
 LoopCursor::LoopCursor(const LoopBounds& bounds) : bounds_(bounds), counter_(bounds.start) {
   const CallSite site{bounds.here};
-  if (bounds.step.bits() && ir::to_integer(bounds.step.type, bounds.step.payload) <= 0) {
+  if (bounds.step.bits() == 0 && looks_empty(bounds)) {
+    assert_step_is_positive(bounds);
+    bounds_.step = AnyValue::integer(bounds.step.type, 1);
+  } else if (bounds.step.bits() && ir::to_integer(bounds.step.type, bounds.step.payload) <= 0) {
     refuse("a loop's step must be positive, but is ",
            ir::to_integer(bounds.step.type, bounds.step.payload),
            "; to count down, subtract the counter from the last index");
@@ -75,9 +87,9 @@ LoopCursor::LoopCursor(const LoopBounds& bounds) : bounds_(bounds), counter_(bou
       assert_step_is_positive(bounds);
     }
     counter_ =
-        *recorder().open(ir::Opcode::for_loop, std::array{bounds.start, bounds.stop, bounds.step},
+        *recorder().open(ir::Opcode::for_loop, std::array{bounds.start, bounds.stop, bounds_.step},
                          ir::Unroll{bounds.unroll});
-    counter_.low_zeros = std::min(bounds.start.low_zeros, bounds.step.low_zeros);
+    counter_.low_zeros = std::min(bounds.start.low_zeros, bounds_.step.low_zeros);
     return;
   }
   if (!bounds.start.bits() || !bounds.stop.bits() || !bounds.step.bits()) {

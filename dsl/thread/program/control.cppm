@@ -64,9 +64,12 @@ template <class Function>
 using Yielded = decltype(snapshot(std::declval<const Function&>()()));
 
 template <class Then, class Else>
-auto branch_with_value(const Value<bool>& condition, const Then& if_true, const Else& if_false,
-                       Here here) {
-  using V = Held<std::conditional_t<HostNumber<Yielded<Then>>, Yielded<Else>, Yielded<Then>>>;
+using Merged = Held<std::conditional_t<HostNumber<Yielded<Then>>, Yielded<Else>, Yielded<Then>>>;
+
+template <class Then, class Else>
+Returned<Merged<Then, Else>> branch_with_value(const Value<bool>& condition, const Then& if_true,
+                                               const Else& if_false, Here here) {
+  using V = Merged<Then, Else>;
   if (const std::optional<bool> known = condition.known()) {
     return *known ? V(snapshot(if_true())) : V(snapshot(if_false()));
   }

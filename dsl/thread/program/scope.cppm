@@ -104,8 +104,8 @@ class Scope {
 
   /// Gives what its arms return, if they return anything.
   template <std::invocable Then, std::invocable Else>
-  auto if_(const Value<bool>& condition, const Then& if_true, const Else& if_false,
-           Here here = {}) {
+  decltype(auto) if_(const Value<bool>& condition, const Then& if_true, const Else& if_false,
+                     Here here = {}) {
     if constexpr (std::is_void_v<std::invoke_result_t<Then>>) {
       detail::branch(condition, if_true, if_false, here);
     } else {
@@ -116,7 +116,7 @@ class Scope {
   /// Takes `case_(label, body)` for each label, then the default's body, which a switch that gives
   /// no value may leave out.
   template <class Body, class... Rest>
-  auto switch_(const Index& selector, const Case<Body>& first, const Rest&... rest) {
+  decltype(auto) switch_(const Index& selector, const Case<Body>& first, const Rest&... rest) {
     const detail::SwitchMark mark;
     const bool repeats = (detail::has_label(rest, first.label) || ...);
     const Value<bool> chosen = matches(selector, first.label, repeats);

@@ -68,6 +68,13 @@ auto snapshot(const X& source) {
   }
 }
 
+/// A struct is returned as a constant, since an assignment to it would store nothing.
+template <class T>
+using Returned = std::conditional_t<Staged<T>, T, const T>;
+
+template <class X>
+using ReturnedFor = Returned<decltype(snapshot(std::declval<const X&>()))>;
+
 inline void check_host_parts_agree(bool agree) {
   if (!agree) {
     refuse(
@@ -189,7 +196,8 @@ T make_from_fields(const Make& make) {
 
 /// Chooses between two structs, field by field.
 template <HasFields T>
-T select(const Value<bool>& condition, const T& if_true, const T& if_false, Here here = {}) {
+detail::Returned<T> select(const Value<bool>& condition, const T& if_true, const T& if_false,
+                           Here here = {}) {
   const CallSite site{here};
   T result = if_true;
   const auto choose_part = [&](detail::Bundle& a, const detail::Bundle& b) {

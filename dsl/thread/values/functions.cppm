@@ -10,6 +10,7 @@ import cubist.ir;
 import :bundle;
 import :call_site;
 import :line;
+import :size;
 import :staged;
 import :value;
 
@@ -34,14 +35,29 @@ concept Operands = (Staged<Xs> || ...) && ((Staged<Xs> || HostNumber<Xs>) && ...
 template <class... Xs>
 using Common = SnapshotOf<typename Broadest<Xs...>::type>;
 
-/// A function's operand, which keeps what its host type asks for.
+/// `V`, promoted if one of these operands asks for it.
+template <class V, class... Xs>
+using PromotedBy = std::conditional_t<(Promotes<Xs, V> || ...), Promoted<V>, V>;
+
+/// The operand of a function that works in the staged type alone.
 template <Scalar T, class X>
 Bundle argument(const X& operand) {
-  if constexpr (Staged<X>) {
-    return bundle_of<T>(operand, {});
+  if constexpr (is_promoted<X>) {
+    return bundle_of<T>(operand.read(), {});
   } else {
-    return promoted(bundle_of<T>(operand, {}), promotion_by<T>(operand));
+    return bundle_of<T>(operand, {});
   }
+}
+
+/// For the functions whose result is one of their operands, up to its sign.
+template <class... Xs>
+auto pick(ir::Opcode opcode, Here here, const Xs&... operands) {
+  using T = Common<Xs...>::Element;
+  static_assert(!is_storage_only(dtype_of<T>),
+                "fp8 and tf32 have no arithmetic: cast<f32>() first");
+  const CallSite site{here};
+  return PromotedBy<Common<Xs...>, Xs...>{
+      apply_promoted(opcode, promoted_bundle_of<T>(operands, {})...)};
 }
 
 template <class... Xs>
@@ -76,7 +92,7 @@ template <Scalar To, Staged X>
 auto cast(const X& x, Here here = {}) {
   const CallSite site{here};
   return typename SnapshotOf<X>::template With<To>{
-      detail::cast_bundle(x.read().bundle(), dtype_of<To>)};
+      detail::convert_promoted(detail::promoted_bundle_of<ElementOf<X>>(x, {}), dtype_of<To>)};
 }
 
 /// Keeps the bits. `To` is a scalar type or a `Line`, of the same size in all as `x`.
@@ -86,8 +102,8 @@ auto bit_cast(const X& x, Here here = {}) {
   static_assert(detail::bytes_in<Result> == detail::bytes_in<SnapshotOf<X>>,
                 "bit_cast keeps the size; to convert a number, use cast<T>()");
   const CallSite site{here};
-  return Result{detail::Bundle::line(
-      detail::reinterpret(x.read().bundle().values, dtype_of<typename Result::Element>))};
+  return Result{detail::Bundle::line(detail::reinterpret(
+      detail::bundle_of<ElementOf<X>>(x, {}).values, dtype_of<typename Result::Element>))};
 }
 
 /// Both sides are always computed. To guard a load, use `s.if_()` or `load_or()`.
@@ -104,21 +120,29 @@ auto select(const C& condition, const A& if_true, const B& if_false, Here here =
   }();
   using T = decltype(element)::type;
   const CallSite site{here};
-  return typename detail::Common<C, A, B>::template With<T>{detail::choose(
-      condition.read().bundle(), detail::argument<T>(if_true), detail::argument<T>(if_false))};
+  using V = detail::Common<C, A, B>::template With<T>;
+  return detail::PromotedBy<V, A, B>{
+      detail::choose_promoted(condition.read().bundle(), detail::promoted_bundle_of<T>(if_true, {}),
+                              detail::promoted_bundle_of<T>(if_false, {}))};
+}
+
+template <class A, class B>
+  requires detail::Operands<A, B>
+auto select(const Condition& condition, const A& if_true, const B& if_false, Here here = {}) {
+  return select(Value<bool>{condition, here}, if_true, if_false, here);
 }
 
 /// A NaN on either side is the result.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto min(const A& a, const B& b, Here here = {}) {
-  return detail::arithmetic(ir::Opcode::min, here, a, b);
+  return detail::pick(ir::Opcode::min, here, a, b);
 }
 
 template <class A, class B>
   requires detail::Operands<A, B>
 auto max(const A& a, const B& b, Here here = {}) {
-  return detail::arithmetic(ir::Opcode::max, here, a, b);
+  return detail::pick(ir::Opcode::max, here, a, b);
 }
 
 template <Staged X, class Low, class High>
@@ -128,7 +152,7 @@ auto clamp(const X& x, const Low& low, const High& high, Here here = {}) {
 
 template <Staged X>
 auto abs(const X& x, Here here = {}) {
-  return detail::arithmetic(ir::Opcode::abs, here, x);
+  return detail::pick(ir::Opcode::abs, here, x);
 }
 
 /// `a * b + c`, rounded once. Nothing else is ever fused.
@@ -146,7 +170,7 @@ auto ceil_div(const A& a, const B& b, Here here = {}) {
   static_assert(Integer<T>, "ceil_div() takes integers: for floats, write ceil(a / b)");
   const CallSite site{here};
   return detail::Common<A, B>{
-      detail::divide_rounding_up(detail::bundle_of<T>(a, {}), detail::bundle_of<T>(b, {}))};
+      detail::divide_rounding_up(detail::argument<T>(a), detail::argument<T>(b))};
 }
 
 /// The upper half of the double-width product.

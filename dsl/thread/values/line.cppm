@@ -114,6 +114,16 @@ Value<T> sum(const Line<T, N>& line, Here here = {}) {
 }
 
 template <Scalar T, int N>
+detail::Promoted<Value<T>> sum(const detail::Promoted<Line<T, N>>& line, Here here = {}) {
+  const CallSite site{here};
+  detail::Promoted<Value<T>> total = line[0];
+  for (int i = 1; i < N; ++i) {
+    total += line[i];
+  }
+  return total;
+}
+
+template <Scalar T, int N>
 Value<T> dot(const Line<T, N>& a, const Line<T, N>& b, Here here = {}) {
   const CallSite site{here};
   return sum(a * b);

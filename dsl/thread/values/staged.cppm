@@ -41,6 +41,14 @@ concept HostNumber = Scalar<X> || std::same_as<X, Size> || std::same_as<X, Condi
 
 namespace detail {
 
+template <class V>
+class Promoted;
+
+template <class X>
+constexpr bool is_promoted = false;
+template <class V>
+constexpr bool is_promoted<Promoted<V>> = true;
+
 template <class X>
 concept StagedScalar = Staged<X> && std::same_as<SnapshotOf<X>, Value<ElementOf<X>>>;
 
@@ -64,7 +72,10 @@ AnyValue literal(const X& number) {
     return AnyValue::of(type, number);
   } else if constexpr (std::integral<X>) {
     if (std::is_unsigned_v<X> && static_cast<u64>(number) > std::numeric_limits<i64>::max()) {
-      refuse(number, " does not fit in ", name_of(type));
+      if (Integer<T>) {
+        refuse(number, " does not fit in ", name_of(type));
+      }
+      return AnyValue::real(type, static_cast<f64>(number));
     }
     return AnyValue::integer(type, static_cast<i64>(number));
   } else {
@@ -79,33 +90,46 @@ Bundle bundle_of(const X& operand, Here here) {
   if constexpr (Staged<X>) {
     static_assert(std::same_as<ElementOf<X>, T>,
                   "staged types never mix implicitly: convert one side with cast<T>()");
-    return operand.read().bundle();
+    if constexpr (is_promoted<X>) {
+      return without_promotion(operand.bundle());
+    } else {
+      return without_promotion(operand.read().bundle());
+    }
   } else {
     return Bundle::of(literal<T>(operand));
   }
 }
 
-/// What C++ would do to a `T` beside an `X`. An `int` asks for nothing: it is what a literal
-/// without a suffix is. Nor does a `long` that only just misses `int`, beside a u32, for the same
-/// reason.
-template <class T, class X>
-Promotion promotion_by(const X& operand) {
-  if constexpr (Integer<T> && std::integral<X>) {
-    const bool is_bare = std::same_as<X, long> && std::is_unsigned_v<T> &&
-                         static_cast<i64>(operand) > std::numeric_limits<i32>::max();
-    return {.to_64_bits = sizeof(X) == 8 && sizeof(T) < 8 && !is_bare,
-            .to_unsigned = std::is_unsigned_v<X> && std::is_signed_v<T> && sizeof(X) >= 4 &&
-                           sizeof(X) >= sizeof(T)};
-  } else {
-    return {};
-  }
-}
-
-/// A host integer on the left of a shift, whose type holds numbers that `T` does not.
+/// A host integer whose type holds numbers that `T` does not. An `int` never counts: it is what a
+/// literal without a suffix is.
 template <class X, class T>
 concept Outranks = Integer<T> && std::integral<X> && sizeof(X) >= 4 && !std::same_as<X, int> &&
                    (sizeof(X) > sizeof(T) ||
                     (sizeof(X) == sizeof(T) && std::is_unsigned_v<X> && std::is_signed_v<T>));
+
+template <class X>
+using PromotedType =
+    std::conditional_t<sizeof(X) == 4, u32, std::conditional_t<std::is_signed_v<X>, i64, u64>>;
+
+template <class X, class V>
+concept PromotedFor =
+    is_promoted<X> && FitsShape<X, V> && std::same_as<ElementOf<X>, typename V::Element>;
+
+/// C++ would give arithmetic on `X` and `V` another type than that of `V`'s elements.
+template <class X, class V>
+concept Promotes = PromotedFor<X, V> || Outranks<X, typename V::Element>;
+
+/// As `bundle_of`, with the type that C++ would give `operand`.
+template <Scalar T, class X>
+Bundle promoted_bundle_of(const X& operand, Here here) {
+  Bundle bundle = bundle_of<T>(operand, here);
+  if constexpr (is_promoted<X>) {
+    bundle.promotion = operand.bundle().promotion;
+  } else if constexpr (Outranks<X, T>) {
+    bundle.promotion = Promotion{.type = dtype_of<PromotedType<X>>};
+  }
+  return bundle;
+}
 
 /// An operator's operand. Its constructor is the one place where an operator can learn its line.
 /// A right operand accepts a wrong element type, only to refuse it with a useful message.
@@ -113,21 +137,20 @@ template <class V, bool IsRight = true>
 struct Operand {
   Bundle bundle;
   Here here;
-  Promotion promotion;
 
   template <class X>
     requires HostNumber<X> ||
                  (FitsShape<X, V> && (IsRight || std::same_as<ElementOf<X>, typename V::Element>))
   Operand(const X& operand, Here caller = {})
-      : bundle(bundle_of<typename V::Element>(operand, caller)),
-        here(caller),
-        promotion(promotion_by<typename V::Element>(operand)) {}
+      : bundle(promoted_bundle_of<typename V::Element>(operand, caller)), here(caller) {}
+};
 
-  /// For a binary operator. An assignment converts to its own type, as C++'s does.
-  [[nodiscard]] Bundle promoted() const {
-    const bool asks = promotion.to_64_bits || promotion.to_unsigned;
-    return asks ? detail::promoted(bundle, promotion) : bundle;
-  }
+/// A right operand that asks for no promotion, so that one overload serves where both sides do.
+template <class V>
+struct PlainOperand : Operand<V> {
+  template <class X>
+    requires(!Promotes<X, V>) && (HostNumber<X> || FitsShape<X, V>)
+  PlainOperand(const X& operand, Here caller = {}) : Operand<V>(operand, caller) {}
 };
 
 /// Gives `V`, and whatever holds a `V`, its operators.
@@ -135,25 +158,31 @@ template <class V, class T>
 class Operators {
   using Left = const Operand<V, false>&;
   using Right = const Operand<V>&;
+  using Plain = const PlainOperand<V>&;
   using Op = ir::Opcode;
 
   static V arithmetic(ir::Opcode opcode, Left a, Right b) {
     static_assert(!is_storage_only(dtype_of<T>) && !std::same_as<T, bool>,
                   "bool, fp8 and tf32 have no arithmetic: cast<f32>() or cast<i32>() first");
     const CallSite site{a.here};
-    return V{apply_operator(opcode, a.promoted(), b.promoted())};
+    return V{apply(opcode, a.bundle, b.bundle)};
   }
 
   static V bitwise(ir::Opcode opcode, Left a, Right b) {
     static_assert(std::integral<T>, "bit operations take integers and bools: use bit_cast<u32>()");
     const CallSite site{a.here};
-    return V{apply_operator(opcode, a.promoted(), b.promoted())};
+    return V{apply(opcode, a.bundle, b.bundle)};
+  }
+
+  template <class A>
+  static Promoted<V> promote(ir::Opcode opcode, const A& a, Right b) {
+    const CallSite site{b.here};
+    return Promoted<V>{apply_promoted(opcode, a.bundle, b.bundle)};
   }
 
   template <class X>
   static auto shift(ir::Opcode opcode, X number, Left count) {
-    using U =
-        std::conditional_t<sizeof(X) == 4, u32, std::conditional_t<std::is_signed_v<X>, i64, u64>>;
+    using U = PromotedType<X>;
     const CallSite site{count.here};
     return typename V::template With<U>{
         apply(opcode, Bundle::of(literal<U>(number)), convert(count.bundle, dtype_of<U>))};
@@ -163,12 +192,12 @@ class Operators {
     static_assert(!is_storage_only(dtype_of<T>) && !is_pair(dtype_of<T>),
                   "fp8, tf32 and pairs have no comparisons: cast<f32>() first");
     const CallSite site{here};
-    return typename V::template With<bool>{apply_operator(opcode, a, b)};
+    return typename V::template With<bool>{apply_promoted(opcode, a, b)};
   }
 
   static V unary(ir::Opcode opcode, Left a) {
     const CallSite site{a.here};
-    return V{promoted(apply(opcode, a.bundle), a.bundle.values.front().promotion)};
+    return V{apply(opcode, a.bundle)};
   }
 
  public:
@@ -186,6 +215,80 @@ class Operators {
   friend inline V operator<<(Left a, Right b) { return bitwise(Op::shift_left, a, b); }
   friend inline V operator>>(Left a, Right b) { return bitwise(Op::shift_right, a, b); }
   friend inline V operator~(Left a) { return unary(Op::bit_not, a); }
+
+  // Better matches than those above, where C++ would change the type.
+  template <Promotes<V> X>
+  friend Promoted<V> operator+(Left a, const X& b) {
+    return promote(Op::add, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator+(const X& a, Plain b) {
+    return promote(Op::add, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator-(Left a, const X& b) {
+    return promote(Op::subtract, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator-(const X& a, Plain b) {
+    return promote(Op::subtract, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator*(Left a, const X& b) {
+    return promote(Op::multiply, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator*(const X& a, Plain b) {
+    return promote(Op::multiply, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator/(Left a, const X& b) {
+    return promote(Op::divide, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator/(const X& a, Plain b) {
+    return promote(Op::divide, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator%(Left a, const X& b) {
+    return promote(Op::remainder, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator%(const X& a, Plain b) {
+    return promote(Op::remainder, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator&(Left a, const X& b) {
+    return promote(Op::bit_and, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator&(const X& a, Plain b) {
+    return promote(Op::bit_and, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator|(Left a, const X& b) {
+    return promote(Op::bit_or, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator|(const X& a, Plain b) {
+    return promote(Op::bit_or, Operand<V>{a, b.here}, b);
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator^(Left a, const X& b) {
+    return promote(Op::bit_xor, a, {b, a.here});
+  }
+  template <Promotes<V> X>
+  friend Promoted<V> operator^(const X& a, Plain b) {
+    return promote(Op::bit_xor, Operand<V>{a, b.here}, b);
+  }
+  template <PromotedFor<V> X>
+  friend Promoted<V> operator<<(const X& a, Right b) {
+    return promote(Op::shift_left, Operand<V>{a, b.here}, b);
+  }
+  template <PromotedFor<V> X>
+  friend Promoted<V> operator>>(const X& a, Right b) {
+    return promote(Op::shift_right, Operand<V>{a, b.here}, b);
+  }
 
   /// As in C++, `1u << lane` is a u32 and `1LL << lane` an i64.
   template <Outranks<T> X>
@@ -205,22 +308,22 @@ class Operators {
   }
 
   friend inline auto operator==(Left a, Right b) {
-    return compare(Op::equal, a.promoted(), b.promoted(), a.here);
+    return compare(Op::equal, a.bundle, b.bundle, a.here);
   }
   friend inline auto operator!=(Left a, Right b) {
-    return compare(Op::not_equal, a.promoted(), b.promoted(), a.here);
+    return compare(Op::not_equal, a.bundle, b.bundle, a.here);
   }
   friend inline auto operator<(Left a, Right b) {
-    return compare(Op::less, a.promoted(), b.promoted(), a.here);
+    return compare(Op::less, a.bundle, b.bundle, a.here);
   }
   friend inline auto operator>(Left a, Right b) {
-    return compare(Op::less, b.promoted(), a.promoted(), a.here);
+    return compare(Op::less, b.bundle, a.bundle, a.here);
   }
   friend inline auto operator<=(Left a, Right b) {
-    return compare(Op::less_equal, a.promoted(), b.promoted(), a.here);
+    return compare(Op::less_equal, a.bundle, b.bundle, a.here);
   }
   friend inline auto operator>=(Left a, Right b) {
-    return compare(Op::less_equal, b.promoted(), a.promoted(), a.here);
+    return compare(Op::less_equal, b.bundle, a.bundle, a.here);
   }
 
   explicit operator bool() const {
@@ -284,11 +387,87 @@ class Immutable : public Operators<V, T>, public CompoundAssignments<V, V> {
 
   void update(ir::Opcode opcode, const Operand<V>& operand) {
     const CallSite site{operand.here};
-    rebind(apply_compound(opcode, bundle_, operand.bundle, operand.promotion), {});
+    rebind(apply_compound(opcode, bundle_, operand.bundle), {});
   }
 
   Bundle bundle_;
   Birth birth_;
+};
+
+/// What arithmetic on a `V` and a wider or unsigned host integer gives. Operators and `cast` see
+/// the number that C++ would have. Converting it to a `V` wraps, as converting to an int does.
+template <class V>
+class Promoted : public V, public CompoundAssignments<Promoted<V>, V> {
+  using Compound = CompoundAssignments<Promoted, V>;
+
+ public:
+  explicit Promoted(Bundle bundle) : V(std::move(bundle)) {}
+  Promoted(const Promoted& other) : V(Bundle{other.bundle()}) {}
+  ~Promoted() = default;
+
+  Promoted& operator=(const Operand<V>& other) & { return assign(other.bundle, other.here); }
+
+  template <FieldOf<Promoted> X>
+  Promoted& operator=(X&& other) & {
+    return assign(other.bundle(), {});
+  }
+
+  void operator=(const Promoted&) && = delete;
+
+  using Compound::operator+=;
+  using Compound::operator-=;
+  using Compound::operator*=;
+  using Compound::operator/=;
+  using Compound::operator%=;
+  using Compound::operator&=;
+  using Compound::operator|=;
+  using Compound::operator^=;
+  using Compound::operator<<=;
+  using Compound::operator>>=;
+
+  /// For whatever takes its type from its argument, and so has no room for more than a `V`.
+  [[nodiscard]] V read(Here here = {}) const {
+    const CallSite site{here};
+    return V{narrow_checked(this->bundle())};
+  }
+
+  [[nodiscard]] Promoted named(const char* name) const {
+    set_name(this->bundle(), name);
+    return *this;
+  }
+
+  /// An element of a line.
+  template <class Position>
+  auto operator[](const Position& position) const {
+    using Item = decltype(V::operator[](position));
+    Bundle item = V::operator[](position).bundle();
+    item.promotion = this->bundle().promotion;
+    if (item.promotion && !item.promotion->values.empty()) {
+      item.promotion->values = V{Bundle::line(item.promotion->values)}[position].bundle().values;
+    }
+    return Promoted<Item>{std::move(item)};
+  }
+
+  Promoted operator-() const {
+    return Promoted{apply_promoted(ir::Opcode::negate, this->bundle())};
+  }
+  Promoted operator~() const {
+    return Promoted{apply_promoted(ir::Opcode::bit_not, this->bundle())};
+  }
+
+ private:
+  friend Compound;
+
+  Promoted& assign(const Bundle& source, Here here) {
+    const CallSite site{here};
+    this->rebind(promote_like(source, this->bundle()), here);
+    return *this;
+  }
+
+  void update(ir::Opcode opcode, const Operand<V>& operand) {
+    const CallSite site{operand.here};
+    assign(apply_promoted(opcode, this->bundle(), operand.bundle), {});
+  }
 };
 
 }  // namespace detail

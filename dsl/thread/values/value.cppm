@@ -101,7 +101,8 @@ class Index {
   Index(const X& source, Here caller = {}) : here(caller) {
     if constexpr (Staged<X>) {
       static_assert(Integer<ElementOf<X>>, "an index is an integer: use cast<i32>()");
-      staged = Value<ElementOf<X>>{source, caller}.any();
+      const CallSite site{caller};
+      staged = source.read().any();
     } else {
       static_assert(std::convertible_to<X, Size>, "an index is an integer");
       host = source;

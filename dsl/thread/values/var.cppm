@@ -1,6 +1,7 @@
 module;
 #include <concepts>
 #include <cstddef>
+#include <initializer_list>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -113,9 +114,7 @@ class Var : public detail::VarOperators<T> {
   }
 
   /// What it holds at this point of the kernel. Operators and functions read by themselves.
-  /// A struct comes as a constant, since an assignment to it would not reach the variable.
-  [[nodiscard]] std::conditional_t<Staged<Snapshot>, Snapshot, const Snapshot> read(
-      Here here = {}) const {
+  [[nodiscard]] detail::Returned<Snapshot> read(Here here = {}) const {
     const CallSite site{here};
     return storage_.read();
   }
@@ -129,12 +128,16 @@ class Var : public detail::VarOperators<T> {
   static detail::Storage<Snapshot> make_storage(const X& initial, std::string_view name,
                                                 Here here) {
     const CallSite site{here};
-    return {static_cast<Snapshot>(initial), name};
+    if constexpr (detail::is_promoted<X> && std::same_as<T, Snapshot> && detail::StagedScalar<T>) {
+      return {initial.read(), name};
+    } else {
+      return {static_cast<Snapshot>(initial), name};
+    }
   }
 
   void update(ir::Opcode opcode, const Assigned& operand) {
     const CallSite site{operand.here};
-    any().write(detail::apply_compound(opcode, any().read(), operand.bundle, operand.promotion));
+    any().write(detail::apply_compound(opcode, any().read(), operand.bundle));
   }
 
   detail::Storage<Snapshot> storage_;
@@ -147,5 +150,37 @@ Var(const X&, std::string_view = {}) -> Var<X>;
 template <Staged X>
 Var(const X&, std::string_view = {})
     -> Var<std::conditional_t<detail::StagedScalar<X>, ElementOf<X>, SnapshotOf<X>>>;
+
+/// A type that nobody wrote must hold the number. An unsigned one wraps, as a hash wants.
+template <std::signed_integral T>
+Var(const detail::Promoted<Value<T>>&, std::string_view = {}) -> Var<Value<T>>;
+
+namespace detail {
+
+template <class T>
+constexpr bool is_var = false;
+template <class T>
+constexpr bool is_var<Var<T>> = true;
+
+}  // namespace detail
+
+/// What an unqualified `swap` and the standard algorithms find. Swapping two vectors touches no
+/// element, so it has to ask them whether this staged block may.
+template <class T>
+  requires detail::is_var<T> || Staged<T> || std::derived_from<T, detail::Handle<T>>
+void swap(std::vector<T>& a, std::vector<T>& b, Here here = {}) {
+  const CallSite site{here};
+  for (std::vector<T>* side : {&a, &b}) {
+    if (side->empty()) {
+      continue;
+    }
+    if constexpr (requires { side->front().any().check_exchange(); }) {
+      side->front().any().check_exchange();
+    } else if constexpr (std::is_assignable_v<T&, const T&>) {
+      side->front() = std::as_const(side->front());
+    }
+  }
+  a.swap(b);
+}
 
 }  // namespace cubist

@@ -1,0 +1,175 @@
+// C++ computes `row * 100000LL` in 64 bits, and narrows the result where it is stored in an int.
+// Here both results are recorded, and the simplifier removes the one that nothing uses. So a wide
+// host operand costs a kernel nothing until the high bits matter.
+module;
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+module cubist.thread;
+
+import cubist.ir;
+import :expansion;
+
+namespace cubist::detail {
+namespace {
+
+using ir::Opcode;
+
+DType type_in_cxx(const Bundle& bundle) {
+  return bundle.promotion ? bundle.promotion->type : bundle.type();
+}
+
+DType common_type(const Bundle& a, const Bundle& b) {
+  const auto rank = [](DType type) { return std::pair{size_of(type), !is_signed_integer(type)}; };
+  return rank(type_in_cxx(a)) < rank(type_in_cxx(b)) ? type_in_cxx(b) : type_in_cxx(a);
+}
+
+Bundle widen(const Bundle& bundle, DType type) {
+  Bundle wide = without_promotion(bundle);
+  if (bundle.promotion && !bundle.promotion->values.empty()) {
+    wide.values = bundle.promotion->values;
+  }
+  return convert(convert(wide, type_in_cxx(bundle)), type);
+}
+
+/// Whether converting the staged values to `type` gives what `widen` does.
+bool is_exact(const Bundle& bundle, DType type) {
+  return !bundle.promotion ||
+         (bundle.promotion->values.empty() &&
+          (size_of(bundle.promotion->type) >= size_of(type) || !is_signed_integer(bundle.type())));
+}
+
+Bundle promote(Bundle narrow, DType type, std::vector<AnyValue> values = {}) {
+  if (narrow.type() != DType::boolean) {
+    narrow.promotion = Promotion{.type = type, .values = std::move(values)};
+  }
+  return narrow;
+}
+
+bool can_overflow(Opcode opcode) {
+  return opcode == Opcode::add || opcode == Opcode::subtract || opcode == Opcode::multiply ||
+         opcode == Opcode::shift_left;
+}
+
+bool is_bitwise(Opcode opcode) {
+  return opcode == Opcode::bit_and || opcode == Opcode::bit_or || opcode == Opcode::bit_xor;
+}
+
+/// Whether the low bits of its result depend on those of its operands alone.
+bool keeps_low_bits(Opcode opcode, const Bundle& b) {
+  return opcode == Opcode::shift_left
+             ? b.values.size() == 1 && b.values.front().bits().value_or(64) < 8U * size_of(b.type())
+             : can_overflow(opcode) || is_bitwise(opcode);
+}
+
+/// C++ has no `max(i - size, 0)`, so such functions keep the sign of the staged type.
+DType type_for_order(DType staged, DType common) {
+  return is_signed_integer(staged) && common == DType::u64 ? DType::i64 : common;
+}
+
+}  // namespace
+
+Bundle without_promotion(Bundle bundle) {
+  bundle.promotion.reset();
+  return bundle;
+}
+
+Bundle apply_promoted(Opcode opcode, const Bundle& a) {
+  if (!a.promotion) {
+    return apply(opcode, a);
+  }
+  if (opcode == Opcode::abs) {
+    const DType type = type_for_order(a.type(), a.promotion->type);
+    const Bundle wide = apply(opcode, widen(a, type));
+    return promote(convert(wide, a.type()), type, wide.values);
+  }
+  const DType type = a.promotion->type;
+  return promote(apply(opcode, a), type, apply(opcode, widen(a, type)).values);
+}
+
+Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
+  // The type of a shift's count has no say in that of its result.
+  const bool shifts = opcode == Opcode::shift_left || opcode == Opcode::shift_right;
+  if (!a.promotion && (shifts || !b.promotion)) {
+    return apply(opcode, a, b);
+  }
+  DType type = shifts ? type_in_cxx(a) : common_type(a, b);
+  if (opcode == Opcode::min || opcode == Opcode::max) {
+    type = type_for_order(a.type(), type);
+  }
+  const bool sign_matters = is_signed_integer(a.type()) && !is_signed_integer(type) &&
+                            !is_bitwise(opcode) && opcode != Opcode::equal &&
+                            opcode != Opcode::not_equal;
+  if (!can_overflow(opcode) && !sign_matters && is_exact(a, type) &&
+      (shifts || is_exact(b, type))) {
+    return promote(apply(opcode, a, b), type);
+  }
+  const Bundle left = widen(a, type);
+  const Bundle wide = apply(opcode, left, widen(b, type));
+  if (wide.type() == DType::boolean) {
+    return wide;
+  }
+  return promote(keeps_low_bits(opcode, b) ? apply(opcode, a, b) : convert(wide, a.type()), type,
+                 wide.values);
+}
+
+Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bundle& if_false) {
+  const Bundle narrow = choose(condition, if_true, if_false);
+  if (!if_true.promotion && !if_false.promotion) {
+    return narrow;
+  }
+  const DType type = common_type(if_true, if_false);
+  if (is_exact(if_true, type) && is_exact(if_false, type)) {
+    return promote(narrow, type);
+  }
+  const Bundle first = widen(if_true, type);
+  return promote(narrow, type, choose(condition, first, widen(if_false, type)).values);
+}
+
+Bundle convert_promoted(const Bundle& source, DType type) {
+  const bool drops_high_bits = is_integer(type) && size_of(type) <= size_of(source.type());
+  return !source.promotion || drops_high_bits ? convert(source, type) : widen(source, type);
+}
+
+Bundle apply_compound(Opcode opcode, const Bundle& place, const Bundle& operand) {
+  return without_promotion(apply_promoted(opcode, without_promotion(place), operand));
+}
+
+Bundle promote_like(const Bundle& source, const Bundle& place) {
+  const DType type = type_in_cxx(place);
+  const Bundle narrow = source.broadcast_like(place);
+  return is_exact(source, type)
+             ? promote(narrow, type)
+             : promote(narrow, type, widen(source, type).broadcast_like(place).values);
+}
+
+Bundle narrow_checked(const Bundle& bundle) {
+  if (!bundle.promotion || size_of(bundle.promotion->type) == size_of(bundle.type())) {
+    return without_promotion(bundle);
+  }
+  const std::string message =
+      concat("a wide host operand gives a result that does not fit in ", name_of(bundle.type()),
+             ", the type that it has here; cast<i64>() it, or cast<", name_of(bundle.type()),
+             ">() it to have it wrap");
+  const auto [lowest, highest] = range_of(bundle.type());
+  const auto at_most = [](const AnyValue& a, const AnyValue& b) {
+    return compute(Opcode::less_equal, DType::boolean, {a, b});
+  };
+  for (const AnyValue& value : bundle.promotion->values) {
+    const AnyValue exact = convert(value, DType::i64);
+    const AnyValue fits = compute(Opcode::bit_and, DType::boolean,
+                                  {at_most(AnyValue::integer(DType::i64, lowest), exact),
+                                   at_most(exact, AnyValue::integer(DType::i64, highest))});
+    if (fits.bits() == 0) {
+      refuse(message);
+    }
+    if (!fits.bits()) {
+      record(Opcode::assertion, {fits}, ir::Text{message});
+    }
+  }
+  return without_promotion(bundle);
+}
+
+}  // namespace cubist::detail
