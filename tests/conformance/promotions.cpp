@@ -88,8 +88,8 @@ TEST_CASE("a promotion ends where the result is stored in the staged type") {
   });
 }
 
-TEST_CASE("min, max, abs, select and lines hand a promotion on") {
-  Sheet::run({}, {}, [](Scope&, Sheet& t) {
+TEST_CASE("min, max, abs, select, if_ and lines hand a promotion on") {
+  Sheet::run({}, {}, [](Scope& s, Sheet& t) {
     const Value<i32> x = t.input<i32>({100'000});
     constexpr i64 square = 10'000'000'000;
     t.expect(cast<i64>(max(1LL * x, 1) * x), square);
@@ -98,6 +98,10 @@ TEST_CASE("min, max, abs, select and lines hand a promotion on") {
     t.expect(cast<i64>(select(x > 0, x * 100'000L, 0)), square);
     t.expect(cast<i64>((Line<i32, 2>{1, x} * (x * 1L))[1]), square);
     t.expect(cast<i64>(sum(Line<i32, 2>{x, x} * 50'000L)), square);
+    const auto wide = [&] { return x * 100'000L; };
+    const auto narrow = [&] { return -x; };
+    t.expect(cast<i64>(s.if_(s.lane() < 7, wide, narrow) * x),
+             [](int i) { return i < 7 ? square * 100'000 : -square; });
     t.expect(max(x - std::size_t{200'000}, 0), 0);
   });
 }

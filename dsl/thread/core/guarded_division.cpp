@@ -53,6 +53,9 @@ class HostView {
 
   /// False only at a launch where no thread sees `condition` equal to `wanted`.
   [[nodiscard]] Condition may_be(bool wanted, ValueId condition, int depth = 0) const {
+    if (const std::optional<u64> bits = recorder_->kernel[condition].constant) {
+      return truth((*bits != 0) == wanted);
+    }
     const ir::Operation* const source = depth < deepest ? definition(condition) : nullptr;
     if (source == nullptr) {
       return truth(true);

@@ -1,6 +1,6 @@
 // C++ computes `row * 100000LL` in 64 bits, and narrows the result where it is stored in an int.
 // Here both results are recorded, and the simplifier removes the one that nothing uses. So a wide
-// host operand costs a kernel nothing until the high bits matter.
+// host operand costs a kernel nothing unless the high bits may matter.
 module;
 #include <optional>
 #include <string>
@@ -57,11 +57,29 @@ bool is_bitwise(Opcode opcode) {
   return opcode == Opcode::bit_and || opcode == Opcode::bit_or || opcode == Opcode::bit_xor;
 }
 
-/// Whether the low bits of its result depend on those of its operands alone.
-bool keeps_low_bits(Opcode opcode, const Bundle& b) {
-  return opcode == Opcode::shift_left
-             ? b.values.size() == 1 && b.values.front().bits().value_or(64) < 8U * size_of(b.type())
-             : can_overflow(opcode) || is_bitwise(opcode);
+Bundle constant(DType type, i64 number) {
+  return Bundle::of(AnyValue::integer(type, number));
+}
+
+/// Whether `wide` lies from `lowest` to `highest`.
+Bundle lies_in(const Bundle& wide, i64 lowest, i64 highest) {
+  const Bundle number = convert(wide, DType::i64);
+  const Bundle above = apply(Opcode::less_equal, constant(DType::i64, lowest), number);
+  return apply(Opcode::bit_and, above,
+               apply(Opcode::less_equal, number, constant(DType::i64, highest)));
+}
+
+/// Whether the staged values are the very numbers that `widen` gives.
+Bundle is_unchanged(const Bundle& bundle, DType type) {
+  const auto [lowest, highest] = range_of(bundle.type());
+  return lies_in(widen(bundle, type), is_signed_integer(type) ? lowest : 0, highest);
+}
+
+/// `wide`, which equals `narrow` where `agree` holds. If the simplifier proves that it always does,
+/// only the narrow arithmetic is left.
+Bundle either(const Bundle& agree, const Bundle& narrow, const Bundle& wide) {
+  const Bundle staged = choose(agree, narrow, convert(wide, narrow.type()));
+  return promote(staged, wide.type(), choose(agree, convert(narrow, wide.type()), wide).values);
 }
 
 /// C++ has no `max(i - size, 0)`, so such functions keep the sign of the staged type.
@@ -108,11 +126,13 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
   }
   const Bundle left = widen(a, type);
   const Bundle wide = apply(opcode, left, widen(b, type));
-  if (wide.type() == DType::boolean) {
-    return wide;
+  const Bundle narrow = apply(opcode, a, b);
+  if (can_overflow(opcode) || is_bitwise(opcode)) {
+    return promote(narrow, type, wide.values);
   }
-  return promote(keeps_low_bits(opcode, b) ? apply(opcode, a, b) : convert(wide, a.type()), type,
-                 wide.values);
+  const Bundle left_agrees = is_unchanged(a, type);
+  return either(shifts ? left_agrees : apply(Opcode::bit_and, left_agrees, is_unchanged(b, type)),
+                narrow, wide);
 }
 
 Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bundle& if_false) {
@@ -128,9 +148,45 @@ Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bun
   return promote(narrow, type, choose(condition, first, widen(if_false, type)).values);
 }
 
+Bundle branch_promoted(const Value<bool>& condition, FunctionRef<Bundle()> if_true,
+                       FunctionRef<Bundle()> if_false, Here here) {
+  if (const std::optional<bool> known = condition.known()) {
+    const Bundle taken = *known ? if_true() : if_false();
+    return taken.promotion ? taken : promote(taken, DType::i64);
+  }
+  // The common type is known only after both arms, and an i64 holds the bits of any.
+  std::optional<AnyVariable> narrow;
+  std::optional<AnyVariable> wide;
+  Bundle first;
+  Bundle second;
+  const auto write = [&](const Bundle& given) {
+    narrow->write(given);
+    wide->write(widen(given, DType::i64));
+  };
+  const auto take_true = [&] {
+    first = if_true();
+    narrow.emplace(first, "", 1);
+    wide.emplace(widen(first, DType::i64), "", 1);
+    write(first);
+  };
+  const auto take_false = [&] {
+    second = if_false();
+    write(second);
+  };
+  branch(condition, take_true, take_false, here);
+  const DType type = common_type(first, second);
+  const Bundle result = narrow->read();
+  return promote(result, type, convert(wide->read(), type).values);
+}
+
 Bundle convert_promoted(const Bundle& source, DType type) {
   const bool drops_high_bits = is_integer(type) && size_of(type) <= size_of(source.type());
-  return !source.promotion || drops_high_bits ? convert(source, type) : widen(source, type);
+  const Bundle narrow = convert(source, type);
+  if (!source.promotion || drops_high_bits) {
+    return narrow;
+  }
+  const Bundle agree = is_unchanged(source, source.promotion->type);
+  return choose(agree, narrow, widen(source, type));
 }
 
 Bundle apply_compound(Opcode opcode, const Bundle& place, const Bundle& operand) {
@@ -146,7 +202,7 @@ Bundle promote_like(const Bundle& source, const Bundle& place) {
 }
 
 Bundle narrow_checked(const Bundle& bundle) {
-  if (!bundle.promotion || size_of(bundle.promotion->type) == size_of(bundle.type())) {
+  if (is_exact(bundle, DType::i64) || size_of(type_in_cxx(bundle)) == size_of(bundle.type())) {
     return without_promotion(bundle);
   }
   const std::string message =
@@ -154,14 +210,8 @@ Bundle narrow_checked(const Bundle& bundle) {
              ", the type that it has here; cast<i64>() it, or cast<", name_of(bundle.type()),
              ">() it to have it wrap");
   const auto [lowest, highest] = range_of(bundle.type());
-  const auto at_most = [](const AnyValue& a, const AnyValue& b) {
-    return compute(Opcode::less_equal, DType::boolean, {a, b});
-  };
-  for (const AnyValue& value : bundle.promotion->values) {
-    const AnyValue exact = convert(value, DType::i64);
-    const AnyValue fits = compute(Opcode::bit_and, DType::boolean,
-                                  {at_most(AnyValue::integer(DType::i64, lowest), exact),
-                                   at_most(exact, AnyValue::integer(DType::i64, highest))});
+  const Bundle all_fit = lies_in(widen(bundle, DType::i64), lowest, highest);
+  for (const AnyValue& fits : all_fit.values) {
     if (fits.bits() == 0) {
       refuse(message);
     }

@@ -66,6 +66,34 @@ using Yielded = decltype(snapshot(std::declval<const Function&>()()));
 template <class Then, class Else>
 using Merged = Held<std::conditional_t<HostNumber<Yielded<Then>>, Yielded<Else>, Yielded<Then>>>;
 
+/// As below, where an arm gives a promoted integer.
+Bundle branch_promoted(const Value<bool>& condition, FunctionRef<Bundle()> if_true,
+                       FunctionRef<Bundle()> if_false, Here here);
+
+template <class Function>
+concept GivesPromoted = is_promoted<std::remove_cvref_t<std::invoke_result_t<const Function&>>>;
+
+template <class V, class Function>
+Bundle bundle_from(const Function& arm) {
+  if constexpr (GivesPromoted<Function>) {
+    const auto given = arm();
+    static_assert(std::same_as<typename decltype(given)::Element, typename V::Element>,
+                  "staged types never mix implicitly: convert one side with cast<T>()");
+    return given.bundle();
+  } else {
+    return without_promotion(V(snapshot(arm())).bundle());
+  }
+}
+
+template <class Then, class Else>
+Promoted<Merged<Then, Else>> branch_with_promoted(const Value<bool>& condition, const Then& if_true,
+                                                  const Else& if_false, Here here) {
+  using V = Merged<Then, Else>;
+  const auto first = [&] { return bundle_from<V>(if_true); };
+  const auto second = [&] { return bundle_from<V>(if_false); };
+  return Promoted<V>{branch_promoted(condition, first, second, here)};
+}
+
 template <class Then, class Else>
 Returned<Merged<Then, Else>> branch_with_value(const Value<bool>& condition, const Then& if_true,
                                                const Else& if_false, Here here) {

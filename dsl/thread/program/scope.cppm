@@ -108,6 +108,8 @@ class Scope {
                      Here here = {}) {
     if constexpr (std::is_void_v<std::invoke_result_t<Then>>) {
       detail::branch(condition, if_true, if_false, here);
+    } else if constexpr (detail::GivesPromoted<Then> || detail::GivesPromoted<Else>) {
+      return detail::branch_with_promoted(condition, if_true, if_false, here);
     } else {
       return detail::branch_with_value(condition, if_true, if_false, here);
     }
