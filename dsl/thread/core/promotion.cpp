@@ -136,7 +136,7 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
 }
 
 Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bundle& if_false) {
-  const Bundle narrow = choose(condition, if_true, if_false);
+  Bundle narrow = choose(condition, if_true, if_false);
   if (!if_true.promotion && !if_false.promotion) {
     return narrow;
   }
@@ -181,7 +181,7 @@ Bundle branch_promoted(const Value<bool>& condition, FunctionRef<Bundle()> if_tr
 
 Bundle convert_promoted(const Bundle& source, DType type) {
   const bool drops_high_bits = is_integer(type) && size_of(type) <= size_of(source.type());
-  const Bundle narrow = convert(source, type);
+  Bundle narrow = convert(source, type);
   if (!source.promotion || drops_high_bits) {
     return narrow;
   }
