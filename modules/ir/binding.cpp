@@ -313,6 +313,45 @@ bool may_overlap(const ArgumentValue& a, const ArgumentValue& b) {
   return !interleaves(a, b) && !interleaves(b, a);
 }
 
+std::vector<ExpressionId> address_dependents(const Plan& plan) {
+  std::vector<bool> depends(plan.expressions.size());
+  std::vector<ExpressionId> dependents;
+  for (std::size_t i = 0; i < depends.size(); ++i) {
+    const Expression& node = plan.expressions[i];
+    depends[i] = node.is_binary()
+                     ? depends[index(node.operands[0])] || depends[index(node.operands[1])]
+                     : node.kind == ExpressionKind::address;
+    if (depends[i]) {
+      dependents.push_back(static_cast<ExpressionId>(i));
+    }
+  }
+  return dependents;
+}
+
+bool Binding::move(const Plan& plan, std::span<const ArgumentValue> arguments,
+                   std::span<const ExpressionId> moving) {
+  bool is_sound = std::ranges::all_of(arguments, [](const ArgumentValue& value) {
+    return !value.is_tensor ||
+           (value.bits != 0 && (value.bits & static_cast<u64>(size_of(value.type) - 1)) == 0);
+  });
+  for (const ExpressionId id : moving) {
+    const Expression& node = plan[id];
+    i64& value = values_[index(id)];
+    if (node.is_binary()) {
+      is_sound &= compute(node.kind, (*this)[node.operands[0]], (*this)[node.operands[1]], value);
+    } else {
+      value = static_cast<i64>(arguments[node.argument].bits);
+    }
+  }
+  for (const Check& check : plan.checks) {
+    is_sound &= (*this)[check.condition] != 0;
+  }
+  if (is_sound) {
+    check_aliasing(plan, arguments);
+  }
+  return is_sound;
+}
+
 void Binding::bind(const Plan& plan, std::span<const ArgumentValue> arguments,
                    const Capacity& capacity, u64 workspace) {
   if (arguments.size() != plan.arguments.size()) {

@@ -34,6 +34,11 @@ class Binding {
   void bind(const Plan& plan, std::span<const ArgumentValue> arguments, const Capacity& capacity,
             u64 workspace = 0);
 
+  /// A quicker `bind`, for arguments that differ from the bound ones only in their tensors'
+  /// addresses. `moving` is the plan's `address_dependents`. If it gives false, call `bind`.
+  bool move(const Plan& plan, std::span<const ArgumentValue> arguments,
+            std::span<const ExpressionId> moving);
+
   i64 operator[](ExpressionId id) const { return values_[static_cast<u32>(id)]; }
   [[nodiscard]] i64 workspace_bytes() const { return workspace_bytes_; }
 
@@ -41,6 +46,9 @@ class Binding {
   std::vector<i64> values_;
   i64 workspace_bytes_ = 0;
 };
+
+/// The expressions whose values depend on a tensor's address, operands first.
+std::vector<ExpressionId> address_dependents(const Plan& plan);
 
 /// False only if the tensors share no byte. It is exact for disjoint spans, and for slices of one
 /// dense tensor along one axis.

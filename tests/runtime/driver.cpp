@@ -22,6 +22,7 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "fake_driver.hpp"
@@ -287,6 +288,40 @@ TEST_CASE("a launch follows the plan, on the caller's stream, and calls nothing 
   CHECK_THROWS_MATCHES(kernel(matrix(i64{1} << 32, 1)), InputError, says("4294967296 blocks"));
   CHECK_THROWS_MATCHES(kernel(1.5), InputError, says("idle: argument 'x' must be a rank-2 tensor"));
   CHECK(fake->launches.size() == 1);
+}
+
+TEST_CASE("a launch that resembles the last takes its own addresses, and is checked as fully") {
+  const FakeGpu fake;
+  Sketch sketch;
+  sketch.program.plan.arguments.push_back(
+      {.name = "y", .type = DType::bf16, .rank = 2, .access = Access::out});
+  const auto address = sketch.add({.kind = Kind::address});
+  const auto excess =
+      sketch.add({.kind = Kind::remainder, .operands = {address, sketch.constant(16)}});
+  sketch.program.plan.checks.push_back(
+      {.condition = sketch.add({.kind = Kind::equal, .operands = {excess, sketch.constant(0)}}),
+       .message = "x must be aligned"});
+  sketch.add_parameter(DType::u64,
+                       sketch.add({.kind = Kind::add, .operands = {address, sketch.extent(1)}}));
+  fake->parameter_bytes = {8};
+  const Executable kernel = Device::cuda().load(sketch.program);
+  const TensorView y = matrix(2, 8, 0x10400);
+  const auto passes = [&](const TensorView& x) {
+    kernel(x, y);
+    return fake->launches.back().parameters.at(0).at(0);
+  };
+
+  CHECK(passes(matrix(2, 8)) == 0x10008);
+  CHECK(passes(matrix(2, 8)) == 0x10008);
+  CHECK(passes(matrix(2, 8, 0x10100)) == 0x10108);
+  CHECK(passes(matrix(2, 16, 0x10100)) == 0x10110);
+  for (const auto& [start, reason] : {std::pair{0x10102U, "x must be aligned"},
+                                      {0x10400U, "overlaps argument"},
+                                      {0U, "is null"}}) {
+    CHECK(passes(matrix(2, 8)) == 0x10008);
+    CHECK_THROWS_MATCHES(passes(matrix(2, 8, start)), InputError, says(reason));
+    CHECK_THROWS_MATCHES(passes(matrix(2, 8, start)), InputError, says(reason));
+  }
 }
 
 TEST_CASE("scalars convert to the declared type only when it holds them") {

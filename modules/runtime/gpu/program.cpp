@@ -58,7 +58,7 @@ class FaultRecord {
 };
 
 /// What a launch fills in. Each thread keeps some, so that launches neither allocate nor lock, and
-/// one that repeats a program's last arguments binds and encodes nothing.
+/// one that resembles a program's last launch works out only what has changed.
 struct LaunchState {
   u64 program_id = 0;  ///< for which `binding` and `maps` hold; 0 if for none
   std::vector<ir::ArgumentValue> arguments;
@@ -70,8 +70,10 @@ struct LaunchState {
   std::vector<void*> parameters;
 };
 
-bool are_equal(const ir::ArgumentValue& a, const ir::ArgumentValue& b) {
-  if (a.bits != b.bits || a.type != b.type || a.rank != b.rank || a.is_tensor != b.is_tensor) {
+/// Equal, but for a tensor's address.
+bool are_alike(const ir::ArgumentValue& a, const ir::ArgumentValue& b) {
+  if ((!a.is_tensor && a.bits != b.bits) || a.type != b.type || a.rank != b.rank ||
+      a.is_tensor != b.is_tensor) {
     return false;
   }
   for (int axis = 0; axis < a.rank; ++axis) {
@@ -137,11 +139,15 @@ class GpuProgram final : public LoadedProgram {
     LaunchState& state = thread_states[id_ % 64];
     const ir::Plan& plan = program().plan;
     auto workspace = reinterpret_cast<u64>(options.workspace.data());
-    const bool repeats = state.program_id == id_ && state.workspace == workspace &&
-                         std::ranges::equal(state.arguments, arguments, are_equal);
+    const bool is_alike = state.program_id == id_ && state.workspace == workspace &&
+                          std::ranges::equal(state.arguments, arguments, are_alike);
+    constexpr auto bits = &ir::ArgumentValue::bits;
+    const bool repeats = is_alike && std::ranges::equal(state.arguments, arguments, {}, bits, bits);
     if (!repeats) {
       state.program_id = 0;
-      state.binding.bind(plan, arguments, capacity(), workspace);
+      if (!is_alike || !state.binding.move(plan, arguments, moving_)) {
+        state.binding.bind(plan, arguments, capacity(), workspace);
+      }
     }
     const i64 workspace_bytes = state.binding.workspace_bytes();
 
@@ -271,6 +277,7 @@ class GpuProgram final : public LoadedProgram {
   std::size_t map_count_ = 0;
   u64 first_recipe_id_ = 0;
   u64 id_ = new_program_id();
+  std::vector<ir::ExpressionId> moving_ = ir::address_dependents(program().plan);
 };
 
 }  // namespace
