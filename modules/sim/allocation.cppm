@@ -8,7 +8,7 @@ module;
 
 export module cubist.sim:allocation;
 
-import cubist.base;
+import cubist.ir;
 
 export namespace cubist::sim {
 

@@ -40,20 +40,17 @@ struct AnyValue {
   [[nodiscard]] bool is_multiple_of(i64 power_of_two) const;
 };
 
-/// The type that C++ gives an integer, because a host operand of that type went into it.
-struct Promotion {
-  DType type = DType::i64;
-  std::vector<AnyValue>
-      values;  ///< in that type; empty where converting the staged ones gives them
-};
-
 /// The scalars that one thread holds of a value (1 x 1), a line (1 x N) or a register tile.
 struct Bundle {
   int rows = 1;
   int columns = 1;
   int warps = 0;  ///< that share a register tile; 0 for a value or a line
   std::vector<AnyValue> values;
-  std::optional<Promotion> promotion;  ///< heeded only in a `Promoted`, and in an operand
+
+  /// The type that C++ gives an integer, because a host operand of that type went into it. It is
+  /// heeded only in a `Promoted`, and in an operand.
+  std::optional<DType> promotion;
+  std::vector<AnyValue> promoted;  ///< in that type; empty where converting `values` gives them
 
   static Bundle of(AnyValue value) { return {.values = {value}}; }
   static Bundle line(std::vector<AnyValue> values);

@@ -18,7 +18,7 @@ namespace {
 using ir::Opcode;
 
 DType type_in_cxx(const Bundle& bundle) {
-  return bundle.promotion ? bundle.promotion->type : bundle.type();
+  return bundle.promotion.value_or(bundle.type());
 }
 
 DType common_type(const Bundle& a, const Bundle& b) {
@@ -28,8 +28,8 @@ DType common_type(const Bundle& a, const Bundle& b) {
 
 Bundle widen(const Bundle& bundle, DType type) {
   Bundle wide = without_promotion(bundle);
-  if (bundle.promotion && !bundle.promotion->values.empty()) {
-    wide.values = bundle.promotion->values;
+  if (!bundle.promoted.empty()) {
+    wide.values = bundle.promoted;
   }
   return convert(convert(wide, type_in_cxx(bundle)), type);
 }
@@ -37,13 +37,14 @@ Bundle widen(const Bundle& bundle, DType type) {
 /// Whether converting the staged values to `type` gives what `widen` does.
 bool is_exact(const Bundle& bundle, DType type) {
   return !bundle.promotion ||
-         (bundle.promotion->values.empty() &&
-          (size_of(bundle.promotion->type) >= size_of(type) || !is_signed_integer(bundle.type())));
+         (bundle.promoted.empty() &&
+          (size_of(*bundle.promotion) >= size_of(type) || !is_signed_integer(bundle.type())));
 }
 
 Bundle promote(Bundle narrow, DType type, std::vector<AnyValue> values = {}) {
   if (narrow.type() != DType::boolean) {
-    narrow.promotion = Promotion{.type = type, .values = std::move(values)};
+    narrow.promotion = type;
+    narrow.promoted = std::move(values);
   }
   return narrow;
 }
@@ -91,6 +92,7 @@ DType type_for_order(DType staged, DType common) {
 
 Bundle without_promotion(Bundle bundle) {
   bundle.promotion.reset();
+  bundle.promoted.clear();
   return bundle;
 }
 
@@ -99,11 +101,11 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a) {
     return apply(opcode, a);
   }
   if (opcode == Opcode::abs) {
-    const DType type = type_for_order(a.type(), a.promotion->type);
+    const DType type = type_for_order(a.type(), *a.promotion);
     const Bundle wide = apply(opcode, widen(a, type));
     return promote(convert(wide, a.type()), type, wide.values);
   }
-  const DType type = a.promotion->type;
+  const DType type = *a.promotion;
   return promote(apply(opcode, a), type, apply(opcode, widen(a, type)).values);
 }
 
@@ -185,7 +187,7 @@ Bundle convert_promoted(const Bundle& source, DType type) {
   if (!source.promotion || drops_high_bits) {
     return narrow;
   }
-  const Bundle agree = is_unchanged(source, source.promotion->type);
+  const Bundle agree = is_unchanged(source, *source.promotion);
   return choose(agree, narrow, widen(source, type));
 }
 

@@ -35,7 +35,7 @@ std::optional<int> parameters_after_scope(std::string_view function) {
   // Template arguments come last, and may spell other functions.
   function = function.substr(
       0, function.rfind(']') + 1 == function.size() ? function.find(" [") : function.size());
-  for (const std::string_view start : {"(Scope &", "(cubist::Scope &", "(cubist::Scope&"}) {
+  for (const std::string_view start : {"(Scope &", "(cubist::Scope &", "(cubist::Scope@"}) {
     if (const std::size_t at = function.rfind(start); at != std::string_view::npos) {
       int commas = 0;
       for (std::size_t i = at + 1, depth = 1; i < function.size() && depth > 0; ++i) {
@@ -54,7 +54,12 @@ std::string outermost_name(std::string_view function) {
   std::string word;
   std::string qualifier;
   int depth = 0;
+  bool in_module_name = false;  // which GCC puts after a name and an '@'
   for (const char c : function) {
+    in_module_name = c == '@' || (in_module_name && (is_word_character(c) || c == '.'));
+    if (in_module_name) {
+      continue;
+    }
     if (depth == 0 && c == '(' && !word.empty()) {
       return word == "operator" ? qualifier : word;
     }

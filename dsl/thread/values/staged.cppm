@@ -125,8 +125,9 @@ Bundle promoted_bundle_of(const X& operand, Here here) {
   Bundle bundle = bundle_of<T>(operand, here);
   if constexpr (is_promoted<X>) {
     bundle.promotion = operand.bundle().promotion;
+    bundle.promoted = operand.bundle().promoted;
   } else if constexpr (Outranks<X, T>) {
-    bundle.promotion = Promotion{.type = dtype_of<PromotedType<X>>};
+    bundle.promotion = dtype_of<PromotedType<X>>;
   }
   return bundle;
 }
@@ -442,8 +443,8 @@ class Promoted : public V, public CompoundAssignments<Promoted<V>, V> {
     using Item = decltype(V::operator[](position));
     Bundle item = V::operator[](position).bundle();
     item.promotion = this->bundle().promotion;
-    if (item.promotion && !item.promotion->values.empty()) {
-      item.promotion->values = V{Bundle::line(item.promotion->values)}[position].bundle().values;
+    if (const auto& wide = this->bundle().promoted; !wide.empty()) {
+      item.promoted = V{Bundle::line(wide)}[position].bundle().values;
     }
     return Promoted<Item>{std::move(item)};
   }
