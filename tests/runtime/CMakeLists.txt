@@ -8,10 +8,11 @@ add_library(cubist_fake_driver MODULE fake_driver.cpp)
 target_link_libraries(cubist_fake_driver PRIVATE cubist_cuda_headers)
 cubist_set_flags(cubist_fake_driver)
 
-cubist_add_test(runtime-driver SOURCES cache.cpp driver.cpp LABEL runtime
-                IMPORTS cubist::ir cubist::testing ${CMAKE_DL_LIBS})
+cubist_add_test(runtime-driver SOURCES cache.cpp driver.cpp driver_devices.cpp driver_memory.cpp
+                LABEL runtime IMPORTS cubist::ir cubist::testing ${CMAKE_DL_LIBS})
 add_dependencies(test-runtime-driver cubist_fake_driver)
-set_source_files_properties(driver.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(driver.cpp driver_devices.cpp driver_memory.cpp
+                            PROPERTIES COMPILE_DEFINITIONS
                             "CUBIST_FAKE_DRIVER=\"$<TARGET_FILE:cubist_fake_driver>\"")
 # It needs the build folder and no GPU, so it stays out of bin/ and thus out of the bundle.
 set_target_properties(test-runtime-driver PROPERTIES

@@ -11,7 +11,9 @@ foreach(script IN ITEMS do precompiled scripts)
   endforeach()
 endforeach()
 
-cubist_add_test(toolchain SOURCES checkpoints.cpp command.cpp parameters.cpp reference.cpp safetensors.cpp
+cubist_add_test(toolchain
+                SOURCES checkpoints.cpp command.cpp command_arguments.cpp parameters.cpp
+                        reference.cpp safetensors.cpp
                 IMPORTS cubist::lowering cubist::reference cubist::safetensors cubist::testing)
 add_dependencies(test-toolchain cubist)
 
