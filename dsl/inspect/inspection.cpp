@@ -44,18 +44,11 @@ i64 blocks_by_shared_memory(int bytes, const Target& target) {
          rounded_up(bytes + reserved_for_each_block, 128);
 }
 
-int block_slots(const Target& target) {
-  if (target.compute_capability == 86 || target.compute_capability == 87) {
-    return 16;
-  }
-  return target.threads_per_sm >= 2048 ? 32 : 24;
-}
-
 i64 blocks_by_barriers(int barriers, const Target& target) {
   if (barriers == 0 || target.compute_capability < 90) {
     return unlimited;
   }
-  return (target.compute_capability < 120 ? 2 : 1) * block_slots(target) / barriers;
+  return (target.compute_capability < 120 ? 2 : 1) * ir::block_slots(target) / barriers;
 }
 
 /// ptxas's words on one kernel.
@@ -160,7 +153,7 @@ Occupancy occupancy_of(const BlockDemand& block, const Target& target) {
       block.threads > Target::max_block_size ? 0 : occupancy.most_warps / warps,
       blocks_by_registers(block.registers, warps),
       blocks_by_shared_memory(block.shared_bytes, target),
-      blocks_by_barriers(block.barriers, target), block_slots(target)};
+      blocks_by_barriers(block.barriers, target), ir::block_slots(target)};
   occupancy.blocks = static_cast<int>(std::ranges::min(room));
   occupancy.warps = static_cast<int>(occupancy.blocks * warps);
   for (std::size_t resource = 0; resource < room.size(); ++resource) {

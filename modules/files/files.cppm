@@ -42,6 +42,16 @@ export class InputFile {
   i64 size_ = 0;
 };
 
+/// Gives what `action` does. An `InputError` from it gains "cannot VERB PATH: ".
+export template <class Action>
+auto naming_file(std::string_view verb, const std::string& path, const Action& action) {
+  try {
+    return action();
+  } catch (const InputError& error) {
+    throw InputError(concat("cannot ", verb, " ", path, ": ", error.what()));
+  }
+}
+
 /// The file that a write to `path` makes or replaces, past any links. Throws if it cannot be
 /// written.
 export std::string destination_of(const std::string& path);

@@ -28,23 +28,14 @@ i64 clusters_in(std::span<const int> gpcs, int sm_count, int cluster_size) {
   return clusters;
 }
 
-int block_slots(const Target& target, const Kernel& kernel) {
-  if (kernel.cluster_size > 1) {
-    return 8;
-  }
-  if (target.compute_capability == 86 || target.compute_capability == 87) {
-    return 16;
-  }
-  return target.threads_per_sm >= 2048 ? 32 : 24;
-}
-
 i64 blocks_on_an_sm(const Target& target, const Kernel& kernel) {
   constexpr i64 reserved_bytes = 1024;
   constexpr i64 granule_bytes = 128;
   const i64 threads = std::max<i64>(ceil_div(kernel.block_size, warp_size), 1) * warp_size;
   const i64 bytes = ceil_div(kernel.shared_bytes() + reserved_bytes, granule_bytes) * granule_bytes;
-  i64 blocks = std::min({i64{block_slots(target, kernel)}, target.threads_per_sm / threads,
-                         (target.shared_bytes + reserved_bytes) / bytes});
+  const i64 slots = kernel.cluster_size > 1 ? 8 : block_slots(target);
+  i64 blocks = std::min(
+      {slots, target.threads_per_sm / threads, (target.shared_bytes + reserved_bytes) / bytes});
   bool sets_registers = false;
   walk(kernel.body, [&](const Operation& operation) {
     sets_registers = sets_registers || operation.opcode == Opcode::set_registers;
@@ -57,6 +48,13 @@ i64 blocks_on_an_sm(const Target& target, const Kernel& kernel) {
 }
 
 }  // namespace
+
+int block_slots(const Target& target) {
+  if (target.compute_capability == 86 || target.compute_capability == 87) {
+    return 16;
+  }
+  return target.threads_per_sm >= 2048 ? 32 : 24;
+}
 
 bool asks_residency(const Plan& plan, std::size_t kernel) {
   return std::ranges::any_of(plan.expressions, [&](const Expression& expression) {

@@ -18,6 +18,9 @@ struct Capacity {
   std::vector<int> resident_clusters;  ///< for each kernel; read only if the plan asks for it
 };
 
+/// The most blocks that an SM holds, however small they are.
+int block_slots(const Target& target);
+
 bool asks_residency(const Plan& plan, std::size_t kernel);
 
 /// A kernel's entry in `Capacity`, on a device that has room for `fitting` of its clusters. It

@@ -22,20 +22,13 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::concat;
+using detail::naming_file;
 
 /// The entry in a file's metadata which says that its "out" is the command's.
 constexpr const char* mark_key = "out";
 constexpr const char* mark = "written by cubist run";
 
 constexpr std::string_view remedy = "; name another file, or remove this one first";
-
-auto writing(const std::string& path, const auto& action) {
-  try {
-    return action();
-  } catch (const InputError& error) {
-    throw InputError(concat("cannot write ", path, ": ", error.what()));
-  }
-}
 
 /// An empty file, as from mktemp, has nothing to lose.
 bool is_vacant(const std::string& path) {
@@ -123,14 +116,14 @@ Ending ending_of(Report report) {
 }  // namespace
 
 void check_result_path(const std::string& path, const std::vector<std::string>& inputs) {
-  writing(path, [&] { file_to_join(path, inputs); });
+  naming_file("write", path, [&] { file_to_join(path, inputs); });
 }
 
 void write_result(const std::string& path, const std::vector<std::string>& inputs,
                   const TensorView& out) {
   Storage kept;
   std::map<std::string, std::string> metadata;
-  if (const auto file = writing(path, [&] { return file_to_join(path, inputs); })) {
+  if (const auto file = naming_file("write", path, [&] { return file_to_join(path, inputs); })) {
     metadata = file->metadata();
     for (const std::string& name : file->names()) {
       kept[name] = file->read(name);
@@ -143,7 +136,7 @@ void write_result(const std::string& path, const std::vector<std::string>& input
 }
 
 void check_report_path(const std::string& path, Report report) {
-  writing(path, [&] {
+  naming_file("write", path, [&] {
     if (is_vacant(path)) {
       return;
     }
@@ -164,11 +157,11 @@ void write_report(const std::string& path, Report report, std::string text) {
     throw InternalError(concat("a ", ending.kind, " has an unknown ending"));
   }
   text.replace(text.size() - ending.plain.size(), ending.plain.size(), ending.marked);
-  writing(path, [&] { detail::replace_file(path, text); });
+  naming_file("write", path, [&] { detail::replace_file(path, text); });
 }
 
 void check_writable(const std::string& path) {
-  writing(path, [&] { detail::destination_of(path); });
+  naming_file("write", path, [&] { detail::destination_of(path); });
 }
 
 bool is_same_file(const std::string& one, const std::string& other) {

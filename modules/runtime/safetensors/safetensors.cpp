@@ -30,20 +30,13 @@ using namespace detail::safetensors;
 
 namespace {
 
+using detail::naming_file;
 namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
 /// The header's length comes first, in this many bytes.
 constexpr i64 prefix_bytes = sizeof(u64);
-
-auto naming_file(std::string_view verb, const std::string& path, auto action) {
-  try {
-    return action();
-  } catch (const InputError& error) {
-    throw InputError(concat("cannot ", verb, " ", path, ": ", error.what()));
-  }
-}
 
 std::string read_header_text(const InputFile& file) {
   if (file.size() < prefix_bytes) {
