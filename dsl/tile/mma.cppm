@@ -9,6 +9,7 @@ module;
 export module cubist.tile:mma;
 
 import cubist.thread;
+import :mma_token;
 import :register_tile;
 import :shared_tile;
 
@@ -36,23 +37,30 @@ constexpr void check_mma_types() {
 
 /// Starts `sum += a * b` as one group. Until `mma_wait`, leave the accumulator and the operands be.
 template <Scalar Sum, Scalar A, Scalar B>
-void mma_async(Accumulator<Sum>& sum, const SharedTile<A>& a, const SharedTile<B>& b,
+MmaToken mma_async(Accumulator<Sum>& sum, const SharedTile<A>& a, const SharedTile<B>& b,
                const MmaOptions& options = {}, Here here = {}) {
   detail::check_mma_types<Sum, A>();
   const CallSite site{here};
   detail::mma(sum.any(), a.any(), b.any(), options);
+  return MmaToken::of_newest_group();
 }
 
 template <Scalar Sum, StagedTile A, Scalar B>
-void mma_async(Accumulator<Sum>& sum, const A& a, const SharedTile<B>& b,
+MmaToken mma_async(Accumulator<Sum>& sum, const A& a, const SharedTile<B>& b,
                const MmaOptions& options = {}, Here here = {}) {
   detail::check_mma_types<Sum, ElementOf<A>>();
   const CallSite site{here};
   detail::mma(sum.any(), a.read().bundle(), b.any(), options);
+  return MmaToken::of_newest_group();
 }
 
 /// Waits until at most the `pending` newest groups are in flight.
 void mma_wait(int pending = 0, Here here = {});
+
+/// Waits for this product and those before it. Later ones stay in flight.
+inline void mma_wait(const MmaToken& product, Here here = {}) {
+  mma_wait(product.later_groups(), here);
+}
 
 /// `sum += a * b`, complete on return.
 template <Scalar Sum, class A, Scalar B>

@@ -5,6 +5,7 @@ export import cubist.thread;
 export import :copy;
 export import :layout;
 export import :mma;
+export import :mma_token;
 export import :register_tile;
 export import :ring;
 export import :schedule;
