@@ -203,6 +203,10 @@ void multiply_by_mma_sync(const Product& product) {
 }
 
 void check_major(const AnySharedTile& operand, const char* name) {
+  if (!operand.is_whole_matrices()) {
+    refuse("tensor cores read a shared tile in whole groups of 8 rows and 16 bytes, and ", name,
+           " is not; take a part that is, and give a staged position assume_multiple_of()");
+  }
   if (major_of(operand) == Major::mn && operand.element_bytes() != 2) {
     refuse("tensor cores read ", name_of(operand.storage.type),
            " only along K, but K is not the contiguous axis of ", name,

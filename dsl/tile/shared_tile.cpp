@@ -1,5 +1,7 @@
 module;
+#include <bit>
 #include <deque>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <variant>
@@ -42,17 +44,16 @@ void check_part(const Value<i32>& first, int count, int extent) {
   }
 }
 
-void check_multiple(const Value<i32>& first, int count, int factor) {
-  if (!first.any().is_multiple_of(factor) || count % factor != 0) {
-    refuse("this part of a shared tile must start and end at multiples of ", factor,
-           "; if a staged position is one, say so with assume_multiple_of(", factor, ")");
-  }
-}
-
 AnySharedTile part_of_outer(AnySharedTile tile, const Value<i32>& first, int count) {
   check_part(first, count, tile.outer);
-  check_multiple(first, count, 8);
-  tile.start = tile.start.plus_bytes(first * static_cast<int>(tile.storage.swizzle()));
+  const Value<i32> position = tile.outer_shift.known() == 0 ? first : tile.outer_shift + first;
+  const int row_bytes = tile.storage.slab_width() * tile.element_bytes();
+  if (position.any().is_multiple_of(8)) {
+    tile.start = tile.start.plus_bytes(position * row_bytes);
+    tile.outer_shift = 0;
+  } else {
+    tile.outer_shift = position;
+  }
   tile.outer = count;
   return tile;
 }
@@ -60,14 +61,20 @@ AnySharedTile part_of_outer(AnySharedTile tile, const Value<i32>& first, int cou
 AnySharedTile part_of_inner(AnySharedTile tile, const Value<i32>& first, int count) {
   check_part(first, count, tile.inner);
   const int width = tile.storage.slab_width();
-  check_multiple(first, 0, first.known() ? 16 / tile.element_bytes() : width);
-  check_multiple(0, count, 16 / tile.element_bytes());
-  const int offset = tile.inner_offset + first.known().value_or(0);
-  const Value<i32> slabs = first.known() ? Value<i32>{offset / width} : first / width;
-  tile.start = tile.start.plus_bytes(slabs * tile.slab_bytes());
-  tile.inner_offset = offset % width;
+  if (const std::optional<i32> known = first.known()) {
+    tile.start = tile.start.plus_bytes((tile.inner_offset + *known) / width * tile.slab_bytes());
+    tile.inner_offset = (tile.inner_offset + *known) % width;
+  } else if (std::has_single_bit(static_cast<u32>(width)) && first.any().is_multiple_of(width)) {
+    tile.start = tile.start.plus_bytes(first / width * tile.slab_bytes());
+  } else {
+    tile.inner_shift = tile.inner_shift.known() == 0 ? first : tile.inner_shift + first;
+  }
   tile.inner = count;
   return tile;
+}
+
+int unswizzled_bytes(const AnySharedTile& tile, int outer, int inner) {
+  return outer_first(tile.storage).layout(outer, tile.inner_offset + inner) * tile.element_bytes();
 }
 
 }  // namespace
@@ -89,7 +96,7 @@ AnySharedTile AnySharedTile::allocate(const LocatedText& name, const TileFormat&
   check_format(name.text, format);
   const int pattern_bytes = 8 * static_cast<int>(format.swizzle());
   const AnyTensor buffer = Scope::allocate_shared(
-      name, format.type, {copies, format.rows, format.columns}, pattern_bytes);
+      name, format.type, {copies, format.bytes() / size_of(format.type)}, pattern_bytes);
   return {.start = std::get<Address>(buffer.storage),
           .storage = format,
           .outer = format.outer(),
@@ -106,7 +113,7 @@ AnySharedTile AnySharedTile::allocate_for_each_team(const LocatedText& name,
 
 AnySharedTile AnySharedTile::reused_as(const TileFormat& format) const {
   check_format("the new tile", format);
-  if (outer != storage.outer() || inner != storage.inner()) {
+  if (!is_whole()) {
     refuse("only a whole shared tile can be reused, and this is a part of one");
   }
   if (format.bytes() > storage.bytes() || format.swizzle() > storage.swizzle()) {
@@ -140,8 +147,27 @@ AnySharedTile AnySharedTile::part_of_columns(const Value<i32>& first, int count)
   return transposed().part_of_rows(first, count).transposed();
 }
 
+int AnySharedTile::run_length() const {
+  int run = std::gcd(std::gcd(inner, inner_offset), 16 / element_bytes());
+  while (!inner_shift.any().is_multiple_of(run)) {
+    run /= 2;
+  }
+  return run;
+}
+
+bool AnySharedTile::is_whole_boxes() const {
+  const bool slabs_are_aligned = slab_bytes() % 128 == 0 || storage.inner() == storage.slab_width();
+  return !is_shifted() && inner_offset == 0 && inner % storage.slab_width() == 0 &&
+         slabs_are_aligned && (outer % 8 == 0 || outer <= 256);
+}
+
 int AnySharedTile::plain_offset(int outer_index, int inner_index) const {
-  return outer_first(storage).layout(outer_index, inner_offset + inner_index) * element_bytes();
+  if (is_shifted()) {
+    const int factor = outer_shift.known() != 0 ? 8 : storage.slab_width();
+    refuse("wgmma needs this part of a shared tile to start at a multiple of ", factor,
+           "; if a staged position is one, say so with assume_multiple_of(", factor, ")");
+  }
+  return unswizzled_bytes(*this, outer_index, inner_index);
 }
 
 Address AnySharedTile::address(const Value<i32>& outer_index, const Value<i32>& inner_index,
@@ -149,11 +175,11 @@ Address AnySharedTile::address(const Value<i32>& outer_index, const Value<i32>& 
   // Whole slabs and whole groups of 8 rows leave the swizzle's pattern as it is.
   const int near_outer = more_outer % 8;
   const int near_inner = (inner_offset + more_inner) % storage.slab_width();
-  const Value<u32> outer_position = cast<u32>(outer_index + near_outer);
-  const Value<u32> inner_position = cast<u32>(inner_index + near_inner);
+  const Value<u32> outer_position = cast<u32>(outer_index + (outer_shift + near_outer));
+  const Value<u32> inner_position = cast<u32>(inner_index + (inner_shift + near_inner));
   const Value<u32> near = outer_first(storage)(outer_position, inner_position) * element_bytes();
   return start.plus_bytes(near).plus_bytes(
-      plain_offset(more_outer - near_outer, more_inner - near_inner));
+      unswizzled_bytes(*this, more_outer - near_outer, more_inner - near_inner));
 }
 
 Address AnySharedTile::element(const Value<i32>& row, const Value<i32>& column, int more_rows,

@@ -13,7 +13,8 @@ import :layout;
 export namespace cubist {
 
 /// How a tile lies in shared memory: as TMA writes it and wgmma reads it. Its contiguous axis, the
-/// inner one, is cut into slabs as wide as the swizzle, which lie one after another.
+/// inner one, is cut into slabs as wide as the swizzle, which lie one after another. It is stored
+/// in whole groups of 8 rows and 16 bytes. A vector, whose outer axis is 1, is a plain array.
 struct TileFormat {
   DType type = DType::f32;
   int rows = 0;
@@ -23,39 +24,51 @@ struct TileFormat {
 
   [[nodiscard]] constexpr int inner() const { return column_major ? rows : columns; }
   [[nodiscard]] constexpr int outer() const { return column_major ? columns : rows; }
-  [[nodiscard]] constexpr int bytes() const { return rows * columns * size_of(type); }
+  [[nodiscard]] constexpr bool is_vector() const { return outer() == 1; }
 
-  [[nodiscard]] constexpr SwizzleWidth swizzle() const {
-    return static_cast<SwizzleWidth>(swizzle_bytes != 0 ? swizzle_bytes
-                                                        : std::gcd(inner() * size_of(type), 128));
+  [[nodiscard]] constexpr int stored_outer() const {
+    return is_vector() ? 1 : (outer() + 7) / 8 * 8;
   }
 
-  /// In elements.
+  [[nodiscard]] constexpr int stored_inner() const {
+    return (inner() * size_of(type) + 15) / 16 * 16 / size_of(type);
+  }
+
+  /// A multiple of 128, at which TMA can start.
+  [[nodiscard]] constexpr int bytes() const {
+    return (stored_outer() * stored_inner() * size_of(type) + 127) / 128 * 128;
+  }
+
+  [[nodiscard]] constexpr SwizzleWidth swizzle() const {
+    const int widest = std::gcd(stored_inner() * size_of(type), 128);
+    return is_vector() ? SwizzleWidth::none
+                       : static_cast<SwizzleWidth>(swizzle_bytes != 0 ? swizzle_bytes : widest);
+  }
+
+  /// In elements. A vector's slabs are the boxes in which TMA moves it.
   [[nodiscard]] constexpr int slab_width() const {
+    if (is_vector()) {
+      return stored_inner() <= 256 ? stored_inner() : std::gcd(stored_inner(), 256);
+    }
     return static_cast<int>(swizzle()) / size_of(type);
   }
 
   /// From (row, column) to the offset in elements.
   [[nodiscard]] constexpr SwizzledLayout layout() const {
-    const Layout slabs = tiled(Layout::row_major(outer(), slab_width()),
-                               Layout::row_major(1, inner() / slab_width()));
+    const Layout slabs = tiled(Layout::row_major(stored_outer(), slab_width()),
+                               Layout::row_major(1, stored_inner() / slab_width()));
     return compose(Swizzle::of(swizzle(), size_of(type)),
                    column_major ? slabs.transposed() : slabs);
   }
 
   /// The rule that it breaks, or null.
   [[nodiscard]] constexpr const char* fault() const {
-    if (rows < 1 || columns < 1 || rows > 4096 || columns > 4096) {
-      return "a shared tile has 1 to 4096 rows and columns";
+    if (rows < 1 || columns < 1 || i64{rows} * columns > 1 << 20) {
+      return "a shared tile has 1 to 1048576 elements";
     }
-    if (outer() % 8 != 0) {
-      return "a shared tile has a multiple of 8 rows (columns, if it is column-major)";
-    }
-    if (inner() * size_of(type) % 16 != 0) {
-      return "the contiguous axis of a shared tile takes a multiple of 16 bytes";
-    }
-    return inner() % slab_width() != 0 ? "a shared tile's swizzle must divide its contiguous axis"
-                                       : nullptr;
+    return stored_inner() % slab_width() != 0
+               ? "a shared tile's swizzle must divide its contiguous axis"
+               : nullptr;
   }
 };
 
@@ -72,11 +85,15 @@ struct TileSpec {
   Multicast sharers;
 
   constexpr TileSpec(int rows, int columns)
-      : format{.type = dtype_of<T>, .rows = rows, .columns = columns} {}
+      : format{.type = dtype_of<T>,
+               .rows = rows,
+               .columns = columns,
+               .column_major = columns == 1 && rows > 1} {}
 
+  /// A single row or column is contiguous either way.
   [[nodiscard]] constexpr TileSpec column_major(bool enabled = true) const {
     TileSpec spec = *this;
-    spec.format.column_major = enabled;
+    spec.format.column_major = format.is_vector() ? format.column_major : enabled;
     return spec;
   }
 
@@ -103,7 +120,7 @@ template <Scalar T, int Rank, Access Rights>
 TileSpec<T> tile_of(const TensorRef<T, Rank, Rights>& tensor, int rows, int columns,
                     Here here = {}) {
   const CallSite site{here};
-  return TileSpec<T>{rows, columns}.column_major(detail::is_column_major(tensor.any()));
+  return TileSpec<T>{rows, columns}.column_major(Rank > 1 && detail::is_column_major(tensor.any()));
 }
 
 /// In a constant expression, a tile that breaks a rule or overflows the target does not compile.
@@ -128,6 +145,11 @@ struct AnySharedTile {
   int inner_offset = 0;  ///< within the first slab
   Multicast sharers;
 
+  /// What is left of a part's position where `start` cannot move to it, because `start` stays at
+  /// the beginning of a slab and of a group of 8 rows.
+  Value<i32> outer_shift = 0;
+  Value<i32> inner_shift = 0;
+
   /// The first of `copies` such tiles.
   static AnySharedTile allocate(const LocatedText& name, const TileFormat& format, int copies = 1);
   static AnySharedTile allocate_for_each_team(const LocatedText& name, const TileFormat& format);
@@ -138,14 +160,32 @@ struct AnySharedTile {
   [[nodiscard]] int columns() const { return storage.column_major ? outer : inner; }
   [[nodiscard]] int element_bytes() const { return size_of(storage.type); }
   [[nodiscard]] int slab_bytes() const {
-    return storage.outer() * static_cast<int>(storage.swizzle());
+    return storage.stored_outer() * storage.slab_width() * element_bytes();
   }
+  [[nodiscard]] bool is_whole() const {
+    return outer == storage.outer() && inner == storage.inner();
+  }
+  [[nodiscard]] bool is_shifted() const {
+    return outer_shift.known() != 0 || inner_shift.known() != 0;
+  }
+
+  /// The inner axis divides into aligned, contiguous runs of this many elements: 16 bytes at most.
+  [[nodiscard]] int run_length() const;
+
+  /// Whether ldmatrix and stmatrix can move it: it is whole groups of 8 rows and 16 bytes.
+  [[nodiscard]] bool is_whole_matrices() const {
+    return outer % 8 == 0 && run_length() * element_bytes() == 16;
+  }
+
+  /// Whether TMA can move it.
+  [[nodiscard]] bool is_whole_boxes() const;
 
   [[nodiscard]] AnySharedTile transposed() const;
   [[nodiscard]] AnySharedTile part_of_rows(const Value<i32>& first, int count) const;
   [[nodiscard]] AnySharedTile part_of_columns(const Value<i32>& first, int count) const;
 
   /// Where an element would be without the swizzle, which is what TMA and wgmma are told.
+  /// Refused for a shifted part.
   [[nodiscard]] int plain_offset(int outer_index, int inner_index) const;
 
   /// Constant parts of the position are given apart, so that they can fold into the instruction.
@@ -173,8 +213,9 @@ class SharedTile : public detail::Handle<SharedTile<T>> {
   [[nodiscard]] int rows() const { return tile_.rows(); }
   [[nodiscard]] int columns() const { return tile_.columns(); }
 
-  /// `count` rows from `first`. Along the outer axis that is a multiple of 8; along the inner, a
-  /// multiple of 16 bytes if it is a constant, and else of the swizzle's width.
+  /// `count` rows from `first`. Any part can be copied. TMA and wgmma take one that starts at a
+  /// multiple of 8 along the outer axis; and along the inner, at a multiple of the swizzle's width
+  /// or, for wgmma, at a constant multiple of 32 bytes.
   [[nodiscard]] SharedTile rows(const Value<i32>& first, int count, Here here = {}) const {
     const CallSite site{here};
     return SharedTile{tile_.part_of_rows(first, count)};
@@ -183,6 +224,14 @@ class SharedTile : public detail::Handle<SharedTile<T>> {
   [[nodiscard]] SharedTile columns(const Value<i32>& first, int count, Here here = {}) const {
     const CallSite site{here};
     return SharedTile{tile_.part_of_columns(first, count)};
+  }
+
+  [[nodiscard]] SharedTile row(const Value<i32>& index, Here here = {}) const {
+    return rows(index, 1, here);
+  }
+
+  [[nodiscard]] SharedTile column(const Value<i32>& index, Here here = {}) const {
+    return columns(index, 1, here);
   }
 
   [[nodiscard]] SharedTile transposed() const { return SharedTile{tile_.transposed()}; }

@@ -140,12 +140,13 @@ Value<i32> Window::remaining(const std::vector<Index>& at, int most) const {
 
 Path path_between(const AnySharedTile& tile, const Window& window, bool for_store) {
   const Path path = window.path(for_store);
-  if (path != Path::tma ||
-      (tile.inner_offset == 0 && tile.inner % tile.storage.slab_width() == 0)) {
+  if (path == Path::tma && tile.is_whole_boxes()) {
     return path;
   }
-  return window.has_aligned_runs(vector_bytes / tile.element_bytes()) ? Path::vectors
-                                                                      : Path::elements;
+  const int run = vector_bytes / tile.element_bytes();
+  return path != Path::elements && tile.run_length() == run && window.has_aligned_runs(run)
+             ? Path::vectors
+             : Path::elements;
 }
 
 void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier& barrier) {

@@ -29,12 +29,12 @@ TEST_CASE("register tiles of different shapes do not combine") {
   refusal(kernel).says({"64 x 32 and 64 x 16", "axis of length 1"});
 }
 
-TEST_CASE("a shared tile's rows take whole 16-byte chunks") {
+TEST_CASE("a shared tile's swizzle divides its rows") {
   const auto kernel = [](Scope& s, Matrix) {
     blame_next_line();
-    const SharedTile<bf16> tile{s, "keys", {64, 12}};
+    const SharedTile tile{s, "keys", TileSpec<bf16>{64, 24}.swizzled(SwizzleWidth::b32)};
   };
-  refusal(kernel).says({"keys is 64 x 12 of bf16", "multiple of 16 bytes"});
+  refusal(kernel).says({"keys is 64 x 24 of bf16", "swizzle must divide"});
 }
 
 TEST_CASE("a part of a shared tile must fit") {
