@@ -1,6 +1,6 @@
 cubist_add_kernel_module(components
   INTERFACES components.cppm batches.cppm precision.cppm
-    output/epilogue.cppm output/epilogues.cppm output/finish.cppm output/store_executor.cppm
+    output/epilogue.cppm output/epilogues.cppm output/finish.cppm
     output/tile_store.cppm
     pipelined/config.cppm pipelined/main_loop.cppm pipelined/packing.cppm pipelined/pipelined.cppm
     pipelined/split_sums.cppm pipelined/tile_source.cppm pipelined/tile_writer.cppm

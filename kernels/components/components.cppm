@@ -9,7 +9,6 @@ export import :precision;
 export import :epilogue;
 export import :epilogues;
 export import :finish;
-export import :store_executor;
 export import :tile_store;
 
 export import :main_loop;

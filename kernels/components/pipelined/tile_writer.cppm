@@ -13,7 +13,6 @@ import cubist;
 import :batches;
 import :finish;
 import :pipeline_config;
-import :store_executor;
 import :tile_store;
 
 export namespace cubist {
@@ -104,12 +103,12 @@ struct OutputPlan {
     if (tma_can_store(detail::transposed_if(transposes, out))) {
       executor = TMAStoreExecutor::fitted(
           {.mma_m = rows * group, .mma_n = columns, .cta_group = group, .transpose_c = transposes},
-          sizeof(T), TileStore<T>::buffer_bytes);
+          sizeof(T), StoreBuffers::bytes);
     }
   }
 
   [[nodiscard]] std::vector<Chunk> chunks() const {
-    const int row_bytes = TileStore<T>::buffer_bytes / rows;
+    const int row_bytes = StoreBuffers::bytes / rows;
     return executor ? TileStore<T>::chunks_for(*executor)
                     : chunks_of(columns, row_bytes / static_cast<int>(sizeof(T)));
   }

@@ -1,13 +1,15 @@
-// Which TMA boxes take a block's output from its staging tile to the tensor.
+// Which TMA boxes take a register tile from its staging tile to the tensor.
 module;
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
-export module cubist.kernels.components:store_executor;
+export module cubist.tile:store_executor;
 
-import cubist;
-import :batches;
+import cubist.thread;
+import :register_tile;
+import :shared_tile;
 
 export namespace cubist {
 
@@ -68,7 +70,16 @@ struct StoreBox {
   friend bool operator==(const StoreBox&, const StoreBox&) = default;
 };
 
-/// Sends a stage's staging tile to the output. `TileStore` fills the tile and calls it.
+struct TMAStoreExecutor;
+
+namespace detail {
+void execute_stage(const TMAStoreExecutor& executor, const AnyTensorTile& origin,
+                   const AnySharedTile& staging, const TMAStoreCoords<Value<i32>>& at,
+                   std::optional<AtomicOp> reduce);
+}  // namespace detail
+
+/// Sends a stage's staging tile to the output. `copy` gives each warp one, for 16 rows at a time;
+/// `StoreBuffers` takes one for a team.
 struct TMAStoreExecutor {
   enum class Path : u8 { transposed_split, transposed, plain };
 
@@ -133,7 +144,7 @@ struct TMAStoreExecutor {
             .outer = at.coord_n};
   }
 
-  /// The rule that it breaks, or null.
+  /// The rule for a team's executor that it breaks, or null.
   [[nodiscard]] constexpr const char* validate() const {
     if ((config.cta_group != 1 && config.cta_group != 2) ||
         (config.bm() != 64 && config.bm() != 128) || config.mma_m % config.cta_group != 0) {
@@ -160,22 +171,14 @@ struct TMAStoreExecutor {
   }
 
   /// One lane of each warp that `issues` calls this, once the tile's writers have run a proxy fence
-  /// and met. It leaves the stores in the lane's open bulk group. `out` has contiguous rows, and
-  /// batch axes or none.
+  /// and met. It leaves the stores in the lane's open bulk group. The coordinates count from
+  /// `origin`, in a tensor with contiguous rows.
   template <Scalar T>
-  void execute(const OutMatrices<T>& out, const SharedTile<T>& staging,
-               const TMAStoreCoords<Value<i32>>& at, Here here = {}) const {
+  void execute(const TensorTile<T>& origin, const SharedTile<T>& staging,
+               const TMAStoreCoords<Value<i32>>& at, std::optional<AtomicOp> reduce = {},
+               Here here = {}) const {
     const CallSite site{here};
-    const TensorMap map{
-        matrix_of(out, at.coord_b), {box_outer(), box_inner()}, {.swizzle = swizzle}};
-    if (may_be_read(out)) {
-      global_proxy_fence();
-    }
-    for (int number = 0; number < box_count(); ++number) {
-      const StoreBox<Value<i32>> each = box(at, number);
-      map.store({each.outer, each.inner},
-                staging.pointer(0, 0).plus_bytes(each.source_offset * element_bytes));
-    }
+    detail::execute_stage(*this, origin.any(), staging.any(), at, reduce);
   }
 
   /// With the widest stages that fit in `stage_bytes` and divide the tile.
@@ -191,6 +194,39 @@ struct TMAStoreExecutor {
             .element_bytes = bytes_of_element,
             .swizzle = static_cast<SwizzleWidth>(row_bytes)};
   }
+};
+
+/// Two staging buffers, which a team of four warps fills in turn for an executor to send. Make it
+/// within the team's role, outside any loop. Its stores are final, as in `StoreOptions`.
+class StoreBuffers {
+ public:
+  /// Each buffer holds as many stages as fit in this, and they go out together.
+  static constexpr int bytes = 8192;
+
+  static constexpr int stages_in_each(const TMAStoreExecutor& executor) {
+    const int stage = executor.staged_rows() * executor.config.stage_n * executor.element_bytes;
+    return std::max(bytes / stage, 1);
+  }
+
+  StoreBuffers(Scope& s, const TMAStoreExecutor& executor, DType type, Here here = {});
+
+  /// A tile's chunks come in order: a buffer's worth of stages each, and if the tile is split, from
+  /// its two halves in turn. `corner` is the whole tile's, in a tensor with contiguous rows.
+  template <Scalar T>
+  void put(const TensorTile<T>& corner, int chunk, const RegisterTile<T>& values,
+           Here here = {}) const {
+    const CallSite site{here};
+    put_any(corner.any(), chunk, values.bundle());
+  }
+
+  /// After the last tile: shared memory must outlast the stores that read it.
+  void drain(Here here = {}) const;
+
+ private:
+  void put_any(const detail::AnyTensorTile& corner, int chunk, const detail::Bundle& values) const;
+
+  TMAStoreExecutor executor_;
+  std::vector<detail::AnySharedTile> stages_;
 };
 
 }  // namespace cubist
