@@ -47,9 +47,8 @@ void check_part(const Value<i32>& first, int count, int extent) {
 AnySharedTile part_of_outer(AnySharedTile tile, const Value<i32>& first, int count) {
   check_part(first, count, tile.outer);
   const Value<i32> position = tile.outer_shift.known() == 0 ? first : tile.outer_shift + first;
-  const int row_bytes = tile.storage.slab_width() * tile.element_bytes();
   if (position.any().is_multiple_of(8)) {
-    tile.start = tile.start.plus_bytes(position * row_bytes);
+    tile.start = tile.start.plus_bytes(position * tile.storage.row_bytes());
     tile.outer_shift = 0;
   } else {
     tile.outer_shift = position;
@@ -157,11 +156,14 @@ int AnySharedTile::run_length() const {
 
 bool AnySharedTile::is_whole_boxes() const {
   const bool slabs_are_aligned = slab_bytes() % 128 == 0 || storage.inner() == storage.slab_width();
-  return !is_shifted() && inner_offset == 0 && inner % storage.slab_width() == 0 &&
-         slabs_are_aligned && (outer % 8 == 0 || outer <= 256);
+  return !storage.padded && !is_shifted() && inner_offset == 0 &&
+         inner % storage.slab_width() == 0 && slabs_are_aligned && (outer % 8 == 0 || outer <= 256);
 }
 
 int AnySharedTile::plain_offset(int outer_index, int inner_index) const {
+  if (storage.padded) {
+    refuse("wgmma cannot read a shared tile with padded rows; leave padded() out of its spec");
+  }
   if (is_shifted()) {
     const int factor = outer_shift.known() != 0 ? 8 : storage.slab_width();
     refuse("wgmma needs this part of a shared tile to start at a multiple of ", factor,

@@ -21,6 +21,7 @@ struct TileFormat {
   int columns = 0;
   bool column_major = false;
   int swizzle_bytes = 0;  ///< 0 for the widest that divides the inner axis
+  bool padded = false;    ///< whole rows instead, 16 bytes apart; not for TMA or wgmma
 
   [[nodiscard]] constexpr int inner() const { return column_major ? rows : columns; }
   [[nodiscard]] constexpr int outer() const { return column_major ? columns : rows; }
@@ -34,15 +35,22 @@ struct TileFormat {
     return (inner() * size_of(type) + 15) / 16 * 16 / size_of(type);
   }
 
+  /// From one position on the outer axis to the next.
+  [[nodiscard]] constexpr int row_bytes() const {
+    return padded ? stored_inner() * size_of(type) + 16 : slab_width() * size_of(type);
+  }
+
   /// A multiple of 128, at which TMA can start.
   [[nodiscard]] constexpr int bytes() const {
-    return (stored_outer() * stored_inner() * size_of(type) + 127) / 128 * 128;
+    const int row = padded ? row_bytes() : stored_inner() * size_of(type);
+    return (stored_outer() * row + 127) / 128 * 128;
   }
 
   [[nodiscard]] constexpr SwizzleWidth swizzle() const {
     const int widest = std::gcd(stored_inner() * size_of(type), 128);
-    return is_vector() ? SwizzleWidth::none
-                       : static_cast<SwizzleWidth>(swizzle_bytes != 0 ? swizzle_bytes : widest);
+    return is_vector() || padded
+               ? SwizzleWidth::none
+               : static_cast<SwizzleWidth>(swizzle_bytes != 0 ? swizzle_bytes : widest);
   }
 
   /// In elements. A vector's slabs are the boxes in which TMA moves it.
@@ -55,8 +63,11 @@ struct TileFormat {
 
   /// From (row, column) to the offset in elements.
   [[nodiscard]] constexpr SwizzledLayout layout() const {
-    const Layout slabs = tiled(Layout::row_major(stored_outer(), slab_width()),
-                               Layout::row_major(1, stored_inner() / slab_width()));
+    const Layout rows_apart{.rows = {Mode{stored_outer(), row_bytes() / size_of(type)}},
+                            .columns = {Mode{stored_inner(), 1}}};
+    const Layout slabs = padded ? rows_apart
+                                : tiled(Layout::row_major(stored_outer(), slab_width()),
+                                        Layout::row_major(1, stored_inner() / slab_width()));
     return compose(Swizzle::of(swizzle(), size_of(type)),
                    column_major ? slabs.transposed() : slabs);
   }
@@ -100,6 +111,13 @@ struct TileSpec {
   [[nodiscard]] constexpr TileSpec swizzled(SwizzleWidth width) const {
     TileSpec spec = *this;
     spec.format.swizzle_bytes = static_cast<int>(width);
+    return spec;
+  }
+
+  /// Whole rows with 16 bytes between them, as bulk copies need. TMA and wgmma do not take them.
+  [[nodiscard]] constexpr TileSpec padded() const {
+    TileSpec spec = *this;
+    spec.format.padded = true;
     return spec;
   }
 
@@ -160,7 +178,7 @@ struct AnySharedTile {
   [[nodiscard]] int columns() const { return storage.column_major ? outer : inner; }
   [[nodiscard]] int element_bytes() const { return size_of(storage.type); }
   [[nodiscard]] int slab_bytes() const {
-    return storage.stored_outer() * storage.slab_width() * element_bytes();
+    return (storage.padded ? 1 : storage.stored_outer()) * storage.slab_width() * element_bytes();
   }
   [[nodiscard]] bool is_whole() const {
     return outer == storage.outer() && inner == storage.inner();
@@ -260,5 +278,14 @@ class SharedTile : public detail::Handle<SharedTile<T>> {
 
   detail::AnySharedTile tile_;
 };
+
+/// The same memory, as elements of another type of the same size.
+template <Scalar To, Scalar T>
+  requires(sizeof(To) == sizeof(T))
+SharedTile<To> bit_cast(const SharedTile<T>& tile) {
+  detail::AnySharedTile view = tile.any();
+  view.storage.type = dtype_of<To>;
+  return SharedTile<To>{view};
+}
 
 }  // namespace cubist

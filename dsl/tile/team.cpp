@@ -5,6 +5,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.tile;
@@ -151,6 +152,20 @@ void sync_team(Here here) {
     }
     (*role.barriers)[role.team->index].sync();
   }
+}
+
+void as_block(FunctionRef<void()> body, Here here) {
+  const CallSite site{here};
+  const Team team = current_team();
+  const int threads = Scope::current().block_size();
+  if (team.count * team.size() != threads) {
+    refuse("as_block() needs all of the block's ", threads, " threads, but this role has ",
+           team.count * team.size(), "; do this outside roles(), or make it the only role");
+  }
+  detail::TileState& state = detail::kernel_tile_state();
+  detail::RoleState* const role = std::exchange(state.current, &state.roles.front());
+  site.call_back(body);
+  state.current = role;
 }
 
 void in_leader(FunctionRef<void()> body, Here here) {

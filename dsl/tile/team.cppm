@@ -30,6 +30,10 @@ void sync_team(Here here = {});
 /// Runs `body` in one thread of the team, always the same one.
 void in_leader(FunctionRef<void()> body, Here here = {});
 
+/// Runs `body` with the whole block as its team, from a role that has all of the block's threads.
+/// So the role's teams can share a tile that is made there, and the work of filling it.
+void as_block(FunctionRef<void()> body, Here here = {});
+
 struct RoleShape {
   int teams = 1;
   int warps = 4;      ///< of each team; the role is padded to whole warpgroups

@@ -2,6 +2,7 @@
 export module cubist.tile;
 
 export import cubist.thread;
+export import :async_copy;
 export import :copy;
 export import :layout;
 export import :mma;

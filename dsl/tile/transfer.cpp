@@ -41,25 +41,6 @@ void for_each_box(const AnySharedTile& tile, int box_rows,
   }
 }
 
-/// Deals the tile's runs of `run` elements to the team's threads.
-void for_each_run(const AnySharedTile& tile, int run,
-                  FunctionRef<void(const Value<i32>&, const Value<i32>&)> visit) {
-  Scope& s = Scope::current();
-  const Team team = current_team();
-  const int runs_per_row = tile.inner / run;
-  const int runs = tile.outer * runs_per_row;
-  const auto trips = static_cast<int>(ceil_div(runs, team.size()));
-  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
-  // registers.
-  for (const auto trip : s.range(trips).unroll(4).unrolled(trips <= 4)) {
-    const Value<i32> number = trip * team.size() + team.thread;
-    s.if_(number < runs, [&] {
-      const Value<i32> outer = number / runs_per_row;
-      visit(outer, number % runs_per_row * run);
-    });
-  }
-}
-
 /// The tensor's row that stands in for `position`, or -1 for one past a limit.
 Value<i32> tensor_row(const AnyTensorTile& tile, const Value<i32>& position) {
   Value<bool> wanted = true;
@@ -203,31 +184,62 @@ void start_tma_store(const Window& to, const AnySharedTile& from) {
   });
 }
 
-void load_by_threads(const AnySharedTile& to, const Window& from, Path path) {
+void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
+                  FunctionRef<void(const Address&, const Value<i32>&, const Value<i32>&)> visit) {
+  Scope& s = Scope::current();
+  const Team team = current_team();
+  const int runs_per_row = tile.inner / run;
+  const int runs = tile.outer * runs_per_row;
+  const auto trips = static_cast<int>(ceil_div(runs, team.size()));
+
+  // Eight neighbours' vectors cover all banks: in a narrow slab, they take several rows.
+  const bool in_slabs = run * tile.element_bytes() == vector_bytes && !tile.storage.padded &&
+                        tile.outer % 8 == 0 && tile.inner % tile.storage.slab_width() == 0;
+  const int down = in_slabs ? 128 / tile.storage.row_bytes() : 1;
+  const int across = down > 1 ? 8 / down : 1;
+  const int band = down * runs_per_row;
+
+  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
+  // registers.
+  for (const auto trip : s.range(trips).unroll(4).unrolled(unrolls || trips <= 4)) {
+    s.if_(trip * team.size() + team.thread < runs, [&] {
+      // Trips of whole bands differ by a constant, which folds into the instruction.
+      const int folded = unrolls && team.size() % band == 0 ? *trip.known() : 0;
+      const int further = folded * team.size() / runs_per_row;
+      const Value<i32> number = (trip - folded) * team.size() + team.thread;
+      const Value<i32> outer = number / band * down + number / across % down;
+      const Value<i32> inner = (number % band / (across * down) * across + number % across) * run;
+      visit(tile.address(outer, inner, further), outer + further, inner);
+    });
+  }
+}
+
+void load_by_threads(const AnySharedTile& to, const Window& from, Path path, bool unrolls) {
   from.check_does_not_round();
   const AnyTensor& tensor = from.tensor();
   const int run = path == Path::elements ? 1 : vector_bytes / to.element_bytes();
-  for_each_run(to, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
+  const auto load = [&](const Address& place, const Value<i32>& outer, const Value<i32>& inner) {
     const std::vector<Index> at = from.indices(outer, inner);
     if (path == Path::elements) {
       const Bundle element = tensor.load_or(at, Bundle::of(AnyValue::constant(tensor.type, 0)));
-      to.address(outer, inner).store_bundle(element, 1);
+      place.store_bundle(element, 1);
       return;
     }
     const Value<i32> bytes = from.remaining(at, run) * to.element_bytes();
     const Value<u32> valid = cast<u32>(select(tensor.contains(at), bytes, 0));
     const Address source = tensor.unchecked().address(at);
-    copy_async(to.address(outer, inner), source, vector_bytes, valid);
-  });
+    copy_async(place, source, vector_bytes, valid);
+  };
+  for_each_run(to, run, unrolls, load);
 }
 
 void store_by_threads(const Window& to, const AnySharedTile& from, Path path) {
   const int run = path == Path::elements ? 1 : vector_bytes / from.element_bytes();
-  for_each_run(from, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
-    const Bundle line =
-        from.address(outer, inner).load_bundle(from.storage.type, run, run * from.element_bytes());
+  const auto store = [&](const Address& place, const Value<i32>& outer, const Value<i32>& inner) {
+    const Bundle line = place.load_bundle(from.storage.type, run, run * from.element_bytes());
     to.tensor().store_if(to.indices(outer, inner), line);
-  });
+  };
+  for_each_run(from, run, false, store);
 }
 
 }  // namespace cubist::detail

@@ -46,8 +46,12 @@ void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier&
 void start_tma_prefetch(const AnySharedTile& like, const Window& from);
 void start_tma_store(const Window& to, const AnySharedTile& from);
 
+/// Deals the tile's runs of `run` elements to the team's threads: `visit(place, outer, inner)`.
+void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
+                  FunctionRef<void(const Address&, const Value<i32>&, const Value<i32>&)> visit);
+
 /// The whole team calls these. A load of vectors is a cp.async, which is left in flight.
-void load_by_threads(const AnySharedTile& to, const Window& from, Path path);
+void load_by_threads(const AnySharedTile& to, const Window& from, Path path, bool unrolls = false);
 void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
 
 /// Stores a warp's part of a register tile, whose first row goes to `warp_row`.
