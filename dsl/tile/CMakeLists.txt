@@ -1,11 +1,12 @@
 cubist_add_module(tile
   INTERFACES
-    copy.cppm layout.cppm mma.cppm register_tile.cppm ring.cppm schedule.cppm shared_tile.cppm
-    state.cppm team.cppm tile.cppm transfer.cppm
-    mma_token.cppm
-    async_copy.cppm
+    async_copy.cppm convert.cppm copy.cppm digits.cppm gather.cppm layout.cppm mma.cppm
+    mma_token.cppm node.cppm partials.cppm random.cppm reduce.cppm register_layout.cppm
+    register_tile.cppm ring.cppm schedule.cppm shared_tile.cppm sort.cppm state.cppm team.cppm
+    tile.cppm transfer.cppm
   SOURCES
-    async_copy.cpp
-    copy_fragments.cpp copy_registers.cpp copy_shared.cpp layout.cpp mma.cpp register_tile.cpp
-    ring.cpp schedule.cpp shared_tile.cpp team.cpp transfer.cpp
+    async_copy.cpp convert.cpp copy_fragments.cpp copy_registers.cpp copy_shared.cpp digits.cpp
+    gather.cpp layout.cpp mma.cpp node.cpp partials.cpp random.cpp reduce.cpp register_elements.cpp
+    register_layout.cpp register_parts.cpp ring.cpp scan.cpp schedule.cpp shared_tile.cpp sort.cpp
+    team.cpp tile_variable.cpp tma_store.cpp transfer.cpp
   IMPORTS cubist::thread)

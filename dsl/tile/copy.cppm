@@ -22,9 +22,11 @@ void copy_to_shared(const AnySharedTile& to, const Bundle& from);
 void write_shared(const AnySharedTile& to, const Bundle& from);
 void prefetch(const AnySharedTile& like, const AnyTensorTile& from);
 void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from);
-void copy_to_tensor(const AnyTensorTile& to, const Bundle& from);
+void copy_to_tensor(const AnyTensorTile& to, const Bundle& from,
+                    std::optional<AtomicOp> reduce = {}, const Bundle* row_numbers = nullptr);
 Bundle copy_to_registers(const AnySharedTile& from);
-Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns);
+Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
+                         const std::optional<AnyValue>& other, const Bundle* row_numbers = nullptr);
 
 template <class To, class From>
 constexpr void check_same_elements() {
@@ -101,6 +103,14 @@ void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::copy_to_tensor(to.any(), from.read().bundle());
 }
 
+/// Combines each element into the tensor, once and atomically.
+template <Scalar T, StagedTile X>
+void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), from.read().bundle(), reduce);
+}
+
 template <Scalar T>
 RegisterTile<T> to_registers(const SharedTile<T>& from, Here here = {}) {
   const CallSite site{here};
@@ -108,9 +118,19 @@ RegisterTile<T> to_registers(const SharedTile<T>& from, Here here = {}) {
 }
 
 template <Scalar T>
-RegisterTile<T> to_registers(const TensorTile<T>& from, int rows, int columns, Here here = {}) {
+struct LoadOptions {
+  std::optional<Value<T>> other;  ///< what the overhang reads as; zero if absent
+
+  [[nodiscard]] std::optional<detail::AnyValue> any() const {
+    return other ? std::optional{other->any()} : std::nullopt;
+  }
+};
+
+template <Scalar T>
+RegisterTile<T> to_registers(const TensorTile<T>& from, TileExtent rows, TileExtent columns,
+                             const LoadOptions<T>& options = {}, Here here = {}) {
   const CallSite site{here};
-  return RegisterTile<T>{detail::copy_to_registers(from.any(), rows, columns)};
+  return RegisterTile<T>{detail::copy_to_registers(from.any(), rows, columns, options.any())};
 }
 
 template <Scalar T, Scalar U>

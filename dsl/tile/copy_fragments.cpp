@@ -1,6 +1,9 @@
 // Between registers and shared memory.
 module;
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -8,6 +11,9 @@ module;
 
 module cubist.tile;
 
+import :convert;
+import :digits;
+import :node;
 import :transfer;
 
 namespace cubist::detail {
@@ -28,25 +34,95 @@ Address matrix_row(const AnySharedTile& tile, const Value<i32>& staged_row, int 
                                    : tile.element(down + line, across, row, column);
 }
 
-bool moves_as_matrices(const AnySharedTile& tile, const Bundle& shape) {
-  return tile.element_bytes() == 2 && shape.rows > 1 && shape.columns > 1;
+bool moves_as_matrices(const AnySharedTile& tile, const TileLayout& layout,
+                       const StagedPosition& corner) {
+  return tile.element_bytes() == 2 && tile.is_whole_matrices() && corner.row.known() == 0 &&
+         corner.column.known() == 0 && layout.rows == tile.rows() &&
+         layout.columns == tile.columns() && layout.rows > 1 && layout.columns > 1 &&
+         !is_padded(layout) &&
+         layout == TileLayout::fragment(layout.rows, layout.columns, layout.warps());
 }
 
-/// Visits each block of 16 rows and 16 columns (at the end, 8) that a warp holds, with the position
-/// of its first element in the bundle's values.
-void for_each_block(const Bundle& shape, FunctionRef<void(int, int, int, int)> visit) {
-  const int columns = tile_columns(shape);
-  for (int band = 0; band < shape.rows / 2; ++band) {
-    for (int column = 0; column < columns; column += 16) {
-      const int width = columns - column >= 16 ? 16 : 8;
-      visit(row_distance(shape, 2 * band), column, width, (band * columns + column) / 2);
+/// Visits each block of 16 rows and 16 columns (at the end, 8) that a warp holds of a fragment,
+/// with its lane's address and its first register.
+void for_each_block(const AnySharedTile& tile, const TileLayout& layout,
+                    FunctionRef<void(const Address&, int, int)> visit) {
+  const Value<i32> warp_row = layout.warps() == 1 ? Value<i32>{0} : current_team().warp * 16;
+  int place = 0;
+  for (int row = 0; row < layout.rows; row += 16 * layout.warps()) {
+    for (int column = 0; column < layout.columns; column += 16) {
+      const int width = layout.columns - column >= 16 ? 16 : 8;
+      visit(matrix_row(tile, warp_row, row, column, 16, width), width, place);
+      place += width / 2;
     }
   }
 }
 
-/// Neighbouring columns move together where they are neighbours in memory.
-int run_length(const AnySharedTile& tile, const Bundle& shape) {
-  return !tile.storage.column_major && shape.columns > 1 ? 2 : 1;
+/// A register tile's runs that lie in a shared tile, seen so that the contiguous axis comes last.
+class SharedRuns {
+ public:
+  SharedRuns(const AnySharedTile& tile, const TileLayout& layout, const StagedPosition& corner)
+      : tile_(tile.storage.column_major ? tile.transposed() : tile),
+        layout_(tile.storage.column_major ? layout.transposed() : layout),
+        corner_(tile.storage.column_major ? StagedPosition{corner.column, corner.row} : corner),
+        placement_(layout_),
+        length_(std::gcd(std::gcd(vector_length(layout_), layout_.columns), tile.run_length())) {
+    while (!corner_.column.any().is_multiple_of(length_) ||
+           (length_ > 1 && tile.storage.type == DType::boolean)) {
+      length_ /= 2;
+    }
+  }
+
+  [[nodiscard]] int length() const { return length_; }
+  [[nodiscard]] int bytes() const { return length_ * tile_.element_bytes(); }
+  [[nodiscard]] Value<bool> is_owner() const { return placement_.is_owner(); }
+
+  /// A thread whose run lies outside the shared tile is given the tile's first.
+  void for_each(FunctionRef<void(const Run&, const Address&, const Value<bool>&)> visit) const {
+    const StagedPosition& origin = placement_.origin();
+    for (const Run& run : runs_of(layout_, length_)) {
+      const int first = run.registers.front();
+      const Value<bool> inside =
+          both(placement_.holds(first),
+               placement_.lies_in(first, corner_, tile_.rows(), tile_.columns()));
+      if (inside.known() == false) {
+        continue;
+      }
+      if (inside.known() && corner_.row.known() == 0 && corner_.column.known() == 0) {
+        visit(run, tile_.element(origin.row, origin.column, run.offset.row, run.offset.column),
+              true);
+      } else {
+        const StagedPosition at = placement_.position(first);
+        visit(run,
+              tile_.element(select(inside, at.row - corner_.row, 0),
+                            select(inside, at.column - corner_.column, 0)),
+              inside);
+      }
+    }
+  }
+
+  [[nodiscard]] std::string describe(const char* accesses) const {
+    if (bytes() == vector_bytes) {
+      return concat("16-byte ", accesses);
+    }
+    return concat(bytes(), "-byte ", accesses, "; not wider, as ",
+                  length_ == vector_length(layout_)
+                      ? "that is what a thread holds along the shared tile's contiguous axis"
+                      : "the tile's edges would cut a longer run");
+  }
+
+ private:
+  AnySharedTile tile_;
+  TileLayout layout_;
+  StagedPosition corner_;
+  Placement placement_;
+  int length_;
+};
+
+Preference preference_of(const AnySharedTile& tile) {
+  return {.strength = Preference::Strength::access,
+          .vector = tile.run_length(),
+          .column_major = tile.storage.column_major};
 }
 
 }  // namespace
@@ -63,60 +139,72 @@ Bundle load_right_fragments(const AnySharedTile& from, int row, int column, int 
   return Bundle::line(load_matrix(address, rows / 4, from.storage.column_major));
 }
 
-Bundle copy_to_registers(const AnySharedTile& from) {
-  Bundle tile = tile_shape(from.rows(), from.columns());
+std::string read_shared(const AnySharedTile& from, Registers& to, const StagedPosition& corner) {
   const DType type = from.storage.type;
-  if (moves_as_matrices(from, tile)) {
-    const Value<i32> warp_row = current_team().warp * 16;
-    for_each_block(tile, [&](int row, int column, int width, int /*position*/) {
-      const Address address = matrix_row(from, warp_row, row, column, 16, width);
-      const auto elements =
-          reinterpret(load_matrix(address, width / 4, from.storage.column_major), type);
-      tile.values.insert(tile.values.end(), elements.begin(), elements.end());
+  to.values = Bundle::of(AnyValue::constant(type, 0)).broadcast_to(to.layout.registers());
+  std::vector<AnyValue>& values = to.values.values;
+  if (moves_as_matrices(from, to.layout, corner)) {
+    for_each_block(from, to.layout, [&](const Address& address, int width, int place) {
+      std::ranges::copy(
+          reinterpret(load_matrix(address, width / 4, from.storage.column_major), type),
+          values.begin() + place);
     });
-    return tile;
+    return "ldmatrix";
   }
-  const Value<i32> top = first_row(tile);
-  const Value<i32> left = first_column(tile);
-  const int run = run_length(from, tile);
-  Bundle line;
-  return tile.generate([&](int row, int column) {
-    if (column % run == 0) {
-      line = from.element(top, left, row_distance(tile, row), column_distance(column))
-                 .load_bundle(type, run, run * size_of(type));
+  const SharedRuns runs{from, to.layout, corner};
+  runs.for_each([&](const Run& run, const Address& address, const Value<bool>& /*inside*/) {
+    const Bundle line = address.load_bundle(type, runs.length(), runs.bytes());
+    for (int i = 0; i < runs.length(); ++i) {
+      values[run.registers[i]] = line.values[i];
     }
-    return line.values[column % run];
   });
+  return runs.describe("loads");
 }
 
-void write_fragments(const AnySharedTile& to, const Bundle& from, const Value<i32>& warp_row) {
+std::string write_shared(const AnySharedTile& to, const Registers& from,
+                         const StagedPosition& corner) {
   Scope& s = Scope::current();
-  if (moves_as_matrices(to, from) && s.target().has(Feature::stmatrix)) {
-    for_each_block(from, [&](int row, int column, int width, int position) {
+  if (moves_as_matrices(to, from.layout, corner) && s.target().has(Feature::stmatrix)) {
+    for_each_block(to, from.layout, [&](const Address& address, int width, int place) {
       const auto words =
-          reinterpret(std::span{from.values}.subspan(position, width / 2), DType::u32);
-      store_matrix(matrix_row(to, warp_row, row, column, 16, width), words,
-                   to.storage.column_major);
+          reinterpret(std::span{from.values.values}.subspan(place, width / 2), DType::u32);
+      store_matrix(address, words, to.storage.column_major);
     });
-    return;
+    return "stmatrix";
   }
-  const Value<i32> top = warp_row + s.lane() / 4;
-  const Value<i32> left = first_column(from);
-  const int run = run_length(to, from);
-  for (int row = 0; row < from.rows; ++row) {
-    for (int column = 0; column < from.columns; column += run) {
+  const SharedRuns runs{to, from.layout, corner};
+  s.if_(runs.is_owner(), [&] {
+    runs.for_each([&](const Run& run, const Address& address, const Value<bool>& inside) {
       const Bundle line =
-          Bundle{.columns = run}.generate([&](int, int i) { return from.at(row, column + i); });
-      to.element(top, left, row_distance(from, row), column_distance(column))
-          .store_bundle(line, run * to.element_bytes());
-    }
+          Bundle::generate(runs.length(), [&](int i) { return from.values.at(run.registers[i]); });
+      s.if_(inside, [&] { address.store_bundle(line, runs.bytes()); });
+    });
+  });
+  return runs.describe("stores");
+}
+
+Bundle copy_to_registers(const AnySharedTile& from) {
+  count_shared_read();
+  const auto load = [from](const TileLayout& layout) {
+    Registers tile{.layout = layout};
+    remark("copy from shared memory to registers: " + read_shared(from, tile));
+    return tile.values;
+  };
+  Preference wish = preference_of(from);
+  if (const TileLayout fragment = fragment_in_team(from.rows(), from.columns());
+      moves_as_matrices(from, fragment, {})) {
+    wish.layout = fragment;
   }
+  return lazy_tile({from.rows(), from.columns(), from.storage.type},
+                   {.make = load, .prefer = [wish] { return wish; }});
 }
 
 void write_shared(const AnySharedTile& to, const Bundle& from) {
-  check_team(from);
-  const Bundle shape = tile_shape(to.rows(), to.columns());
-  write_fragments(to, from.broadcast_like(shape), current_team().warp * 16);
+  const TileShape shape{to.rows(), to.columns(), to.storage.type};
+  const TileLayout layout =
+      layout_for(shape, merged(common_preference({&from, 1}, shape), preference_of(to)));
+  remark("copy from registers to shared memory: " +
+         write_shared(to, Registers{layout, registers_in(from, layout)}));
 }
 
 }  // namespace cubist::detail

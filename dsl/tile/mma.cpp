@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <deque>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +10,9 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :digits;
+import :node;
+import :state;
 import :transfer;
 
 namespace cubist {
@@ -24,19 +28,20 @@ constexpr int widest_wgmma = 256;
 
 /// One product. `b` is held as N x K, like `a`.
 struct Product {
-  const AnyVariable* sum;
+  const AnyVariable* sum;  ///< this thread's registers
+  TileLayout layout;
   const AnySharedTile* shared_a;  ///< null if A is in registers
   std::vector<AnyValue> a_words;  ///< four for each band of rows and step of K
   AnySharedTile b;
   ir::MmaTypes types;
   Value<bool> accumulate;
 
-  [[nodiscard]] int bands() const { return sum->shape().rows / 2; }
+  [[nodiscard]] int bands() const { return layout.rows / (16 * layout.warps()); }
   [[nodiscard]] int step() const { return step_bytes / size_of(types.b); }
   [[nodiscard]] int steps() const { return b.columns() / step(); }
   [[nodiscard]] int first_word(int band, int k) const { return 4 * (band * steps() + k); }
   [[nodiscard]] int first_sum(int band, int column) const { return (band * b.rows() + column) / 2; }
-  [[nodiscard]] int row_of(int band) const { return detail::row_distance(sum->shape(), 2 * band); }
+  [[nodiscard]] int row_of(int band) const { return band * 16 * layout.warps(); }
 };
 
 bool uses_wgmma() {
@@ -46,12 +51,15 @@ bool uses_wgmma() {
 /// The word of an A operand that holds `row` and the `half`th 16 bytes of step `k`. Only 16-bit
 /// elements lie in a register tile as the instruction wants them; others come from the quad's
 /// lanes.
-AnyValue operand_word(const Bundle& tile, int row, int k, int half) {
-  const int bytes = size_of(tile.type());
+AnyValue operand_word(const detail::Registers& tile, int row, int k, int half) {
+  const int bytes = size_of(tile.values.type());
   const int held = 4 / bytes * 2;  // of each thread's columns, in one step
   const auto word_from = [&](int column, int count) {
-    const Bundle line = Bundle{.columns = count}.generate(
-        [&](int, int i) { return tile.at(row, k * held + column + i); });
+    const Bundle line = Bundle::generate(count, [&](int i) {
+      const int own = k * held + column + i;
+      return tile.values.at(row / 2 * tile.layout.columns / 2 + own / 2 * 4 + row % 2 * 2 +
+                            own % 2);
+    });
     return Value<u32>{detail::reinterpret(line.values, DType::u32).front()};
   };
   if (bytes == 2) {
@@ -72,10 +80,14 @@ AnyValue operand_word(const Bundle& tile, int row, int k, int half) {
   return select(lane % 2 == 0, even, odd).any();
 }
 
-std::vector<AnyValue> operand_words(const Bundle& tile) {
-  const int steps = detail::tile_columns(tile) * size_of(tile.type()) / step_bytes;
+std::vector<AnyValue> operand_words(const Bundle& operand) {
+  const int warps = current_team().warps;
+  const TileLayout layout =
+      TileLayout::fragment(detail::tile_rows(operand), detail::tile_columns(operand), warps);
+  const detail::Registers tile{layout, detail::registers_in(operand, layout)};
+  const int steps = layout.columns * size_of(operand.type()) / step_bytes;
   std::vector<AnyValue> words;
-  for (int band = 0; band < tile.rows / 2; ++band) {
+  for (int band = 0; band < layout.rows / (16 * warps); ++band) {
     for (int k = 0; k < steps; ++k) {
       for (int word = 0; word < 4; ++word) {
         words.push_back(operand_word(tile, 2 * band + word % 2, k, word / 2));
@@ -233,10 +245,15 @@ void detail::mma(const AnyVariable& accumulator, const LeftOperand& a, const Any
     refuse("tensor cores take K in steps of ", step_bytes / b.element_bytes(), ", so ", depth,
            " will not do");
   }
-  if (sum.warps != current_team().warps) {
-    refuse("the accumulator is spread over ", sum.warps, " warps, but the team here has ",
-           current_team().warps);
+  const int warps = current_team().warps;
+  const TileLayout layout = TileLayout::fragment(a_rows, b.columns(), warps);
+  if (const int own = node_of(sum)->warps(); own != warps) {
+    refuse("the accumulator is spread over ", own, " warps, but the team here has ", warps);
   }
+  if (is_padded(layout) || tile_variable(accumulator).fix_layout(layout) != layout) {
+    refuse("a product's accumulator has 16 rows for each of the team's ", warps, " warps");
+  }
+  current_role().multiplies = true;
   const DType a_type = shared_a != nullptr ? shared_a->storage.type : register_a->type();
   if (size_of(a_type) != b.element_bytes() || size_of(a_type) > 4) {
     refuse("tensor cores do not multiply ", name_of(a_type), " by ", name_of(b.storage.type));
@@ -247,7 +264,8 @@ void detail::mma(const AnyVariable& accumulator, const LeftOperand& a, const Any
   check_major(b.transposed(), "B");
 
   const Product product{
-      .sum = &accumulator,
+      .sum = &tile_variable(accumulator).registers(),
+      .layout = layout,
       .shared_a = shared_a,
       .a_words = register_a != nullptr ? operand_words(*register_a) : std::vector<AnyValue>{},
       .b = b.transposed(),

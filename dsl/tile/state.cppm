@@ -3,11 +3,13 @@ module;
 #include <deque>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 module cubist.tile:state;
 
 import cubist.thread;
+import :register_layout;
 import :team;
 
 namespace cubist::detail {
@@ -25,16 +27,34 @@ struct Staging {
   int pieces = 0;  ///< that it has sent
 };
 
+/// Shared memory for tiles on their way between threads. It grows to the largest that is asked for.
+struct Scratch {
+  std::string name;
+  Address start;
+  int bytes = 0;                     ///< for each team
+  std::optional<AnyVariable> pitch;  ///< those bytes, if the role has several teams
+};
+
+/// A load to registers from memory that the kernel can also write.
+struct WritableLoad {
+  std::string tensor;
+  std::optional<TileLayout> layout;  ///< absent until its first use
+};
+
 struct RoleState {
   std::optional<Team> team;  ///< absent for the whole block
   std::optional<NamedBarriers> barriers;
   std::optional<CopyBarrier> copy_barrier;
   std::optional<Staging> staging;
+  std::optional<Scratch> scratch;
+  std::vector<WritableLoad> writable_loads;
+  bool multiplies = false;  ///< it has made an accumulator
 };
 
 struct TileState {
   std::deque<RoleState> roles{1};
   RoleState* current = &roles.front();
+  int layouts_chosen = 0;  ///< each may change what other tiles prefer
 };
 
 TileState& kernel_tile_state();

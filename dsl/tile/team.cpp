@@ -10,6 +10,7 @@ module;
 
 module cubist.tile;
 
+import :node;
 import :state;
 
 namespace cubist {
@@ -131,10 +132,7 @@ Team current_team(Here here) {
     return *team;
   }
   const Scope& s = Scope::current();
-  if (s.block_size() % warp_size != 0) {
-    refuse("tiles need whole warps, but the block has ", s.block_size(), " threads");
-  }
-  const int warps = s.block_size() / warp_size;
+  const int warps = detail::warps_for(1, 1);
   return {warps, 1, 0, warps == 1 ? Value<i32>{0} : s.warp(), s.thread_index()};
 }
 

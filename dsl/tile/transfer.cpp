@@ -10,12 +10,12 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :digits;
 import :transfer;
 
 namespace cubist::detail {
 namespace {
 
-constexpr int vector_bytes = 16;
 constexpr int tallest_box = 256;
 
 /// A map whose box is one slab wide, and as many rows of the tile as one box may have.
@@ -74,18 +74,54 @@ bool Window::has_aligned_runs(int count) const {
          inner_corner.is_multiple_of(count) && !(column_major_ && tile_.moves_rows());
 }
 
+bool Window::limits_keep_runs(int count) const {
+  return column_major_ || std::ranges::all_of(tile_.column_limits, [&](const Index& limit) {
+           return limit.is_multiple_of(count);
+         });
+}
+
+bool Window::has_aligned_vectors() const {
+  const int count = vector_bytes / size_of(tensor_.type);
+  return has_aligned_runs(count) && limits_keep_runs(count);
+}
+
+bool Window::has_whole_runs(int count) const {
+  const Axis& axis = tensor_.axis(-1);
+  return count == 1 || (axis.extent.is_multiple_of(count) && limits_keep_runs(count) &&
+                        (!axis.origin || axis.root_extent.is_multiple_of(count)));
+}
+
 Path Window::path(bool for_store) const {
-  const bool aligned = has_aligned_runs(vector_bytes / size_of(tensor_.type));
+  const bool aligned = has_aligned_vectors();
   // TMA clips at the tensor's edges, and knows nothing of windows, limits or gathers.
-  const bool is_plain_box =
-      !tile_.moves_rows() && !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
+  const bool is_plain_box = !tile_.moves_rows() && tile_.column_limits.empty() &&
+                            !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
   if (is_plain_box && (aligned || tensor_.demands_tma) && !tma_obstacle(tensor_, for_store)) {
     return Path::tma;
   }
   return aligned && tensor_.is_global() ? Path::vectors : Path::elements;
 }
 
+Value<bool> Window::is_below_limits(const std::vector<Index>& at) const {
+  Value<bool> below = true;
+  for (const Index& limit : tile_.column_limits) {
+    const Index& column = at[at.size() - (column_major_ ? 2 : 1)];
+    below = both(below, Value<i32>{column.saturated()} < Value<i32>{limit.saturated()});
+  }
+  return below;
+}
+
 std::vector<Index> Window::indices(const Index& outer, const Index& inner) const {
+  std::vector<Index> at = unlimited_indices(outer, inner);
+  if (!tile_.column_limits.empty()) {
+    const Value<bool> below = is_below_limits(at);
+    Index& column = at[at.size() - (column_major_ ? 2 : 1)];
+    column = select(below, Value<i32>{column.saturated()}, -vector_bytes);
+  }
+  return at;
+}
+
+std::vector<Index> Window::unlimited_indices(const Index& outer, const Index& inner) const {
   std::vector<Index> at = tile_.corner;
   Index& row = at[at.size() - 2];
   row = add(row, column_major_ ? inner : outer);
@@ -125,7 +161,7 @@ Path path_between(const AnySharedTile& tile, const Window& window, bool for_stor
     return path;
   }
   const int run = vector_bytes / tile.element_bytes();
-  return path != Path::elements && tile.run_length() == run && window.has_aligned_runs(run)
+  return path != Path::elements && tile.run_length() == run && window.has_aligned_vectors()
              ? Path::vectors
              : Path::elements;
 }

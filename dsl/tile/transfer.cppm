@@ -1,6 +1,7 @@
 // The paths between a tensor's tile and shared memory, without their synchronisation.
 module;
 #include <optional>
+#include <string>
 #include <vector>
 
 module cubist.tile:transfer;
@@ -23,8 +24,18 @@ class Window {
   /// Whether `count` elements that start at a multiple of `count` are aligned and contiguous.
   [[nodiscard]] bool has_aligned_runs(int count) const;
 
-  /// The tensor's indices; out of range for a row past the limit.
+  /// The same for 16 bytes, and no limit on the columns cuts them.
+  [[nodiscard]] bool has_aligned_vectors() const;
+
+  /// Whether such a run is always in range as a whole, or out of it.
+  [[nodiscard]] bool has_whole_runs(int count) const;
+
+  /// The tensor's indices; out of range for a row or a column past a limit.
   [[nodiscard]] std::vector<Index> indices(const Index& outer, const Index& inner) const;
+
+  /// The same in two steps, of which the first leaves the limits on columns out.
+  [[nodiscard]] std::vector<Index> unlimited_indices(const Index& outer, const Index& inner) const;
+  [[nodiscard]] Value<bool> is_below_limits(const std::vector<Index>& at) const;
 
   /// Elements from these indices to the end of the last axis.
   [[nodiscard]] Value<i32> remaining(const std::vector<Index>& at, int most) const;
@@ -34,6 +45,8 @@ class Window {
   void check_does_not_round() const;
 
  private:
+  [[nodiscard]] bool limits_keep_runs(int count) const;
+
   AnyTensorTile tile_;
   AnyTensor tensor_;
   bool column_major_;
@@ -54,8 +67,9 @@ void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
 void load_by_threads(const AnySharedTile& to, const Window& from, Path path, bool unrolls = false);
 void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
 
-/// Stores a warp's part of a register tile, whose first row goes to `warp_row`.
-void write_fragments(const AnySharedTile& to, const Bundle& from, const Value<i32>& warp_row);
+/// Stores a tile that is in `TileLayout::fragment`, or says why TMA cannot.
+std::optional<std::string> try_store_by_tma(const AnyTensorTile& to, const Bundle& tile,
+                                            std::optional<AtomicOp> reduce);
 
 /// ldmatrix of `rows` (16 or 8) rows x 32 bytes. The words come in the order of an MMA's left
 /// operand, or as one pair for each right operand.

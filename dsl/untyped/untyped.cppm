@@ -34,7 +34,7 @@ class UntypedLine : public detail::Handle<UntypedLine> {
   static UntypedLine joined(std::span<const UntypedLine> parts, Here here = {});
 
   [[nodiscard]] DType dtype() const { return bundle_.type(); }
-  [[nodiscard]] int size() const { return bundle_.columns; }
+  [[nodiscard]] int size() const { return bundle_.size(); }
 
   /// A line of one element.
   [[nodiscard]] UntypedLine at(int index, Here here = {}) const;

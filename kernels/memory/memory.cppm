@@ -122,9 +122,6 @@ inline void fill_random(const Device& device, Distribution distribution, const R
   random_job(distribution, key, out).run(device, stream);
 }
 
-/// Philox4x32-10, for use in kernels: the four words of a counter.
-Line<u32, 4> philox(const Value<u64>& seed, const Value<u64>& sequence, const Value<u64>& counter);
-
 // ---- Pooling of [N, H, W, C] ----
 
 enum class Pooling : u8 { max, average };

@@ -96,19 +96,6 @@ TensorView as_one_word(const TensorView& offset) {
 
 namespace cubist {
 
-Line<u32, 4> philox(const Value<u64>& seed, const Value<u64>& sequence, const Value<u64>& counter) {
-  const auto low = [](const Value<u64>& x) { return cast<u32>(x); };
-  const auto high = [](const Value<u64>& x) { return cast<u32>(x >> 32); };
-  Line<u32, 4> words{low(counter), high(counter), low(sequence), high(sequence)};
-  for (u32 round = 0; round < 10; ++round) {
-    const Value<u64> first = cast<u64>(words[0]) * 0xD2511F53U;
-    const Value<u64> second = cast<u64>(words[2]) * 0xCD9E8D57U;
-    words = Line<u32, 4>{high(second) ^ words[1] ^ (low(seed) + round * 0x9E3779B9U), low(second),
-                         high(first) ^ words[3] ^ (high(seed) + round * 0xBB67AE85U), low(first)};
-  }
-  return words;
-}
-
 MemoryJob random_job(Distribution distribution, const RandomKey& key, const TensorView& out) {
   using namespace memory;
   check_float("fill_random", "out", out);

@@ -56,6 +56,12 @@ struct SharedBuffer {
   std::string advice;  ///< the remedy for a hazard here, if the language itself synchronises it
 };
 
+/// What the tile level chose at a line, and why, for `inspect`.
+struct Remark {
+  LocationId location = LocationId::unknown;
+  std::string text;
+};
+
 struct Operation;
 using Region = std::vector<Operation>;
 
@@ -91,6 +97,7 @@ struct Kernel {
   std::vector<Variable> variables;
   std::vector<Table> tables;
   std::vector<SharedBuffer> shared_buffers;
+  std::vector<Remark> remarks;
   Region body;
 
   const ValueInfo& operator[](ValueId id) const { return values[index(id)]; }

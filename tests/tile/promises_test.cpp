@@ -45,7 +45,7 @@ TEST_CASE("a part of a shared tile at a staged position must fit", "[promises]")
     const Value<i32> first = at(0) * 64;
     line = __LINE__ + 1;
     const auto part = cut == Cut::columns ? tile.columns(first, 64) : tile.rows(first, 64);
-    copy(y.at(0, 0), to_registers(part.rows(0, 64).columns(0, 64)));
+    copy(y.at(0, 0), part.rows(0, 64).columns(0, 64));
   };
   const Device device = Device::simulator();
   const Tensor x = integers_on(device, DType::f16, {192, 128}, 1);

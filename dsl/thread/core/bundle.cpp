@@ -1,6 +1,8 @@
 module;
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,20 +20,13 @@ namespace {
 
 using ir::Opcode;
 
-int position(const Bundle& bundle, int row, int column) {
-  if (bundle.rows == 1) {
-    return bundle.columns == 1 ? 0 : column;
+const AnyTile* tile_among(Bundles operands) {
+  for (const Bundle* operand : operands) {
+    if (operand->tile) {
+      return operand->tile.get();
+    }
   }
-  if (bundle.columns == 1) {
-    return row;
-  }
-  return row / 2 * 2 * bundle.columns + column / 2 * 4 + row % 2 * 2 + column % 2;
-}
-
-/// Each thread holds one row in eight of its warp's, and one column in four.
-std::string describe_shape(const Bundle& bundle) {
-  return concat(bundle.rows == 1 ? 1 : bundle.rows * 8 * bundle.warps, " x ",
-                bundle.columns == 1 ? 1 : bundle.columns * 4);
+  return nullptr;
 }
 
 std::optional<DType> pair_of(DType type) {
@@ -52,37 +47,39 @@ bool compares(Opcode opcode) {
 }
 
 /// Two neighbouring 16-bit floats at a time, so that one instruction serves both.
-Bundle apply_to_pairs(Opcode opcode, const Bundle& shape, std::span<const Bundle* const> operands) {
+Bundle apply_to_pairs(Opcode opcode, int count, Bundles operands) {
   const DType half = operands.front()->type();
   const DType pair = *pair_of(half);
   AnyValue both;
-  return shape.generate([&](int row, int column) {
-    if (column % 2 == 1) {
+  return Bundle::generate(count, [&](int place) {
+    if (place % 2 == 1) {
       return compute(Opcode::high_half, half, {both});
     }
     std::vector<AnyValue> packed;
     for (const Bundle* operand : operands) {
-      packed.push_back(
-          compute(Opcode::pack, pair, {operand->at(row, column), operand->at(row, column + 1)}));
+      packed.push_back(compute(Opcode::pack, pair, {operand->at(place), operand->at(place + 1)}));
     }
     both = compute(opcode, pair, packed);
     return compute(Opcode::low_half, half, {both});
   });
 }
 
-Bundle apply_to_all(Opcode opcode, std::span<const Bundle* const> operands,
-                    const ir::Attributes& attributes = {}) {
-  const Bundle shape = common_shape(operands);
-  const DType type = operands.back()->type();
-  if (pair_of(type) && works_on_pairs(opcode) && shape.columns % 2 == 0) {
-    return apply_to_pairs(opcode, shape, operands);
+Bundle apply_to_all(Opcode opcode, Bundles operands, const ir::Attributes& attributes = {}) {
+  const DType type = compares(opcode) ? DType::boolean : operands.back()->type();
+  if (const AnyTile* tile = tile_among(operands)) {
+    return tile->apply(operands, type, [opcode, attributes](Bundles lines) {
+      return apply_to_all(opcode, lines, attributes);
+    });
   }
-  return shape.generate([&](int row, int column) {
+  const int count = std::ranges::max(operands, {}, &Bundle::size)->size();
+  if (pair_of(type) && works_on_pairs(opcode) && count % 2 == 0) {
+    return apply_to_pairs(opcode, count, operands);
+  }
+  return Bundle::generate(count, [&](int place) {
     std::array<AnyValue, 3> scalars;
     std::ranges::transform(operands, scalars.begin(),
-                           [&](const Bundle* operand) { return operand->at(row, column); });
-    return compute(opcode, compares(opcode) ? DType::boolean : type,
-                   std::span{scalars}.first(operands.size()), attributes);
+                           [&](const Bundle* operand) { return operand->at(place); });
+    return compute(opcode, type, std::span{scalars}.first(operands.size()), attributes);
   });
 }
 
@@ -132,51 +129,33 @@ void split_bits(const AnyValue& whole, DType type, std::vector<AnyValue>& parts)
 }  // namespace
 
 Bundle Bundle::line(std::vector<AnyValue> values) {
-  return {.columns = static_cast<int>(values.size()), .values = std::move(values)};
+  return {.values = std::move(values)};
 }
 
-const AnyValue& Bundle::at(int row, int column) const {
-  return values[position(*this, row, column)];
-}
-
-Bundle Bundle::generate(FunctionRef<AnyValue(int, int)> make) const {
-  Bundle made{.rows = rows, .columns = columns, .warps = warps};
-  made.values.resize(static_cast<std::size_t>(rows) * columns);
-  for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < columns; ++column) {
-      made.values[position(made, row, column)] = make(row, column);
-    }
+Bundle Bundle::generate(int count, FunctionRef<AnyValue(int)> make) {
+  Bundle made;
+  made.values.reserve(count);
+  for (int place = 0; place < count; ++place) {
+    made.values.push_back(make(place));
   }
   return made;
 }
 
-Bundle Bundle::broadcast_like(const Bundle& shape) const {
-  const Bundle common = common_shape(std::array{this, &shape});
-  if (common.rows != shape.rows || common.columns != shape.columns) {
-    refuse("a tile of ", describe_shape(*this), " does not fit one of ", describe_shape(shape));
-  }
-  return shape.generate([&](int row, int column) { return at(row, column); });
+DType Bundle::type() const {
+  return tile ? tile->element_type() : values.front().type;
 }
 
-Bundle common_shape(std::span<const Bundle* const> operands) {
-  const auto agree = [](int a, int b, int neutral) {
-    return a == b || a == neutral || b == neutral;
-  };
-  Bundle shape;
-  for (const Bundle* operand : operands) {
-    if (!agree(shape.warps, operand->warps, 0)) {
-      refuse("one tile is spread over ", shape.warps, " warps and the other over ", operand->warps,
-             "; pass it through shared memory");
-    }
-    if (!agree(shape.rows, operand->rows, 1) || !agree(shape.columns, operand->columns, 1)) {
-      refuse("tiles of ", describe_shape(shape), " and ", describe_shape(*operand),
-             " do not match; only an axis of length 1 is broadcast");
-    }
-    shape.rows = std::max(shape.rows, operand->rows);
-    shape.columns = std::max(shape.columns, operand->columns);
-    shape.warps = std::max(shape.warps, operand->warps);
-  }
-  return shape;
+Bundle Bundle::broadcast_to(int count) const {
+  return generate(count, [&](int place) { return at(place); });
+}
+
+Bundle Bundle::broadcast_like(const Bundle& shape) const {
+  return shape.tile ? shape.tile->fit(*this) : broadcast_to(shape.size());
+}
+
+Bundle elementwise(Bundles operands, DType result, const LineFunction& function) {
+  const AnyTile* tile = tile_among(operands);
+  return tile != nullptr ? tile->apply(operands, result, function) : function(operands);
 }
 
 Bundle apply(Opcode opcode, const Bundle& a) {
@@ -202,8 +181,14 @@ Bundle apply(ir::MathFunction function, const Bundle& x, const Bundle* y) {
 }
 
 Bundle convert(const Bundle& source, DType type) {
-  return source.generate(
-      [&](int row, int column) { return convert(source.at(row, column), type); });
+  if (source.type() == type) {
+    return without_promotion(source);
+  }
+  if (source.tile) {
+    return source.tile->apply(std::array{&source}, type,
+                              [type](Bundles lines) { return convert(*lines[0], type); });
+  }
+  return Bundle::generate(source.size(), [&](int i) { return convert(source.at(i), type); });
 }
 
 Bundle divide_rounding_up(const Bundle& a, const Bundle& b) {
@@ -228,7 +213,16 @@ std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type) 
   return result;
 }
 
+Bundle reinterpret(const Bundle& source, DType type) {
+  return elementwise(std::array{&source}, type, [type](Bundles lines) {
+    return Bundle::line(reinterpret(lines[0]->values, type));
+  });
+}
+
 void set_name(const Bundle& bundle, std::string_view name) {
+  if (bundle.tile) {
+    bundle.tile->set_name(name);
+  }
   KernelRecorder& kernel = recorder();
   for (const AnyValue& value : bundle.values) {
     if (value.kind == AnyValue::Kind::result && value.owner == kernel.serial()) {

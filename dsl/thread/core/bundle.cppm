@@ -1,7 +1,10 @@
 // The untyped core under `Value`, `Line` and `RegisterTile`.
 module;
+#include <functional>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,34 +43,65 @@ struct AnyValue {
   [[nodiscard]] bool is_multiple_of(i64 power_of_two) const;
 };
 
-/// The scalars that one thread holds of a value (1 x 1), a line (1 x N) or a register tile.
+class AnyTile;
+
+/// The scalars that one thread holds of a value or a line; or a register tile.
 struct Bundle {
-  int rows = 1;
-  int columns = 1;
-  int warps = 0;  ///< that share a register tile; 0 for a value or a line
-  std::vector<AnyValue> values;
+  std::vector<AnyValue> values;  ///< none for a tile
+  std::shared_ptr<const AnyTile> tile;
 
   /// The type that C++ gives an integer, because a host operand of that type went into it. It is
   /// heeded only in a `Promoted`, and in an operand.
   std::optional<DType> promotion;
-  std::vector<AnyValue> promoted;  ///< in that type; empty where converting `values` gives them
+  std::shared_ptr<const Bundle> promoted;  ///< in that type; null where a conversion gives it
 
   static Bundle of(AnyValue value) { return {.values = {value}}; }
   static Bundle line(std::vector<AnyValue> values);
+  static Bundle generate(int count, FunctionRef<AnyValue(int)> make);
 
-  [[nodiscard]] DType type() const { return values.front().type; }
+  [[nodiscard]] DType type() const;
+  [[nodiscard]] int size() const { return static_cast<int>(values.size()); }
 
-  /// Values lie in the order of an MMA's accumulator. An axis of length 1 is broadcast.
-  [[nodiscard]] const AnyValue& at(int row, int column) const;
+  /// A single value stands in every place.
+  [[nodiscard]] const AnyValue& at(int place) const { return values[size() == 1 ? 0 : place]; }
 
-  /// A bundle of this shape, with `make(row, column)` in each place.
-  [[nodiscard]] Bundle generate(FunctionRef<AnyValue(int, int)> make) const;
-
+  [[nodiscard]] Bundle broadcast_to(int count) const;
   [[nodiscard]] Bundle broadcast_like(const Bundle& shape) const;
 };
 
-/// The shape that all of `operands` broadcast to, with no values.
-Bundle common_shape(std::span<const Bundle* const> operands);
+using Bundles = std::span<const Bundle* const>;
+
+/// A function of lines of one length, or single values, that works place by place.
+using LineFunction = std::function<Bundle(Bundles)>;
+
+class AnyVariable;
+
+/// The variable behind a `Var` of a register tile.
+class AnyTileVariable {
+ public:
+  virtual ~AnyTileVariable() = default;
+  virtual Bundle read() = 0;
+  virtual void write(const Bundle& source) = 0;
+  virtual const AnyVariable& registers() = 0;
+};
+
+/// A register tile, as operators and variables see it. Only the tile level knows its layout.
+class AnyTile {
+ public:
+  virtual ~AnyTile() = default;
+  [[nodiscard]] virtual DType element_type() const = 0;
+
+  /// This tile is among `operands`.
+  [[nodiscard]] virtual Bundle apply(Bundles operands, DType result,
+                                     LineFunction function) const = 0;
+  [[nodiscard]] virtual Bundle fit(const Bundle& source) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<AnyTileVariable> declare(std::string_view name,
+                                                                 int levels_up) const = 0;
+  virtual void set_name(std::string_view name) const = 0;
+};
+
+/// `function` of `operands`, which may be register tiles. It gives elements of type `result`.
+Bundle elementwise(Bundles operands, DType result, const LineFunction& function);
 
 Bundle apply(ir::Opcode opcode, const Bundle& a);
 Bundle apply(ir::Opcode opcode, const Bundle& a, const Bundle& b);
@@ -100,6 +134,7 @@ inline Bundle choose(const Bundle& condition, const Bundle& if_true, const Bundl
 
 /// The same bits as elements of another size; the first element is the least significant.
 std::vector<AnyValue> reinterpret(std::span<const AnyValue> source, DType type);
+Bundle reinterpret(const Bundle& source, DType type);
 
 void set_name(const Bundle& bundle, std::string_view name);
 
@@ -111,12 +146,14 @@ void promise_multiple(const AnyValue& value, int factor);
 class AnyVariable {
  public:
   /// Declared `levels_up` staged blocks outside the current one, and not yet written.
-  AnyVariable(const Bundle& shape, std::string_view name, int levels_up = 0);
+  AnyVariable(const Bundle& shape, std::string_view name, int levels_up = 0,
+              std::string description = {});
 
   [[nodiscard]] Bundle read() const;
   void write(const Bundle& source) const;
 
   [[nodiscard]] const Bundle& shape() const { return shape_; }
+  [[nodiscard]] const std::shared_ptr<AnyTileVariable>& tile() const { return tile_; }
 
   /// Refused where the variable is out of scope.
   [[nodiscard]] ir::VariableId id() const;
@@ -126,6 +163,7 @@ class AnyVariable {
 
  private:
   Bundle shape_;
+  std::shared_ptr<AnyTileVariable> tile_;
   ir::VariableId id_{};
   u32 kernel_ = 0;
 };

@@ -71,6 +71,10 @@ class KernelRecorder {
   /// that was made elsewhere.
   void at_entry(FunctionRef<void()> body);
 
+  Mark mark();
+  void check_mark(const Mark& mark, bool is_variable) const;
+  void record_at(const Mark& mark, FunctionRef<void()> body);
+
   ir::VariableId declare(ir::Variable variable, int levels_up = 0);
   void check_visible(ir::VariableId variable, u32 kernel_serial) const;
   [[nodiscard]] bool is_declared_here(ir::VariableId variable) const {
@@ -82,6 +86,10 @@ class KernelRecorder {
   [[nodiscard]] u32 block_serial() const { return blocks_.back().serial; }
   [[nodiscard]] ir::LocationId block_location() const { return blocks_.back().owner.location; }
   [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
+  [[nodiscard]] bool is_inside_loop() const;
+  [[nodiscard]] const ir::Operation& last_operation() const {
+    return blocks_.back().operations.back();
+  }
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 
@@ -106,6 +114,12 @@ class KernelRecorder {
   std::shared_ptr<void> tile_state;
 
  private:
+  /// What was recorded at a mark, which goes before the block's operation at `position`.
+  struct Insertion {
+    std::size_t position = 0;
+    ir::Region operations;
+  };
+
   struct Block {
     u32 serial = 0;
     ir::Operation owner;
@@ -115,6 +129,9 @@ class KernelRecorder {
     int switches = 0;
     std::map<ir::LocationId, int> live_handles;
     bool lets_handles_out = false;
+    std::vector<Insertion> insertions;
+
+    ir::Region take_operations();
   };
 
   struct Origin {
@@ -132,6 +149,8 @@ class KernelRecorder {
   AnyValue add_result(ir::Operation& operation, DType type);
   [[nodiscard]] Origin origin_here(int levels_up = 0) const;
   [[nodiscard]] bool is_open(const Origin& origin) const;
+  void check_kernel(u32 kernel_serial, bool is_variable) const;
+  void check_open(const Origin& origin, bool is_variable) const;
 
   Expansion* expansion_;
   u32 serial_;

@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <string>
@@ -12,6 +13,39 @@ import cubist.ir;
 import :expansion;
 
 namespace cubist::detail {
+namespace {
+
+ir::SharedBuffer& shared_buffer(const std::string& name) {
+  std::vector<ir::SharedBuffer>& buffers = recorder().kernel.shared_buffers;
+  return *std::ranges::find(buffers.rbegin(), buffers.rend(), name, &ir::SharedBuffer::name);
+}
+
+SideEffects side_effects_of(const ir::Operation& operation, std::size_t outer_variables) {
+  switch (operation.opcode) {
+    case ir::Opcode::declare:
+    case ir::Opcode::shuffle:
+    case ir::Opcode::ballot:
+    case ir::Opcode::elect:
+      return SideEffects::none;
+    case ir::Opcode::write_variable:
+      return ir::index(operation.get<ir::VariableId>()) < outer_variables ? SideEffects::writes
+                                                                          : SideEffects::none;
+    case ir::Opcode::checked_index:
+    case ir::Opcode::assertion:
+    case ir::Opcode::promise:
+    case ir::Opcode::load:
+      return SideEffects::reads;
+    default:
+      break;
+  }
+  const ir::Effect effect = ir::effect_of(operation);
+  if (effect == ir::Effect::writes || effect == ir::Effect::syncs) {
+    return SideEffects::writes;
+  }
+  return effect == ir::Effect::pure ? SideEffects::none : SideEffects::reads;
+}
+
+}  // namespace
 
 Activity activity() {
   return recorder().activity;
@@ -34,10 +68,60 @@ void forbid_jumps(const char* reason) {
   recorder().forbid_jumps(reason);
 }
 
+Mark Mark::here() {
+  return recorder().mark();
+}
+
+void Mark::check_is_open(bool is_variable) const {
+  recorder().check_mark(*this, is_variable);
+}
+
+void Mark::record(FunctionRef<void()> body) const {
+  check_is_open();
+  Expansion& expansion = Expansion::current();
+  const ir::LocationId outer = std::exchange(expansion.call_site, ir::LocationId{location});
+  expansion.kernel().record_at(*this, body);
+  expansion.call_site = outer;
+}
+
+SideEffects side_effects_of(FunctionRef<void()> body) {
+  KernelRecorder& kernel = recorder();
+  const std::size_t outer_variables = kernel.kernel.variables.size();
+  const AnyValue never = AnyValue::constant(DType::boolean, 0);
+  kernel.open(ir::Opcode::branch, {&never, 1});
+  body();
+  kernel.close();
+  SideEffects found = SideEffects::none;
+  ir::walk(kernel.last_operation().regions.front(), [&](const ir::Operation& operation) {
+    found = std::max(found, side_effects_of(operation, outer_variables));
+  });
+  return found;
+}
+
+bool is_inside_loop() {
+  return recorder().is_inside_loop();
+}
+
+bool block_size_is_set() {
+  return recorder().kernel.block_size != 0;
+}
+
+void count_shared_read() {
+  ++recorder().activity.shared_reads;
+}
+
+void grow_shared(const std::string& buffer, int bytes) {
+  int& size = shared_buffer(buffer).bytes;
+  size = std::max(size, bytes);
+}
+
+void remark(std::string text) {
+  recorder().kernel.remarks.push_back(
+      {.location = Expansion::current().location(), .text = std::move(text)});
+}
+
 void advise(const std::string& buffer, const char* remedy) {
-  std::vector<ir::SharedBuffer>& buffers = recorder().kernel.shared_buffers;
-  std::ranges::find(buffers.rbegin(), buffers.rend(), buffer, &ir::SharedBuffer::name)->advice =
-      remedy;
+  shared_buffer(buffer).advice = remedy;
 }
 
 void let_handles_out() {

@@ -28,6 +28,44 @@ int mma_groups_in_block();
 /// Records `body` at the kernel's start. It must use no staged value that was made elsewhere.
 void at_entry(FunctionRef<void()> body);
 
+/// A place in the kernel, to which operations can be added while its staged block is open.
+struct Mark {
+  u32 kernel = 0;
+  u32 block = 0;
+  int depth = 0;
+  int insertion = 0;
+  u32 location = 0;
+
+  static Mark here();
+
+  /// Refuses the use of a value, or a variable, that was made at the mark and is out of scope.
+  void check_is_open(bool is_variable = false) const;
+
+  /// `body` must use no staged value that was made after the mark, and must make no mark.
+  void record(FunctionRef<void()> body) const;
+};
+
+enum class SideEffects : u8 {
+  none,
+  reads,   ///< it loads, or may trap
+  writes,  ///< to memory, to a variable from outside, or by printing
+};
+
+/// Expands `body` where no thread runs it.
+SideEffects side_effects_of(FunctionRef<void()> body);
+
+bool is_inside_loop();
+bool block_size_is_set();
+
+/// Counts a read of shared memory whose instructions are recorded later.
+void count_shared_read();
+
+/// Makes the newest shared buffer of this name at least this large.
+void grow_shared(const std::string& buffer, int bytes);
+
+/// Adds a line for `inspect`, at the current call site.
+void remark(std::string text);
+
 /// Records `hook` at the kernel's end.
 void at_exit(std::function<void()> hook);
 

@@ -2,6 +2,8 @@
 // Here both results are recorded, and the simplifier removes the one that nothing uses. So a wide
 // host operand costs a kernel nothing unless the high bits may matter.
 module;
+#include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -27,24 +29,19 @@ DType common_type(const Bundle& a, const Bundle& b) {
 }
 
 Bundle widen(const Bundle& bundle, DType type) {
-  Bundle wide = without_promotion(bundle);
-  if (!bundle.promoted.empty()) {
-    wide.values = bundle.promoted;
-  }
-  return convert(convert(wide, type_in_cxx(bundle)), type);
+  return convert(convert(bundle.promoted ? *bundle.promoted : bundle, type_in_cxx(bundle)), type);
 }
 
 /// Whether converting the staged values to `type` gives what `widen` does.
 bool is_exact(const Bundle& bundle, DType type) {
-  return !bundle.promotion ||
-         (bundle.promoted.empty() &&
-          (size_of(*bundle.promotion) >= size_of(type) || !is_signed_integer(bundle.type())));
+  return !bundle.promotion || (!bundle.promoted && (size_of(*bundle.promotion) >= size_of(type) ||
+                                                    !is_signed_integer(bundle.type())));
 }
 
-Bundle promote(Bundle narrow, DType type, std::vector<AnyValue> values = {}) {
+Bundle promote(Bundle narrow, DType type, std::optional<Bundle> wide = {}) {
   if (narrow.type() != DType::boolean) {
     narrow.promotion = type;
-    narrow.promoted = std::move(values);
+    narrow.promoted = wide ? std::make_shared<Bundle>(std::move(*wide)) : nullptr;
   }
   return narrow;
 }
@@ -80,7 +77,7 @@ Bundle is_unchanged(const Bundle& bundle, DType type) {
 /// only the narrow arithmetic is left.
 Bundle either(const Bundle& agree, const Bundle& narrow, const Bundle& wide) {
   const Bundle staged = choose(agree, narrow, convert(wide, narrow.type()));
-  return promote(staged, wide.type(), choose(agree, convert(narrow, wide.type()), wide).values);
+  return promote(staged, wide.type(), choose(agree, convert(narrow, wide.type()), wide));
 }
 
 /// C++ has no `max(i - size, 0)`, so such functions keep the sign of the staged type.
@@ -92,7 +89,7 @@ DType type_for_order(DType staged, DType common) {
 
 Bundle without_promotion(Bundle bundle) {
   bundle.promotion.reset();
-  bundle.promoted.clear();
+  bundle.promoted.reset();
   return bundle;
 }
 
@@ -103,10 +100,10 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a) {
   if (opcode == Opcode::abs) {
     const DType type = type_for_order(a.type(), *a.promotion);
     const Bundle wide = apply(opcode, widen(a, type));
-    return promote(convert(wide, a.type()), type, wide.values);
+    return promote(convert(wide, a.type()), type, wide);
   }
   const DType type = *a.promotion;
-  return promote(apply(opcode, a), type, apply(opcode, widen(a, type)).values);
+  return promote(apply(opcode, a), type, apply(opcode, widen(a, type)));
 }
 
 Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
@@ -130,7 +127,7 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
   const Bundle wide = apply(opcode, left, widen(b, type));
   const Bundle narrow = apply(opcode, a, b);
   if (can_overflow(opcode) || is_bitwise(opcode)) {
-    return promote(narrow, type, wide.values);
+    return promote(narrow, type, wide);
   }
   const Bundle left_agrees = is_unchanged(a, type);
   return either(shifts ? left_agrees : apply(Opcode::bit_and, left_agrees, is_unchanged(b, type)),
@@ -147,7 +144,7 @@ Bundle choose_promoted(const Bundle& condition, const Bundle& if_true, const Bun
     return promote(narrow, type);
   }
   const Bundle first = widen(if_true, type);
-  return promote(narrow, type, choose(condition, first, widen(if_false, type)).values);
+  return promote(narrow, type, choose(condition, first, widen(if_false, type)));
 }
 
 Bundle branch_promoted(const Value<bool>& condition, FunctionRef<Bundle()> if_true,
@@ -178,7 +175,7 @@ Bundle branch_promoted(const Value<bool>& condition, FunctionRef<Bundle()> if_tr
   branch(condition, take_true, take_false, here);
   const DType type = common_type(first, second);
   const Bundle result = narrow->read();
-  return promote(result, type, convert(wide->read(), type).values);
+  return promote(result, type, convert(wide->read(), type));
 }
 
 Bundle convert_promoted(const Bundle& source, DType type) {
@@ -198,9 +195,8 @@ Bundle apply_compound(Opcode opcode, const Bundle& place, const Bundle& operand)
 Bundle promote_like(const Bundle& source, const Bundle& place) {
   const DType type = type_in_cxx(place);
   const Bundle narrow = source.broadcast_like(place);
-  return is_exact(source, type)
-             ? promote(narrow, type)
-             : promote(narrow, type, widen(source, type).broadcast_like(place).values);
+  return is_exact(source, type) ? promote(narrow, type)
+                                : promote(narrow, type, widen(source, type).broadcast_like(place));
 }
 
 Bundle narrow_checked(const Bundle& bundle) {
@@ -213,15 +209,18 @@ Bundle narrow_checked(const Bundle& bundle) {
              ">() it to have it wrap");
   const auto [lowest, highest] = range_of(bundle.type());
   const Bundle all_fit = lies_in(widen(bundle, DType::i64), lowest, highest);
-  for (const AnyValue& fits : all_fit.values) {
-    if (fits.bits() == 0) {
-      refuse(message);
+  const Bundle narrow = without_promotion(bundle);
+  return elementwise(std::array{&narrow, &all_fit}, narrow.type(), [message](Bundles lines) {
+    for (const AnyValue& fits : lines[1]->values) {
+      if (fits.bits() == 0) {
+        refuse(message);
+      }
+      if (!fits.bits()) {
+        record(Opcode::assertion, {fits}, ir::Text{message});
+      }
     }
-    if (!fits.bits()) {
-      record(Opcode::assertion, {fits}, ir::Text{message});
-    }
-  }
-  return without_promotion(bundle);
+    return *lines[0];
+  });
 }
 
 }  // namespace cubist::detail

@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <cstddef>
 #include <iterator>
 #include <map>
 #include <optional>
@@ -30,6 +31,10 @@ std::string parameter_name(const ir::Plan& plan, const ir::Expression& source) {
     default:
       return "size";
   }
+}
+
+void append(ir::Region& to, ir::Region from) {
+  std::ranges::move(from, std::back_inserter(to));
 }
 
 }  // namespace
@@ -70,7 +75,7 @@ std::optional<AnyValue> KernelRecorder::open(ir::Opcode opcode, std::span<const 
 void KernelRecorder::open_else() {
   note_escaped_handles();
   Block& block = blocks_.back();
-  block.owner.regions.push_back(std::exchange(block.operations, {}));
+  block.owner.regions.push_back(block.take_operations());
   block.serial = next_serial();
 }
 
@@ -80,7 +85,7 @@ void KernelRecorder::close() {
   }
   note_escaped_handles();
   ir::Operation owner = std::move(blocks_.back().owner);
-  owner.regions.push_back(std::move(blocks_.back().operations));
+  owner.regions.push_back(blocks_.back().take_operations());
   if (owner.opcode == ir::Opcode::branch) {
     owner.regions.resize(2);
   }
@@ -130,7 +135,7 @@ void KernelRecorder::at_entry(FunctionRef<void()> body) {
     resume();
     throw;
   }
-  std::ranges::move(blocks_.front().operations, std::back_inserter(entry_));
+  append(entry_, blocks_.front().take_operations());
   resume();
 }
 
@@ -143,14 +148,90 @@ ir::VariableId KernelRecorder::declare(ir::Variable variable, int levels_up) {
 }
 
 void KernelRecorder::check_visible(ir::VariableId variable, u32 kernel_serial) const {
+  check_kernel(kernel_serial, true);
+  check_open(variable_origins_[ir::index(variable)], true);
+}
+
+void KernelRecorder::check_kernel(u32 kernel_serial, bool is_variable) const {
   if (kernel_serial != serial_) {
-    refuse("this variable belongs to another kernel; pass data on through a workspace tensor");
+    refuse(is_variable ? "this variable belongs to" : "this value was made in",
+           " another kernel; pass data on through a workspace tensor");
   }
-  const Origin& origin = variable_origins_[ir::index(variable)];
+}
+
+void KernelRecorder::check_open(const Origin& origin, bool is_variable) const {
   if (!is_open(origin)) {
-    refuse("the variable declared at ", expansion_->program.locations.describe(origin.location),
-           " is used after its staged block has ended; declare it before the block");
+    refuse(is_variable ? "the variable declared at " : "the value made at ",
+           expansion_->program.locations.describe(origin.location),
+           " is used after its staged block has ended; ",
+           is_variable ? "declare it before the block"
+                       : "assign it to a Var declared before the block, or return it from s.if_()");
   }
+}
+
+Mark KernelRecorder::mark() {
+  Block& block = blocks_.back();
+  block.insertions.push_back({.position = block.operations.size()});
+  return {.kernel = serial_,
+          .block = block.serial,
+          .depth = depth(),
+          .insertion = static_cast<int>(block.insertions.size()) - 1,
+          .location = static_cast<u32>(expansion_->location())};
+}
+
+void KernelRecorder::check_mark(const Mark& mark, bool is_variable) const {
+  check_kernel(mark.kernel, is_variable);
+  check_open({.block_serial = mark.block,
+              .depth = static_cast<std::size_t>(mark.depth),
+              .location = ir::LocationId{mark.location}},
+             is_variable);
+}
+
+void KernelRecorder::record_at(const Mark& mark, FunctionRef<void()> body) {
+  const auto kept = static_cast<std::size_t>(mark.depth) + 1;
+  std::vector<Block> inner{std::make_move_iterator(blocks_.begin() + mark.depth + 1),
+                           std::make_move_iterator(blocks_.end())};
+  blocks_.resize(kept);
+  ir::Region recorded = std::exchange(blocks_.back().operations, {});
+  const auto resume = [&] {
+    blocks_.resize(kept);
+    Block& block = blocks_.back();
+    append(block.insertions[mark.insertion].operations,
+           std::exchange(block.operations, std::move(recorded)));
+    std::ranges::move(inner, std::back_inserter(blocks_));
+  };
+  try {
+    body();
+  } catch (...) {
+    resume();
+    throw;
+  }
+  resume();
+}
+
+ir::Region KernelRecorder::Block::take_operations() {
+  if (insertions.empty()) {
+    return std::exchange(operations, {});
+  }
+  ir::Region all;
+  auto insertion = insertions.begin();
+  for (std::size_t position = 0; position <= operations.size(); ++position) {
+    for (; insertion != insertions.end() && insertion->position == position; ++insertion) {
+      append(all, std::move(insertion->operations));
+    }
+    if (position < operations.size()) {
+      all.push_back(std::move(operations[position]));
+    }
+  }
+  operations.clear();
+  insertions.clear();
+  return all;
+}
+
+bool KernelRecorder::is_inside_loop() const {
+  return std::ranges::any_of(blocks_, [](const Block& block) {
+    return block.owner.opcode == ir::Opcode::for_loop || block.owner.opcode == ir::Opcode::loop;
+  });
 }
 
 int KernelRecorder::tensor_map_index(const ir::TensorMapRecipe& recipe) {
@@ -179,7 +260,7 @@ void KernelRecorder::seal() {
     throw ExpansionError(escape_);
   }
   kernel.body = std::move(entry_);
-  std::ranges::move(blocks_.front().operations, std::back_inserter(kernel.body));
+  append(kernel.body, blocks_.front().take_operations());
 }
 
 ir::Operation KernelRecorder::start(ir::Opcode opcode, std::span<const AnyValue> operands,
@@ -211,15 +292,8 @@ ir::ValueId KernelRecorder::resolve(const AnyValue& value) {
   if (value.kind == AnyValue::Kind::from_plan) {
     return parameter(value);
   }
-  if (value.owner != serial_) {
-    refuse("this value was made in another kernel; pass data on through a workspace tensor");
-  }
-  const Origin& origin = value_origins_[value.payload];
-  if (!is_open(origin)) {
-    refuse("the value made at ", expansion_->program.locations.describe(origin.location),
-           " is used after its staged block has ended; assign it to a Var declared before the "
-           "block, or return it from s.if_()");
-  }
+  check_kernel(value.owner, false);
+  check_open(value_origins_[value.payload], false);
   return static_cast<ir::ValueId>(value.payload);
 }
 

@@ -81,6 +81,19 @@ std::optional<i64> Size::known() const {
   return expansion_ == 0 ? std::optional{value_} : std::nullopt;
 }
 
+int Size::fixed(Here here) const {
+  const CallSite site{here};
+  if (!known()) {
+    refuse(
+        "this size is needed at expansion, but is dynamic; give the extent a number in the "
+        "tensor's spec, as in shape(dynamic, 1024), or use a fixed width that may overhang");
+  }
+  if (!std::in_range<int>(value_)) {
+    refuse("a size of ", value_, " does not fit in an int");
+  }
+  return static_cast<int>(value_);
+}
+
 std::string Size::describe() const {
   return known() ? std::to_string(value_) : "?";
 }

@@ -44,6 +44,11 @@ class Size : public detail::Handle<Size> {
   }
 
   [[nodiscard]] std::optional<i64> known() const;
+
+  /// The number, for where the expansion needs one, such as a tile's width. A dynamic size is
+  /// refused.
+  [[nodiscard]] int fixed(Here here = {}) const;
+
   [[nodiscard]] bool is(i64 value) const { return known() == value; }
 
   /// Whether it is certain to be a multiple of `factor`.

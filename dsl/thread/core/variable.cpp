@@ -1,8 +1,10 @@
 module;
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 module cubist.thread;
@@ -12,17 +14,26 @@ import :expansion;
 
 namespace cubist::detail {
 
-AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_up)
-    : shape_(without_promotion(shape)),
-      id_(recorder().declare({.name = std::string{name},
-                              .type = shape.type(),
-                              .length = static_cast<int>(shape.values.size()),
-                              .description = describe_variable(shape, name),
-                              .location = Expansion::current().location()},
-                             levels_up)),
-      kernel_(recorder().serial()) {}
+AnyVariable::AnyVariable(const Bundle& shape, std::string_view name, int levels_up,
+                         std::string description)
+    : shape_(without_promotion(shape)), kernel_(recorder().serial()) {
+  if (shape.tile) {
+    tile_ = shape.tile->declare(name, levels_up);
+    return;
+  }
+  id_ = recorder().declare(
+      {.name = std::string{name},
+       .type = shape.type(),
+       .length = shape.size(),
+       .description = description.empty() ? describe_variable(shape, name) : std::move(description),
+       .location = Expansion::current().location()},
+      levels_up);
+}
 
 ir::VariableId AnyVariable::id() const {
+  if (tile_) {
+    return tile_->registers().id();
+  }
   recorder().check_visible(id_, kernel_);
   return id_;
 }
@@ -36,6 +47,9 @@ void AnyVariable::check_exchange() const {
 }
 
 Bundle AnyVariable::read() const {
+  if (tile_) {
+    return tile_->read();
+  }
   const ir::VariableId variable = id();
   Bundle snapshot = shape_;
   i64 element = 0;
@@ -47,10 +61,14 @@ Bundle AnyVariable::read() const {
 }
 
 void AnyVariable::write(const Bundle& source) const {
+  if (tile_) {
+    tile_->write(source);
+    return;
+  }
   const ir::VariableId variable = id();
   const Bundle fitted = source.broadcast_like(shape_);
   const AnyValue& first = fitted.values.front();
-  const auto length = static_cast<int>(fitted.values.size());
+  const int length = fitted.size();
   const auto is_first = [&](const AnyValue& value) { return value.bits() == first.bits(); };
   if (length > 8 && first.bits() && std::ranges::all_of(fitted.values, is_first)) {
     // A loop that the device compiler unrolls reads better than a page of assignments.

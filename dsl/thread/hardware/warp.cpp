@@ -12,12 +12,17 @@ import :expansion;
 namespace cubist {
 
 detail::Bundle detail::shuffle(ir::ShuffleMode mode, const Bundle& source, const Value<i32>& lane) {
+  if (source.tile) {
+    refuse(
+        "a shuffle moves values between lanes, which a register tile hides; move its elements "
+        "with row_gather(), column_gather() or a reduction such as row_sum()");
+  }
   const DType type = source.type();
   const auto move = [&](const AnyValue& word) {
     return compute(ir::Opcode::shuffle, word.type, {word, lane.any()}, mode);
   };
-  return source.generate([&](int row, int column) {
-    const AnyValue& value = source.at(row, column);
+  return Bundle::generate(source.size(), [&](int place) {
+    const AnyValue& value = source.at(place);
     if (size_of(type) == 4) {
       return move(value);
     }

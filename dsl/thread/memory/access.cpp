@@ -143,19 +143,11 @@ AnyValue offset_of(const AnyTensor& tensor, Indices indices, int count, int elem
   return compute(Opcode::multiply, type, {offset, AnyValue::integer(type, element_bytes)});
 }
 
-bool nothing_writes(const GlobalStorage& storage) {
-  const std::vector<ir::Argument>& arguments = Expansion::current().program.plan.arguments;
-  return storage.argument >= 0 && arguments[storage.argument].access == Access::in &&
-         std::ranges::none_of(arguments, [&](const ir::Argument& other) {
-           return other.in_place_with == storage.argument;
-         });
-}
-
 Address address_of(const AnyTensor& tensor, Indices indices, int count) {
   const Index offset{offset_of(tensor, indices, count, size_of(tensor.type))};
   if (const auto* global = std::get_if<GlobalStorage>(&tensor.storage)) {
     const ir::MemoryAccess access{
-        .space = ir::Space::global, .cache = tensor.cache, .read_only = nothing_writes(*global)};
+        .space = ir::Space::global, .cache = tensor.cache, .read_only = !tensor.written_as()};
     return Address{AnyValue::of(DType::u64, global->address), access, tensor.writable}.plus_bytes(
         offset);
   }
@@ -271,6 +263,21 @@ bool AnyTensor::may_be_read() const {
   return argument.access != Access::out || argument.in_place_with.has_value();
 }
 
+std::optional<std::string> AnyTensor::written_as() const {
+  const auto* global = std::get_if<GlobalStorage>(&storage);
+  if (global == nullptr || global->argument < 0) {
+    return std::holds_alternative<ir::TableId>(storage) ? std::nullopt : std::optional{name};
+  }
+  const std::vector<ir::Argument>& arguments = Expansion::current().program.plan.arguments;
+  if (arguments[global->argument].access != Access::in) {
+    return name;
+  }
+  const auto output = std::ranges::find_if(arguments, [&](const ir::Argument& other) {
+    return other.in_place_with == global->argument;
+  });
+  return output == arguments.end() ? std::nullopt : std::optional{output->name};
+}
+
 Address AnyTensor::address(Indices indices) const {
   return address_of(*this, indices, 1);
 }
@@ -281,28 +288,27 @@ Bundle AnyTensor::load(Indices indices, int count) const {
     return address_of(*this, indices, count)
         .load_bundle(type, count, run_alignment(*this, indices.back()));
   }
-  return Bundle{.columns = count}.generate(
-      [&](int /*row*/, int i) { return load_one(*this, further_along(indices, i)); });
+  return Bundle::generate(count, [&](int i) { return load_one(*this, further_along(indices, i)); });
 }
 
 void AnyTensor::store(Indices indices, const Bundle& line) const {
   if (!writable) {
     refuse(name, " is read-only; declare it Out or InOut");
   }
-  check_run(*this, indices, line.columns);
-  if (line.columns > 1 && row_alignment() > 0) {
-    address_of(*this, indices, line.columns)
+  check_run(*this, indices, line.size());
+  if (line.size() > 1 && row_alignment() > 0) {
+    address_of(*this, indices, line.size())
         .store_bundle(line, run_alignment(*this, indices.back()));
     return;
   }
-  for (int i = 0; i < line.columns; ++i) {
+  for (int i = 0; i < line.size(); ++i) {
     store_one(*this, further_along(indices, i), line.values[i]);
   }
 }
 
 Bundle AnyTensor::load_or(Indices indices, const Bundle& fallback) const {
   // Narrow elements wait in whole registers, or the branch's end would unpack and repack them.
-  const int count = fallback.columns;
+  const int count = fallback.size();
   const int per_word = type != DType::boolean && size_of(type) < 4 && count * size_of(type) % 4 == 0
                            ? 4 / size_of(type)
                            : 1;
@@ -328,7 +334,7 @@ Bundle AnyTensor::load_or(Indices indices, const Bundle& fallback) const {
 void AnyTensor::store_if(Indices indices, const Bundle& line) const {
   const AnyTensor trusted = unchecked();
   for_elements_in_range(
-      *this, indices, line.columns, [&] { trusted.store(indices, line); },
+      *this, indices, line.size(), [&] { trusted.store(indices, line); },
       [&](Indices element, int i) { trusted.store(element, Bundle::of(line.values[i])); });
 }
 

@@ -87,6 +87,9 @@ struct AnyTensor {
   /// False only for an output that is neither `InOut` nor in place.
   [[nodiscard]] bool may_be_read() const;
 
+  /// The name under which the program can write this memory: its own, or an in-place output's.
+  [[nodiscard]] std::optional<std::string> written_as() const;
+
   void check_index_count(std::size_t count) const;
   [[nodiscard]] Value<bool> contains(Indices indices) const;
   [[nodiscard]] Address address(Indices indices) const;

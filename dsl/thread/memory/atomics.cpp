@@ -31,6 +31,13 @@ detail::AnyValue detail::atomic(AtomicOp op, const Address& target,
                  ir::Atomic{.op = op, .access = target.ordered(ordering).access()});
 }
 
+void detail::atomic_reduce(AtomicOp op, const Address& target, const Bundle& line,
+                           int /*alignment*/) {
+  for (int i = 0; i < line.size(); ++i) {
+    atomic(op, target.plus_bytes(i * size_of(line.type())), {line.values[i]}, {}, {});
+  }
+}
+
 void fence(const Ordering& ordering, Here here) {
   const CallSite site{here};
   detail::record(ir::Opcode::fence, {},

@@ -20,6 +20,9 @@ namespace detail {
 AnyValue atomic(AtomicOp op, const Address& target, std::initializer_list<AnyValue> operands,
                 const Ordering& ordering, Here here);
 
+/// Combines consecutive elements into memory, which is aligned to `alignment` bytes.
+void atomic_reduce(AtomicOp op, const Address& target, const Bundle& line, int alignment);
+
 /// The pointer alone decides `T`, so that the value may be a literal.
 template <class T>
 using ValueFor = std::type_identity_t<Value<T>>;

@@ -106,7 +106,7 @@ detail::Bundle Address::load_bundle(DType type, int count, int alignment) const 
 
 void Address::store_bundle(const detail::Bundle& line, int alignment) const {
   check_writable();
-  const Vectors vectors = widest_vectors(line.type(), line.columns, alignment);
+  const Vectors vectors = widest_vectors(line.type(), line.size(), alignment);
   const std::vector<AnyValue> words = detail::reinterpret(line.values, vectors.word);
   int byte = 0;
   for (auto word = words.begin(); word != words.end(); word += vectors.words()) {

@@ -148,12 +148,17 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
     return Pointer<T>{tensor_.address(Coordinates<Rank>{first, rest...}.indices)};
   }
 
-  /// The tile over the last two axes whose first element is here.
+  /// The tile over the last two axes whose first element is here. A tensor of one axis is a row.
   template <class... Rest>
   [[nodiscard]] TensorTile<T> at(const Index& first, const Rest&... rest) const {
-    static_assert(sizeof...(Rest) > 0, "a tile has two axes: add one with broadcast()");
     const CallSite site{first.here};
-    return TensorTile<T>{{tensor_, Coordinates<Rank>{first, rest...}.indices}};
+    const Coordinates<Rank> corner{first, rest...};
+    if constexpr (sizeof...(Rest) == 0) {
+      tensor_.check_index_count(1);
+      return TensorTile<T>{{tensor_.broadcast(0, 1), {0, first}}};
+    } else {
+      return TensorTile<T>{{tensor_, corner.indices}};
+    }
   }
 
   /// Axis `i` of the view is axis `order[i]` of this tensor.

@@ -20,6 +20,7 @@ struct AnyTensorTile {
   AnyTensor tensor;
   std::vector<Index> corner;
   std::vector<Index> row_limits;
+  std::vector<Index> column_limits;
   std::vector<std::function<Value<i32>(const Value<i32>&)>> row_maps;  ///< the last applies first
   bool rounds_to_tf32 = false;
 
@@ -43,6 +44,12 @@ class TensorTile : public detail::Handle<TensorTile<T>> {
   [[nodiscard]] TensorTile rows_below(const Index& limit) const {
     TensorTile limited = *this;
     limited.tile_.row_limits.push_back(limit);
+    return limited;
+  }
+
+  [[nodiscard]] TensorTile columns_below(const Index& limit) const {
+    TensorTile limited = *this;
+    limited.tile_.column_limits.push_back(limit);
     return limited;
   }
 

@@ -113,18 +113,11 @@ std::string default_argument_name(const ir::Argument& argument, int position) {
 }
 
 std::string describe_variable(const Bundle& shape, std::string_view name) {
-  const std::string_view type = name_of(shape.type());
-  const bool is_accumulator = shape.warps > 0 && name == "acc";  // as accumulator() calls each
-  if (!name.empty() && !is_accumulator) {
+  if (!name.empty()) {
     return {};
   }
-  if (shape.warps == 0) {
-    return shape.columns == 1 ? concat("var_", type) : concat("var_", shape.columns, 'x', type);
-  }
-  // A warp holds 8 rows for each of a thread's, and 4 columns.
-  return concat(is_accumulator ? "accumulator_" : "tile_",
-                shape.rows == 1 ? 1 : shape.rows * 8 * shape.warps, 'x',
-                shape.columns == 1 ? 1 : shape.columns * 4, '_', type);
+  const std::string_view type = name_of(shape.type());
+  return shape.size() == 1 ? concat("var_", type) : concat("var_", shape.size(), 'x', type);
 }
 
 }  // namespace cubist::detail

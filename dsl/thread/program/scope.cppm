@@ -253,13 +253,13 @@ class Scope {
   /// For the DSL's own use.
   static detail::AnyTensor allocate_shared(const LocatedText& name, DType type,
                                            const std::vector<Size>& extents, int alignment);
+  static void print_values(const std::string& format, const std::vector<detail::AnyValue>& values);
 
  private:
   Scope() = default;
 
   static Value<bool> matches(const Index& selector, i64 label, bool repeats);
   [[nodiscard]] detail::AnyValue global_index_as(DType type, Here here) const;
-  static void print_values(const std::string& format, const std::vector<detail::AnyValue>& values);
 
   static detail::AnyTensor allocate_local(const LocatedText& name, DType type,
                                           const std::vector<Size>& extents);

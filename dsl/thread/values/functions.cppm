@@ -95,15 +95,19 @@ auto cast(const X& x, Here here = {}) {
       detail::convert_promoted(detail::promoted_bundle_of<ElementOf<X>>(x, {}), dtype_of<To>)};
 }
 
-/// Keeps the bits. `To` is a scalar type or a `Line`, of the same size in all as `x`.
+/// Keeps the bits. `To` is a scalar type or a `Line`, of the same size in all as `x`; or, for a
+/// register tile, a scalar type of the size of its elements.
 template <class To, Staged X>
 auto bit_cast(const X& x, Here here = {}) {
-  using Result = detail::Held<To>;
-  static_assert(detail::bytes_in<Result> == detail::bytes_in<SnapshotOf<X>>,
+  using Held = detail::Held<To>;
+  using Element = Held::Element;
+  constexpr bool is_tile = detail::bytes_in<SnapshotOf<X>> == 0;
+  using Result = std::conditional_t<is_tile, typename SnapshotOf<X>::template With<Element>, Held>;
+  static_assert(is_tile ? Scalar<To> && sizeof(Element) == sizeof(ElementOf<X>)
+                        : detail::bytes_in<Held> == detail::bytes_in<SnapshotOf<X>>,
                 "bit_cast keeps the size; to convert a number, use cast<T>()");
   const CallSite site{here};
-  return Result{detail::Bundle::line(detail::reinterpret(
-      detail::bundle_of<ElementOf<X>>(x, {}).values, dtype_of<typename Result::Element>))};
+  return Result{detail::reinterpret(detail::bundle_of<ElementOf<X>>(x, {}), dtype_of<Element>)};
 }
 
 /// Both sides are always computed. To guard a load, use `s.if_()` or `load_or()`.

@@ -32,7 +32,7 @@ class Line : public detail::Immutable<Line<T, N>, T> {
   template <class X>
     requires HostNumber<X> || detail::FitsShape<X, Line>
   Line(const X& source, Here here = {})
-      : Base(detail::bundle_of<T>(source, here).broadcast_like({.columns = N})) {}
+      : Base(detail::bundle_of<T>(source, here).broadcast_to(N)) {}
 
   template <std::convertible_to<Value<T>>... Elements>
     requires(N > 1 && sizeof...(Elements) == N)
@@ -44,8 +44,8 @@ class Line : public detail::Immutable<Line<T, N>, T> {
 
   /// Element `i` is `make(i)`.
   static Line generate(FunctionRef<Value<T>(int)> make) {
-    const auto element_at = [&](int, int i) { return make(i).any(); };
-    return Line{detail::Bundle{.columns = N}.generate(element_at)};
+    const auto element_at = [&](int i) { return make(i).any(); };
+    return Line{detail::Bundle::generate(N, element_at)};
   }
 
   Line& operator=(const detail::Operand<Line>& other) & {

@@ -2,6 +2,7 @@
 module;
 #include <concepts>
 #include <limits>
+#include <memory>
 #include <type_traits>
 #include <utility>
 
@@ -443,8 +444,8 @@ class Promoted : public V, public CompoundAssignments<Promoted<V>, V> {
     using Item = decltype(V::operator[](position));
     Bundle item = V::operator[](position).bundle();
     item.promotion = this->bundle().promotion;
-    if (const auto& wide = this->bundle().promoted; !wide.empty()) {
-      item.promoted = V{Bundle::line(wide)}[position].bundle().values;
+    if (const auto& wide = this->bundle().promoted) {
+      item.promoted = std::make_shared<Bundle>(V{*wide}[position].bundle());
     }
     return Promoted<Item>{std::move(item)};
   }
