@@ -10,12 +10,12 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :digits;
 import :transfer;
 
 namespace cubist::detail {
 namespace {
 
-constexpr int vector_bytes = 16;
 constexpr int tallest_box = 256;
 
 /// A map whose box is one slab wide, and as many rows of the tile as one box may have.
@@ -38,25 +38,6 @@ void for_each_box(const AnySharedTile& tile, int box_rows,
     for (int outer = 0; outer < tile.outer; outer += box_rows) {
       visit(tile.start.plus_bytes(tile.plain_offset(outer, inner)), outer, inner);
     }
-  }
-}
-
-/// Deals the tile's runs of `run` elements to the team's threads.
-void for_each_run(const AnySharedTile& tile, int run,
-                  FunctionRef<void(const Value<i32>&, const Value<i32>&)> visit) {
-  Scope& s = Scope::current();
-  const Team team = current_team();
-  const int runs_per_row = tile.inner / run;
-  const int runs = tile.outer * runs_per_row;
-  const auto trips = static_cast<int>(ceil_div(runs, team.size()));
-  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
-  // registers.
-  for (const auto trip : s.range(trips).unroll(4).unrolled(trips <= 4)) {
-    const Value<i32> number = trip * team.size() + team.thread;
-    s.if_(number < runs, [&] {
-      const Value<i32> outer = number / runs_per_row;
-      visit(outer, number % runs_per_row * run);
-    });
   }
 }
 
@@ -93,18 +74,54 @@ bool Window::has_aligned_runs(int count) const {
          inner_corner.is_multiple_of(count) && !(column_major_ && tile_.moves_rows());
 }
 
+bool Window::limits_keep_runs(int count) const {
+  return column_major_ || std::ranges::all_of(tile_.column_limits, [&](const Index& limit) {
+           return limit.is_multiple_of(count);
+         });
+}
+
+bool Window::has_aligned_vectors() const {
+  const int count = vector_bytes / size_of(tensor_.type);
+  return has_aligned_runs(count) && limits_keep_runs(count);
+}
+
+bool Window::has_whole_runs(int count) const {
+  const Axis& axis = tensor_.axis(-1);
+  return count == 1 || (axis.extent.is_multiple_of(count) && limits_keep_runs(count) &&
+                        (!axis.origin || axis.root_extent.is_multiple_of(count)));
+}
+
 Path Window::path(bool for_store) const {
-  const bool aligned = has_aligned_runs(vector_bytes / size_of(tensor_.type));
+  const bool aligned = has_aligned_vectors();
   // TMA clips at the tensor's edges, and knows nothing of windows, limits or gathers.
-  const bool is_plain_box =
-      !tile_.moves_rows() && !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
+  const bool is_plain_box = !tile_.moves_rows() && tile_.column_limits.empty() &&
+                            !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
   if (is_plain_box && (aligned || tensor_.demands_tma) && !tma_obstacle(tensor_, for_store)) {
     return Path::tma;
   }
   return aligned && tensor_.is_global() ? Path::vectors : Path::elements;
 }
 
+Value<bool> Window::is_below_limits(const std::vector<Index>& at) const {
+  Value<bool> below = true;
+  for (const Index& limit : tile_.column_limits) {
+    const Index& column = at[at.size() - (column_major_ ? 2 : 1)];
+    below = both(below, Value<i32>{column.saturated()} < Value<i32>{limit.saturated()});
+  }
+  return below;
+}
+
 std::vector<Index> Window::indices(const Index& outer, const Index& inner) const {
+  std::vector<Index> at = unlimited_indices(outer, inner);
+  if (!tile_.column_limits.empty()) {
+    const Value<bool> below = is_below_limits(at);
+    Index& column = at[at.size() - (column_major_ ? 2 : 1)];
+    column = select(below, Value<i32>{column.saturated()}, -vector_bytes);
+  }
+  return at;
+}
+
+std::vector<Index> Window::unlimited_indices(const Index& outer, const Index& inner) const {
   std::vector<Index> at = tile_.corner;
   Index& row = at[at.size() - 2];
   row = add(row, column_major_ ? inner : outer);
@@ -144,7 +161,7 @@ Path path_between(const AnySharedTile& tile, const Window& window, bool for_stor
     return path;
   }
   const int run = vector_bytes / tile.element_bytes();
-  return path != Path::elements && tile.run_length() == run && window.has_aligned_runs(run)
+  return path != Path::elements && tile.run_length() == run && window.has_aligned_vectors()
              ? Path::vectors
              : Path::elements;
 }
@@ -203,31 +220,62 @@ void start_tma_store(const Window& to, const AnySharedTile& from) {
   });
 }
 
-void load_by_threads(const AnySharedTile& to, const Window& from, Path path) {
+void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
+                  FunctionRef<void(const Address&, const Value<i32>&, const Value<i32>&)> visit) {
+  Scope& s = Scope::current();
+  const Team team = current_team();
+  const int runs_per_row = tile.inner / run;
+  const int runs = tile.outer * runs_per_row;
+  const auto trips = static_cast<int>(ceil_div(runs, team.size()));
+
+  // Eight neighbours' vectors cover all banks: in a narrow slab, they take several rows.
+  const bool in_slabs = run * tile.element_bytes() == vector_bytes && !tile.storage.padded &&
+                        tile.outer % 8 == 0 && tile.inner % tile.storage.slab_width() == 0;
+  const int down = in_slabs ? 128 / tile.storage.row_bytes() : 1;
+  const int across = down > 1 ? 8 / down : 1;
+  const int band = down * runs_per_row;
+
+  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
+  // registers.
+  for (const auto trip : s.range(trips).unroll(4).unrolled(unrolls || trips <= 4)) {
+    s.if_(trip * team.size() + team.thread < runs, [&] {
+      // Trips of whole bands differ by a constant, which folds into the instruction.
+      const int folded = unrolls && team.size() % band == 0 ? *trip.known() : 0;
+      const int further = folded * team.size() / runs_per_row;
+      const Value<i32> number = (trip - folded) * team.size() + team.thread;
+      const Value<i32> outer = number / band * down + number / across % down;
+      const Value<i32> inner = (number % band / (across * down) * across + number % across) * run;
+      visit(tile.address(outer, inner, further), outer + further, inner);
+    });
+  }
+}
+
+void load_by_threads(const AnySharedTile& to, const Window& from, Path path, bool unrolls) {
   from.check_does_not_round();
   const AnyTensor& tensor = from.tensor();
   const int run = path == Path::elements ? 1 : vector_bytes / to.element_bytes();
-  for_each_run(to, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
+  const auto load = [&](const Address& place, const Value<i32>& outer, const Value<i32>& inner) {
     const std::vector<Index> at = from.indices(outer, inner);
     if (path == Path::elements) {
       const Bundle element = tensor.load_or(at, Bundle::of(AnyValue::constant(tensor.type, 0)));
-      to.address(outer, inner).store_bundle(element, 1);
+      place.store_bundle(element, 1);
       return;
     }
     const Value<i32> bytes = from.remaining(at, run) * to.element_bytes();
     const Value<u32> valid = cast<u32>(select(tensor.contains(at), bytes, 0));
     const Address source = tensor.unchecked().address(at);
-    copy_async(to.address(outer, inner), source, vector_bytes, valid);
-  });
+    copy_async(place, source, vector_bytes, valid);
+  };
+  for_each_run(to, run, unrolls, load);
 }
 
 void store_by_threads(const Window& to, const AnySharedTile& from, Path path) {
   const int run = path == Path::elements ? 1 : vector_bytes / from.element_bytes();
-  for_each_run(from, run, [&](const Value<i32>& outer, const Value<i32>& inner) {
-    const Bundle line =
-        from.address(outer, inner).load_bundle(from.storage.type, run, run * from.element_bytes());
+  const auto store = [&](const Address& place, const Value<i32>& outer, const Value<i32>& inner) {
+    const Bundle line = place.load_bundle(from.storage.type, run, run * from.element_bytes());
     to.tensor().store_if(to.indices(outer, inner), line);
-  });
+  };
+  for_each_run(from, run, false, store);
 }
 
 }  // namespace cubist::detail
