@@ -4,9 +4,11 @@ cubist_add_module(tile
     mma_token.cppm node.cppm partials.cppm random.cppm reduce.cppm register_layout.cppm
     register_tile.cppm ring.cppm schedule.cppm shared_tile.cppm sort.cppm state.cppm team.cppm
     tile.cppm transfer.cppm
+    store_executor.cppm tma_sites.cppm
   SOURCES
     async_copy.cpp convert.cpp copy_fragments.cpp copy_registers.cpp copy_shared.cpp digits.cpp
     gather.cpp layout.cpp mma.cpp node.cpp partials.cpp random.cpp reduce.cpp register_elements.cpp
     register_layout.cpp register_parts.cpp ring.cpp scan.cpp schedule.cpp shared_tile.cpp sort.cpp
     team.cpp tile_variable.cpp tma_store.cpp transfer.cpp
+    tma_origins.cpp tma_sites.cpp tma_waits.cpp
   IMPORTS cubist::thread)

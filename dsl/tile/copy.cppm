@@ -15,15 +15,50 @@ import :shared_tile;
 
 export namespace cubist {
 
+struct NoStaging {};
+inline constexpr NoStaging no_staging;
+
+/// The shared memory through which an MMA's fragments go to TMA. Unless one is named, a role gets
+/// 4 KB for each warp if that fits; if not, threads store the tile.
+class Staging {
+ public:
+  Staging() = default;
+
+  /// Threads store the tile.
+  Staging(NoStaging /*none*/) : is_declined_(true) {}
+
+  /// A tile that no other team uses, and no copy or MMA in flight. Its contents are lost, and it is
+  /// free again on return.
+  template <Scalar T>
+  Staging(const SharedTile<T>& tile) : lent_(tile.any()) {}
+
+  [[nodiscard]] bool is_declined() const { return is_declined_; }
+  [[nodiscard]] const std::optional<detail::AnySharedTile>& lent() const { return lent_; }
+
+ private:
+  bool is_declined_ = false;
+  std::optional<detail::AnySharedTile> lent_;
+};
+
+struct StoreOptions {
+  Staging staging;
+
+  /// A promise that the kernel does not touch these elements again, so that no barrier waits for
+  /// TMA to have stored them.
+  bool is_final = false;
+};
+
 namespace detail {
 
 void copy_to_shared(const AnySharedTile& to, const AnyTensorTile& from);
 void copy_to_shared(const AnySharedTile& to, const Bundle& from);
 void write_shared(const AnySharedTile& to, const Bundle& from);
 void prefetch(const AnySharedTile& like, const AnyTensorTile& from);
-void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from);
+void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from,
+                    std::optional<AtomicOp> reduce = {});
 void copy_to_tensor(const AnyTensorTile& to, const Bundle& from,
-                    std::optional<AtomicOp> reduce = {}, const Bundle* row_numbers = nullptr);
+                    std::optional<AtomicOp> reduce = {}, const Bundle* row_numbers = nullptr,
+                    const StoreOptions& options = {});
 Bundle copy_to_registers(const AnySharedTile& from);
 Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
                          const std::optional<AnyValue>& other, const Bundle* row_numbers = nullptr);
@@ -48,7 +83,7 @@ bool tma_can_store(const TensorRef<T, Rank, Rights>& tensor) {
 }
 
 /// Whether the kernel can read an output's memory too, as it is `InOut`, in place or a workspace.
-/// A TMA store to it then needs a `global_proxy_fence()` after those reads; `copy` has one.
+/// A `TensorMap`'s store to it then needs a `global_proxy_fence()` after those reads.
 template <Scalar T, int Rank, Access Rights>
 bool may_be_read(const TensorRef<T, Rank, Rights>& tensor) {
   return tensor.any().may_be_read();
@@ -86,8 +121,8 @@ void prefetch(const SharedTile<T>& like, const TensorTile<T>& from, Here here = 
   detail::prefetch(like.any(), from.any());
 }
 
-/// A store to a tensor is complete when the kernel ends, and its corner is not negative. The source
-/// can be reused on return.
+/// Barriers, fences and flags order a store to a tensor as they do a thread's, whichever mechanism
+/// it takes. Its corner is not negative. The source can be reused on return.
 template <Scalar T, Scalar U>
 void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
   detail::check_same_elements<T, U>();
@@ -95,7 +130,6 @@ void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
   detail::copy_to_tensor(to.any(), from.any());
 }
 
-/// By TMA, it takes 4 KB of shared memory for each warp of the role.
 template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
@@ -103,12 +137,27 @@ void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::copy_to_tensor(to.any(), from.read().bundle());
 }
 
-/// Combines each element into the tensor, once and atomically.
 template <Scalar T, StagedTile X>
-void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, Here here = {}) {
+void copy(const TensorTile<T>& to, const X& from, const StoreOptions& options, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle(), reduce);
+  detail::copy_to_tensor(to.any(), from.read().bundle(), std::nullopt, nullptr, options);
+}
+
+/// Combines each element into the tensor, once and atomically.
+template <Scalar T, StagedTile X>
+void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, const StoreOptions& options = {},
+          Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), from.read().bundle(), reduce, nullptr, options);
+}
+
+template <Scalar T, Scalar U>
+void copy(const TensorTile<T>& to, const SharedTile<U>& from, AtomicOp reduce, Here here = {}) {
+  detail::check_same_elements<T, U>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), from.any(), reduce);
 }
 
 template <Scalar T>

@@ -276,7 +276,7 @@ Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
 }
 
 void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<AtomicOp> reduce,
-                    const Bundle* row_numbers) {
+                    const Bundle* row_numbers, const StoreOptions& options) {
   if (!to.tensor.writable) {
     refuse(to.tensor.name, " is read-only; declare it Out or InOut");
   }
@@ -295,14 +295,15 @@ void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<A
   if (needs_barriers) {
     sync_team();
   }
-  std::optional<std::string> obstacle = "";
-  if (is_fragment(layout) && row_numbers == nullptr) {
-    obstacle = try_store_by_tma(to, fixed_tile(layout, tile.values), reduce);
-  }
-  if (obstacle) {
+  const auto by_threads = [&](const std::string& obstacle) {
     remark(concat("copy from registers to ", to.tensor.name, ": ",
                   store_directly(to, tile, reduce, row_numbers),
-                  obstacle->empty() ? "" : "; not by TMA, as " + *obstacle));
+                  obstacle.empty() ? "" : "; not by TMA, as " + obstacle));
+  };
+  if (is_fragment(layout) && row_numbers == nullptr) {
+    store_fragments(to, tile, reduce, options, by_threads);
+  } else {
+    by_threads({});
   }
   if (needs_barriers && is_inside_loop()) {
     sync_team();

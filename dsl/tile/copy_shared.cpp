@@ -9,6 +9,7 @@ module;
 module cubist.tile;
 
 import :state;
+import :tma_sites;
 import :transfer;
 
 namespace cubist::detail {
@@ -43,6 +44,8 @@ void settle() {
 void copy_to_shared(const AnySharedTile& to, const AnyTensorTile& from) {
   const Window window{from, to.storage.column_major};
   const Path path = path_between(to, window, false);
+  remark(concat("copy from ", from.tensor.name,
+                " to shared memory: ", describe_path(to, window, false)));
   settle();
   if (path == Path::tma) {
     load_by_tma(to, window);
@@ -69,19 +72,29 @@ void copy_to_shared(const AnySharedTile& to, const Bundle& from) {
   settle();
 }
 
-void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from) {
+void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from,
+                    std::optional<AtomicOp> reduce) {
+  if (!to.tensor.writable) {
+    refuse(to.tensor.name, " is read-only; declare it Out or InOut");
+  }
   const Window window{to, from.storage.column_major};
   window.check_does_not_round();
-  const Path path = path_between(from, window, true);
+  const std::string title = concat("copy from shared memory to ", to.tensor.name, ": ");
   settle();
-  if (path == Path::tma) {
-    in_leader([&] {
-      start_tma_store(window, from);
-      bulk_commit();
-      bulk_wait_for_reads();
-    });
+  if (path_between(from, window, true, reduce) == Path::tma) {
+    const auto by_tma = [&] {
+      in_leader([&] {
+        start_tma_store(window, from, reduce);
+        bulk_commit();
+        bulk_wait_for_reads();
+      });
+      remark(title + describe_path(from, window, true, reduce));
+    };
+    record_store({.reduces = reduce.has_value()}, to, from.rows(), from.columns(), by_tma,
+                 [&] { remark(title + store_by_threads(window, from, reduce)); });
   } else {
-    store_by_threads(window, from, path);
+    store_by_threads(window, from, reduce);
+    remark(title + describe_path(from, window, true, reduce));
   }
   sync_team();
 }

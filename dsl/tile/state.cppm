@@ -1,5 +1,6 @@
 // What the tile level keeps for each role of the kernel being recorded.
 module;
+#include <cstddef>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -21,10 +22,11 @@ struct CopyBarrier {
 };
 
 /// Buffers for tiles on their way from registers to TMA.
-struct Staging {
+struct RoleStaging {
   Address start;
-  u32 block = 0;   ///< the staged block that used them last
-  int pieces = 0;  ///< that it has sent
+  std::size_t buffer = 0;  ///< among the kernel's
+  u32 block = 0;           ///< the staged block that used them last
+  int turn = 0;            ///< that comes next there
 };
 
 /// Shared memory for tiles on their way between threads. It grows to the largest that is asked for.
@@ -45,13 +47,16 @@ struct RoleState {
   std::optional<Team> team;  ///< absent for the whole block
   std::optional<NamedBarriers> barriers;
   std::optional<CopyBarrier> copy_barrier;
-  std::optional<Staging> staging;
+  std::optional<RoleStaging> staging;
   std::optional<Scratch> scratch;
   std::vector<WritableLoad> writable_loads;
   bool multiplies = false;  ///< it has made an accumulator
 };
 
+struct TmaSites;
+
 struct TileState {
+  std::shared_ptr<TmaSites> tma_sites;
   std::deque<RoleState> roles{1};
   RoleState* current = &roles.front();
   int layouts_chosen = 0;  ///< each may change what other tiles prefer

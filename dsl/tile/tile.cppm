@@ -16,4 +16,5 @@ export import :ring;
 export import :schedule;
 export import :shared_tile;
 export import :sort;
+export import :store_executor;
 export import :team;

@@ -21,11 +21,10 @@ std::optional<Memory> memory_at(const ir::Plan& plan, ir::ExpressionId address) 
   const ir::Expression& source = plan[address];
   if (source.kind == ir::ExpressionKind::address) {
     const int argument = plan.arguments[source.argument].in_place_with.value_or(source.argument);
-    const bool is_written =
-        plan.arguments[argument].access != Access::in ||
-        std::ranges::any_of(plan.arguments, [&](const ir::Argument& other) {
-          return other.in_place_with == argument;
-        });
+    const bool is_written = plan.arguments[argument].access != Access::in ||
+                            std::ranges::any_of(plan.arguments, [&](const ir::Argument& other) {
+                              return other.in_place_with == argument;
+                            });
     return is_written ? std::optional{Memory{argument}} : std::nullopt;
   }
   const auto is_workspace = [&](ir::ExpressionId id) {

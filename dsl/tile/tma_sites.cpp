@@ -45,10 +45,7 @@ void splice(ir::Region& region, FunctionRef<std::optional<bool>(ir::ValueId)> ch
 class Settlement {
  public:
   explicit Settlement(TmaSites& sites)
-      : recording_(recording()),
-        kernel_(recording_.kernel),
-        sites_(sites),
-        origins_(recording_) {}
+      : recording_(recording()), kernel_(recording_.kernel), sites_(sites), origins_(recording_) {}
 
   void run() {
     fit_staging();
@@ -106,7 +103,7 @@ class Settlement {
         return false;
       }
       drop_remarks(site.first_remark, site.middle_remark);
-      kernel_.remarks[site.first_remark].text = "no TMA for this store: " + why;
+      kernel_.remarks[site.end_remark - 1].text += "; not by TMA, as " + why;
       return left.insert(entry.first).second;
     });
     splice(kernel_.body, [&](ir::ValueId condition) {
@@ -125,12 +122,13 @@ class Settlement {
         stagings_.insert(*site.staging);
       }
     }
-    for (auto id = stagings_.rbegin(); id != stagings_.rend() && shared_bytes_needed() > room;
+    for (auto id = stagings_.rbegin(); id != stagings_.rend() && place_shared_buffers() > room;
          ++id) {
       const int bytes = std::exchange(kernel_.shared_buffers[ir::index(*id)].bytes, 0);
       leave_to_threads([&](const StoreSite& site) { return site.staging == *id; },
-                       concat("its ", bytes, " bytes of staging do not fit in shared memory; lend "
-                              "it a tile with {.staging = tile}"));
+                       concat(bytes,
+                              " bytes of staging do not fit in shared memory; lend it "
+                              "a tile with {.staging = tile}"));
     }
   }
 

@@ -56,7 +56,8 @@ struct TmaSites {
 };
 
 /// Records a store of `rows` x `columns` both ways. `by_tma` commits its stores, each warp from its
-/// elected lane. `by_threads` is called only if `site` has staging or reduces.
+/// elected lane. `by_threads` is called only if `site` has staging or reduces, and ends with a
+/// remark.
 void record_store(StoreSite site, const AnyTensorTile& to, int rows, int columns,
                   FunctionRef<void()> by_tma, FunctionRef<void()> by_threads);
 

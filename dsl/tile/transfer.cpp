@@ -11,6 +11,7 @@ module cubist.tile;
 
 import cubist.ir;
 import :digits;
+import :tma_sites;
 import :transfer;
 
 namespace cubist::detail {
@@ -59,6 +60,49 @@ Value<i32> tensor_row(const AnyTensorTile& tile, const Value<i32>& position) {
   return Scope::current().if_(wanted, mapped, [] { return -1; });
 }
 
+/// TMA's minimum and maximum of floats are left out: PTX does not say what they make of a NaN.
+bool tma_reduces(AtomicOp op, DType type) {
+  if (!is_integer(type)) {
+    return op == AtomicOp::add && (type == DType::f32 || type == DType::f16 || type == DType::bf16);
+  }
+  return size_of(type) >= 4 && op < AtomicOp::exchange &&
+         (op != AtomicOp::add || type != DType::i64);
+}
+
+std::optional<std::string> obstacle_to_tma(const AnySharedTile& tile, const Window& window,
+                                           bool for_store, std::optional<AtomicOp> reduce) {
+  auto obstacle = window.obstacle_to_tma(for_store, reduce);
+  if (!obstacle && !tile.is_whole_boxes()) {
+    return concat("the shared tile is not whole slabs of ", tile.storage.slab_width(),
+                  " elements, unpadded and from a multiple of 8 rows");
+  }
+  return obstacle;
+}
+
+std::optional<std::string> obstacle_to_vectors(const AnySharedTile& tile, const Window& window,
+                                               std::optional<AtomicOp> reduce = {}) {
+  if (auto obstacle = window.obstacle_to_vectors()) {
+    return obstacle;
+  }
+  if (tile.run_length() * tile.element_bytes() != vector_bytes) {
+    return "the shared tile's contiguous axis does not start and end at multiples of 16 bytes";
+  }
+  if (reduce && !window.has_whole_runs(tile.run_length())) {
+    return "the tensor's edge may cut a vector";
+  }
+  return std::nullopt;
+}
+
+std::string describe_threads(const AnySharedTile& tile, const Window& window, bool for_store,
+                             std::optional<AtomicOp> reduce) {
+  const char* stores = reduce ? "atomics" : "stores";
+  if (const auto obstacle = obstacle_to_vectors(tile, window, reduce)) {
+    return concat(tile.element_bytes(), "-byte ", for_store ? stores : "loads", "; not wider, as ",
+                  *obstacle);
+  }
+  return concat("16-byte ", for_store ? stores : "cp.async");
+}
+
 }  // namespace
 
 Window::Window(const AnyTensorTile& tile, bool column_major)
@@ -80,26 +124,59 @@ bool Window::limits_keep_runs(int count) const {
          });
 }
 
-bool Window::has_aligned_vectors() const {
-  const int count = vector_bytes / size_of(tensor_.type);
-  return has_aligned_runs(count) && limits_keep_runs(count);
-}
-
 bool Window::has_whole_runs(int count) const {
   const Axis& axis = tensor_.axis(-1);
   return count == 1 || (axis.extent.is_multiple_of(count) && limits_keep_runs(count) &&
                         (!axis.origin || axis.root_extent.is_multiple_of(count)));
 }
 
-Path Window::path(bool for_store) const {
-  const bool aligned = has_aligned_vectors();
-  // TMA clips at the tensor's edges, and knows nothing of windows, limits or gathers.
-  const bool is_plain_box = !tile_.moves_rows() && tile_.column_limits.empty() &&
-                            !tensor_.axis(-1).origin && !tensor_.axis(-2).origin;
-  if (is_plain_box && (aligned || tensor_.demands_tma) && !tma_obstacle(tensor_, for_store)) {
-    return Path::tma;
+bool Window::is_plain_box() const {
+  return !tile_.moves_rows() && tile_.column_limits.empty() && !tensor_.axis(-1).origin &&
+         !tensor_.axis(-2).origin;
+}
+
+std::optional<std::string> Window::obstacle_to_tma(bool for_store,
+                                                   std::optional<AtomicOp> reduce) const {
+  if (auto obstacle = tma_obstacle(tensor_, for_store)) {
+    return obstacle;
   }
-  return aligned && tensor_.is_global() ? Path::vectors : Path::elements;
+  if (!is_plain_box()) {
+    return "TMA clips only at the tensor's edges, and this tile has a limit, a gather or a window";
+  }
+  if (reduce && !tma_reduces(*reduce, tensor_.type)) {
+    return concat("TMA has no such reduction of ", name_of(tensor_.type));
+  }
+  const auto is_negative = [](const Index& index) {
+    return Value<i32>{index.saturated()}.known().value_or(0) < 0;
+  };
+  if (for_store && std::ranges::any_of(tile_.corner, is_negative)) {
+    return "the corner is negative";
+  }
+  return tensor_.demands_tma ? std::nullopt : obstacle_to_vectors();
+}
+
+std::optional<std::string> Window::obstacle_to_vectors() const {
+  const int count = vector_bytes / size_of(tensor_.type);
+  if (!tensor_.is_global()) {
+    return concat(tensor_.name, " is not in global memory");
+  }
+  if (tensor_.row_alignment() == 0) {
+    return concat(tensor_.name, " is not known to have a stride of 1 along the tile's contiguous ",
+                  "axis; give its spec a shape(), and make the tile with tile_of()");
+  }
+  if (tensor_.row_alignment() < vector_bytes) {
+    return concat("the rows of ", tensor_.name, " are known to start only at multiples of ",
+                  tensor_.row_alignment(), " bytes");
+  }
+  if (column_major_ && tile_.moves_rows()) {
+    return "a limit or a gather of rows cuts the contiguous axis";
+  }
+  if (!has_aligned_runs(count) || !limits_keep_runs(count)) {
+    return concat(has_aligned_runs(count) ? "the limit on the columns" : "the corner",
+                  " is not known to be a multiple of ", count,
+                  " elements; if it is, say assume_multiple_of(", count, ")");
+  }
+  return std::nullopt;
 }
 
 Value<bool> Window::is_below_limits(const std::vector<Index>& at) const {
@@ -155,19 +232,26 @@ Value<i32> Window::remaining(const std::vector<Index>& at, int most) const {
   return cast<i32>(count);
 }
 
-Path path_between(const AnySharedTile& tile, const Window& window, bool for_store) {
-  const Path path = window.path(for_store);
-  if (path == Path::tma && tile.is_whole_boxes()) {
-    return path;
+Path path_between(const AnySharedTile& tile, const Window& window, bool for_store,
+                  std::optional<AtomicOp> reduce) {
+  if (!obstacle_to_tma(tile, window, for_store, reduce)) {
+    return Path::tma;
   }
-  const int run = vector_bytes / tile.element_bytes();
-  return path != Path::elements && tile.run_length() == run && window.has_aligned_vectors()
-             ? Path::vectors
-             : Path::elements;
+  return obstacle_to_vectors(tile, window) ? Path::elements : Path::vectors;
+}
+
+std::string describe_path(const AnySharedTile& tile, const Window& window, bool for_store,
+                          std::optional<AtomicOp> reduce) {
+  const auto obstacle = obstacle_to_tma(tile, window, for_store, reduce);
+  if (!obstacle) {
+    return reduce ? "TMA reduce" : "TMA";
+  }
+  return concat(describe_threads(tile, window, for_store, reduce), "; not by TMA, as ", *obstacle);
 }
 
 void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier& barrier) {
   Scope& s = Scope::current();
+  fence_for_tma(from.tensor(), false);
   const Multicast& sharers = to.sharers;
   const int blocks = sharers.blocks;
   const Value<i32> member =
@@ -210,13 +294,11 @@ void start_tma_prefetch(const AnySharedTile& like, const Window& from) {
   });
 }
 
-void start_tma_store(const Window& to, const AnySharedTile& from) {
+void start_tma_store(const Window& to, const AnySharedTile& from, std::optional<AtomicOp> reduce) {
   const auto [map, box_rows] = map_for(from, to);
-  if (to.tensor().may_be_read()) {
-    global_proxy_fence();
-  }
+  fence_for_tma(to.tensor(), true);
   for_each_box(from, box_rows, [&](const Address& place, int outer, int inner) {
-    map.store(to.indices(outer, inner), place, std::nullopt);
+    map.store(to.indices(outer, inner), place, reduce);
   });
 }
 
@@ -269,13 +351,24 @@ void load_by_threads(const AnySharedTile& to, const Window& from, Path path, boo
   for_each_run(to, run, unrolls, load);
 }
 
-void store_by_threads(const Window& to, const AnySharedTile& from, Path path) {
-  const int run = path == Path::elements ? 1 : vector_bytes / from.element_bytes();
+std::string store_by_threads(const Window& to, const AnySharedTile& from,
+                             std::optional<AtomicOp> reduce) {
+  const int run = obstacle_to_vectors(from, to, reduce) ? 1 : vector_bytes / from.element_bytes();
+  const int bytes = run * from.element_bytes();
+  const AnyTensor& tensor = to.tensor();
   const auto store = [&](const Address& place, const Value<i32>& outer, const Value<i32>& inner) {
-    const Bundle line = place.load_bundle(from.storage.type, run, run * from.element_bytes());
-    to.tensor().store_if(to.indices(outer, inner), line);
+    const Bundle line = place.load_bundle(from.storage.type, run, bytes);
+    const std::vector<Index> at = to.indices(outer, inner);
+    if (!reduce) {
+      tensor.store_if(at, line);
+      return;
+    }
+    Scope::current().if_(tensor.contains(at), [&] {
+      atomic_reduce(*reduce, tensor.unchecked().address(at), line, bytes);
+    });
   };
   for_each_run(from, run, false, store);
+  return describe_threads(from, to, true, reduce);
 }
 
 }  // namespace cubist::detail

@@ -7,6 +7,8 @@ module;
 module cubist.tile:transfer;
 
 import cubist.thread;
+import :copy;
+import :node;
 import :shared_tile;
 
 namespace cubist::detail {
@@ -18,14 +20,16 @@ class Window {
  public:
   Window(const AnyTensorTile& tile, bool column_major);
 
-  /// The fastest that what is known of the tensor allows.
-  [[nodiscard]] Path path(bool for_store) const;
+  /// Whether it has no limit, gather or window, of which TMA knows nothing.
+  [[nodiscard]] bool is_plain_box() const;
+
+  /// What rules a path out, in what is known of the tensor and the corner; nothing if it is open.
+  [[nodiscard]] std::optional<std::string> obstacle_to_tma(bool for_store,
+                                                           std::optional<AtomicOp> reduce) const;
+  [[nodiscard]] std::optional<std::string> obstacle_to_vectors() const;
 
   /// Whether `count` elements that start at a multiple of `count` are aligned and contiguous.
   [[nodiscard]] bool has_aligned_runs(int count) const;
-
-  /// The same for 16 bytes, and no limit on the columns cuts them.
-  [[nodiscard]] bool has_aligned_vectors() const;
 
   /// Whether such a run is always in range as a whole, or out of it.
   [[nodiscard]] bool has_whole_runs(int count) const;
@@ -52,12 +56,18 @@ class Window {
   bool column_major_;
 };
 
-Path path_between(const AnySharedTile& tile, const Window& window, bool for_store);
+/// The fastest that both sides allow.
+Path path_between(const AnySharedTile& tile, const Window& window, bool for_store,
+                  std::optional<AtomicOp> reduce = {});
+
+/// That path, for a remark: "16-byte cp.async; not by TMA, as sm_80 has no TMA".
+std::string describe_path(const AnySharedTile& tile, const Window& window, bool for_store,
+                          std::optional<AtomicOp> reduce = {});
 
 /// One thread calls these.
 void start_tma_load(const AnySharedTile& to, const Window& from, const MBarrier& barrier);
 void start_tma_prefetch(const AnySharedTile& like, const Window& from);
-void start_tma_store(const Window& to, const AnySharedTile& from);
+void start_tma_store(const Window& to, const AnySharedTile& from, std::optional<AtomicOp> reduce);
 
 /// Deals the tile's runs of `run` elements to the team's threads: `visit(place, outer, inner)`.
 void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
@@ -65,11 +75,14 @@ void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
 
 /// The whole team calls these. A load of vectors is a cp.async, which is left in flight.
 void load_by_threads(const AnySharedTile& to, const Window& from, Path path, bool unrolls = false);
-void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
 
-/// Stores a tile that is in `TileLayout::fragment`, or says why TMA cannot.
-std::optional<std::string> try_store_by_tma(const AnyTensorTile& to, const Bundle& tile,
-                                            std::optional<AtomicOp> reduce);
+/// Gives the instructions that it chose, for a remark.
+std::string store_by_threads(const Window& to, const AnySharedTile& from,
+                             std::optional<AtomicOp> reduce);
+
+/// Stores an MMA's fragments by TMA, or else `by_threads`, which is told why if that is known yet.
+void store_fragments(const AnyTensorTile& to, const Registers& tile, std::optional<AtomicOp> reduce,
+                     const StoreOptions& options, FunctionRef<void(const std::string&)> by_threads);
 
 /// ldmatrix of `rows` (16 or 8) rows x 32 bytes. The words come in the order of an MMA's left
 /// operand, or as one pair for each right operand.

@@ -222,7 +222,8 @@ void check_all_ways(const Kernel& kernel, const std::function<f64(int, int, f64)
 
 }  // namespace
 
-TEST_CASE("steps that barriers order give one result, whatever the spec and the target", "[order]") {
+TEST_CASE("steps that barriers order give one result, whatever the spec and the target",
+          "[order]") {
   const int seed = GENERATE(range(0, 60));
   CAPTURE(seed);
   const Script script = script_of(seed);
@@ -303,10 +304,10 @@ TEST_CASE("an output in place is ordered with its input", "[order]") {
   };
   const Device device = testing::test_device();
   const Tensor y = testing::zeros_on(device, DType::f32, {side, side});
-  testing::run(device,
-               expand(sm_90a, kernel, shape(side, side).named("x"),
-                      shape(side, side).in_place_with("x")),
-               y, y);
+  testing::run(
+      device,
+      expand(sm_90a, kernel, shape(side, side).named("x"), shape(side, side).in_place_with("x")), y,
+      y);
   CHECK(testing::values_on(device, y)[64 * side] == 5);
 }
 

@@ -106,6 +106,7 @@ class KernelRecorder {
   ir::LocationId grid_location{};
   std::vector<BarrierSetup> barriers;
   std::vector<std::function<void()>> exit_hooks;
+  std::vector<std::function<void()>> passes;
   std::optional<AnyValue> warp_index;
   int named_barriers = 1;  ///< barrier 0 is the whole block's
   bool cluster_size_used = false;

@@ -128,6 +128,14 @@ void let_handles_out() {
   recorder().let_handles_out();
 }
 
+Recording recording() {
+  return {Expansion::current().program, recorder().kernel, recorder().launch};
+}
+
+void once_recorded(std::function<void()> pass) {
+  recorder().passes.push_back(std::move(pass));
+}
+
 u32 current_block() {
   return recorder().block_serial();
 }

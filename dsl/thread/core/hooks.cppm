@@ -6,7 +6,7 @@ module;
 
 export module cubist.thread:hooks;
 
-import cubist.base;
+import cubist.ir;
 import :call_site;
 
 export namespace cubist::detail {
@@ -77,6 +77,20 @@ void advise(const std::string& buffer, const char* remedy);
 
 /// Lets the handles that the current block makes outlive it, as those of a role may.
 void let_handles_out();
+
+struct Recording {
+  const ir::Program& program;
+  ir::Kernel& kernel;  ///< without its body, until `once_recorded`
+  const ir::Launch& launch;
+};
+
+Recording recording();
+
+/// Lets `pass` rewrite the whole kernel, before its shared memory is laid out.
+void once_recorded(std::function<void()> pass);
+
+/// Gives each shared buffer its offset, and returns the bytes that all of them take.
+i64 place_shared_buffers();
 
 /// Tells staged blocks apart.
 u32 current_block();

@@ -52,26 +52,28 @@ void record_entry(Expansion& expansion) {
 }
 
 /// The most strictly aligned buffers go first, which wastes the least.
-void lay_out_shared_memory(ir::Kernel& kernel, const Target& target) {
+std::vector<ir::SharedBuffer*> in_layout_order(ir::Kernel& kernel) {
   std::vector<ir::SharedBuffer*> order;
   order.reserve(kernel.shared_buffers.size());
   for (ir::SharedBuffer& buffer : kernel.shared_buffers) {
     order.push_back(&buffer);
   }
   std::ranges::stable_sort(order, std::greater{}, &ir::SharedBuffer::alignment);
-  i64 end = 0;
+  return order;
+}
+
+void lay_out_shared_memory(ir::Kernel& kernel, const Target& target) {
+  const i64 end = place_shared_buffers();
+  if (end <= target.shared_bytes) {
+    return;
+  }
   std::string table;
-  for (ir::SharedBuffer* buffer : order) {
-    end = ceil_div(end, buffer->alignment) * buffer->alignment;
-    buffer->offset = static_cast<int>(end);
-    end += buffer->bytes;
+  for (const ir::SharedBuffer* buffer : in_layout_order(kernel)) {
     const std::string bytes = std::to_string(buffer->bytes);
     table += concat("\n", std::string(10 - bytes.size(), ' '), bytes, "  ", buffer->name);
   }
-  if (end > target.shared_bytes) {
-    refuse("the kernel needs ", end, " bytes of shared memory, but ", name_of(target), " has ",
-           target.shared_bytes, "; use smaller tiles or fewer stages\n     bytes  buffer", table);
-  }
+  refuse("the kernel needs ", end, " bytes of shared memory, but ", name_of(target), " has ",
+         target.shared_bytes, "; use smaller tiles or fewer stages\n     bytes  buffer", table);
 }
 
 ir::ExpressionId total_blocks(const KernelRecorder& kernel) {
@@ -90,6 +92,16 @@ ir::ExpressionId total_blocks(const KernelRecorder& kernel) {
 
 }  // namespace
 
+i64 place_shared_buffers() {
+  i64 end = 0;
+  for (ir::SharedBuffer* buffer : in_layout_order(recorder().kernel)) {
+    end = ceil_div(end, buffer->alignment) * buffer->alignment;
+    buffer->offset = static_cast<int>(end);
+    end += buffer->bytes;
+  }
+  return end;
+}
+
 void complete_kernel(Expansion& expansion) {
   KernelRecorder& kernel = expansion.kernel();
   kernel.check_blocks_closed(0);
@@ -106,11 +118,14 @@ void complete_kernel(Expansion& expansion) {
   if (!kernel.barriers.empty() || !kernel.launch.tensor_maps.empty()) {
     kernel.at_entry([&] { record_entry(expansion); });
   }
+  check_static_divisions(expansion);
+  kernel.seal();
+  for (const auto& pass : kernel.passes) {
+    pass();
+  }
   expansion.call_site = kernel.last_shared_buffer;
   lay_out_shared_memory(kernel.kernel, expansion.program.target);
   expansion.call_site = outer;
-  check_static_divisions(expansion);
-  kernel.seal();
 }
 
 }  // namespace cubist::detail
