@@ -312,7 +312,12 @@ TileLayout layout_for(const TileShape& shape, const Preference& wish) {
 TileLayout default_layout(const TileShape& shape, const Preference& wish) {
   constexpr int widest_product = 256;
   const int warps = warps_for(shape.rows, shape.columns);
-  if (!wish.layout && current_role().multiplies && shape.columns <= widest_product &&
+  // A matrix that no access has a wish for, or that a role holds, is most likely an operand.
+  const RoleState& role = current_role();
+  const bool is_matrix = shape.rows > 1 && shape.columns > 1;
+  const bool may_multiply =
+      role.multiplies || (is_matrix && (wish.strength == Strength::none || role.team));
+  if (!wish.layout && may_multiply && shape.columns <= widest_product &&
       fits_fragment(shape.rows, shape.columns, warps)) {
     return TileLayout::fragment(shape.rows, shape.columns, warps);
   }

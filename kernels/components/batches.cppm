@@ -80,7 +80,7 @@ TensorRef<T, 2, Rights> matrix_of(TensorRef<T, any_rank, Rights> tensor, Value<i
 
 template <Scalar T, int Rank, Access Rights>
 bool is_column_major(const TensorRef<T, Rank, Rights>& tensor) {
-  return tile_of(tensor, 1, 1).format.column_major;
+  return tile_of(tensor, 8, 8).format.column_major;
 }
 
 /// Whether it is known to be memory with contiguous rows that start at multiples of 16 bytes.
