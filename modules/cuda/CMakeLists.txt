@@ -4,7 +4,7 @@ cubist_add_module(cuda
     device/arithmetic.cppm device/body.cppm device/code.cppm
     device/conversions.cppm device/copies.cppm device/guards.cppm
     device/in_flight.cppm device/integers.cppm device/kernel.cppm
-    device/memory.cppm device/placed_helpers.cppm device/prelude.cppm
+    device/memory.cppm device/pins.cppm device/placed_helpers.cppm device/prelude.cppm
     device/tables.cppm device/tensor_cores.cppm
     device/threads.cppm device/timeouts.cppm device/usage.cppm device/user_text.cppm
     device/variables.cppm

@@ -18,6 +18,7 @@ import :guards;
 import :in_flight;
 import :integers;
 import :memory;
+import :pins;
 import :prelude;
 import :tables;
 import :tensor_cores;
@@ -42,6 +43,7 @@ class KernelPrinter {
         names_(names),
         usage_(kernel_),
         in_flight_(kernel_),
+        pins_(kernel_),
         body_(kernel_, program.locations, usage_, names, line_directives),
         tables_(kernel_, kernel),
         variables_(kernel_, usage_, names, body_),
@@ -81,7 +83,6 @@ class KernelPrinter {
   }
 
   void print(const ir::Region& region) {
-    const std::size_t outer_registers = variables_.wgmma_registers().size();
     for (std::size_t i = 0; i < region.size(); ++i) {
       body_.locate(region[i].location);
       if (region[i].opcode == Opcode::declare) {
@@ -90,7 +91,6 @@ class KernelPrinter {
         print(region[i]);
       }
     }
-    variables_.keep_wgmma_registers(outer_registers);
   }
 
   std::vector<Code> operands_of(const Operation& operation) const {
@@ -215,9 +215,9 @@ class KernelPrinter {
     return wgmma(prelude_, mma, arguments);
   }
 
-  void pin_wgmma_registers() {
-    for (const Code& registers : variables_.wgmma_registers()) {
-      body_.statement(pin(prelude_, registers));
+  void pin_arrays(const Operation& fence_or_wait) {
+    for (const ir::VariableId array : pins_.at(fence_or_wait)) {
+      body_.statement(pin(prelude_, variables_.pointer({.variable = array})));
     }
   }
 
@@ -404,13 +404,13 @@ class KernelPrinter {
       case Opcode::wgmma:
         return place(wgmma_call(operation.get<ir::Wgmma>(), in));
       case Opcode::wgmma_fence:
-        pin_wgmma_registers();
+        pin_arrays(operation);
         return place(collective(prelude_, "wgmma_fence", "wgmma.fence.sync.aligned;"));
       case Opcode::wgmma_commit:
         return place(collective(prelude_, "wgmma_commit", "wgmma.commit_group.sync.aligned;"));
       case Opcode::wgmma_wait:
         place(wgmma_wait(prelude_, operation.get<ir::GroupWait>().pending));
-        return pin_wgmma_registers();
+        return pin_arrays(operation);
 
       case Opcode::set_registers:
         return guards_.change_budget(operation.get<ir::RegisterBudget>());
@@ -436,6 +436,7 @@ class KernelPrinter {
   Names& names_;
   Usage usage_;
   InFlight in_flight_;
+  Pins pins_;
   Body body_;
   Tables tables_;
   Variables variables_;

@@ -1,4 +1,4 @@
-// A kernel's variables: their declarations, and which of them wgmma instructions hold.
+// A kernel's variables: their declarations and their elements.
 module;
 #include <cstddef>
 #include <optional>
@@ -33,9 +33,6 @@ class Variables {
     const std::string declaration =
         concat(storage_of(variable.type), ' ', array.text,
                variable.length > 1 ? concat('[', variable.length, ']') : "");
-    if (usage_.feeds_wgmma(id)) {
-      wgmma_registers_.push_back(array);
-    }
     if (variable.length == 1 && !rest.empty() && writes(rest.front(), id)) {
       body_.line(concat(declaration, " = ", body_[rest.front().operands[1]].text, ';'));
       return 1;
@@ -67,10 +64,6 @@ class Variables {
     return code;
   }
 
-  /// The variables in scope that some wgmma uses, oldest first.
-  [[nodiscard]] const std::vector<Code>& wgmma_registers() const { return wgmma_registers_; }
-  void keep_wgmma_registers(std::size_t count) { wgmma_registers_.resize(count); }
-
  private:
   static bool writes(const ir::Operation& operation, ir::VariableId id) {
     return operation.opcode == ir::Opcode::write_variable && operation.get<ir::VariableId>() == id;
@@ -93,7 +86,6 @@ class Variables {
   Names& names_;
   Body& body_;
   std::vector<Code> arrays_;
-  std::vector<Code> wgmma_registers_;
 };
 
 }  // namespace cubist::cuda
