@@ -16,7 +16,7 @@ cubist_add_module(thread
     core/guarded_division.cpp core/promises.cpp core/size.cpp core/variable.cpp
     values/bits.cpp
     core/handle.cpp core/literals.cpp core/promotion.cpp values/fields.cpp
-    memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/views.cpp
+    memory/access.cpp memory/atomics.cpp memory/pointer.cpp memory/tile_place.cpp memory/views.cpp
     hardware/barriers.cpp hardware/copies.cpp hardware/inline_ptx.cpp hardware/tensor_cores.cpp
     hardware/tensor_map.cpp hardware/warp.cpp
     program/completion.cpp program/control.cpp program/expand.cpp program/names.cpp program/scope_launch.cpp

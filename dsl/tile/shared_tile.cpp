@@ -162,4 +162,15 @@ Address AnySharedTile::element(const Value<i32>& row, const Value<i32>& column, 
                               : address(row, column, more_rows, more_columns);
 }
 
+Address AnySharedTile::pointer(const Value<i32>& row, const Value<i32>& column) const {
+  const Value<i32> byte = ((storage.column_major ? row : column) + inner_offset) * element_bytes();
+  return element(row, column)
+      .in_tile({.swizzle = storage.swizzle(),
+                .slab_rows = storage.outer(),
+                .rows = outer,
+                .end_byte = (inner_offset + inner) * element_bytes(),
+                .row = (storage.column_major ? column : row).any(),
+                .byte = byte.any()});
+}
+
 }  // namespace cubist::detail

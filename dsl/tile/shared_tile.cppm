@@ -153,6 +153,9 @@ struct AnySharedTile {
                                 int more_outer = 0, int more_inner = 0) const;
   [[nodiscard]] Address element(const Value<i32>& row, const Value<i32>& column, int more_rows = 0,
                                 int more_columns = 0) const;
+
+  /// An element's address for the user, which remembers where in the tile it lies.
+  [[nodiscard]] Address pointer(const Value<i32>& row, const Value<i32>& column) const;
 };
 
 }  // namespace detail
@@ -200,7 +203,7 @@ class SharedTile : public detail::Handle<SharedTile<T>> {
     const CallSite site{here};
     Scope::current().assert_((row >= 0) & (row < rows()) & (column >= 0) & (column < columns()),
                              "the position lies inside the shared tile");
-    return Pointer<T>{tile_.element(row, column)};
+    return Pointer<T>{tile_.pointer(row, column)};
   }
 
   [[nodiscard]] const detail::AnySharedTile& any() const { return tile_; }

@@ -1,7 +1,7 @@
 cubist_add_module(cuda
   INTERFACES
     cuda.cppm text.cppm
-    device/arithmetic.cppm device/body.cppm device/code.cppm
+    device/arithmetic.cppm device/atomics.cppm device/body.cppm device/code.cppm
     device/conversions.cppm device/copies.cppm device/guards.cppm
     device/in_flight.cppm device/integers.cppm device/kernel.cppm
     device/memory.cppm device/pins.cppm device/placed_helpers.cppm device/prelude.cppm

@@ -73,10 +73,17 @@ struct MemoryAccess {
   bool read_only = false;  ///< nothing writes these global bytes while the kernel runs
 };
 
-/// On 32- and 64-bit integers; `add` also on f16, bf16, their pairs, f32 and f64.
+/// On 32- and 64-bit integers; `add`, `min` and `max` also on f16, bf16, their pairs, f32 and f64.
 struct Atomic {
   AtomicOp op = AtomicOp::add;
   MemoryAccess access;
+
+  /// Whether one operation may update 2 or 4 elements.
+  [[nodiscard]] bool takes_vectors(DType type, const Target& target) const {
+    return target.compute_capability >= 90 && op == AtomicOp::add &&
+           access.space == Space::global && access.order <= MemoryOrder::relaxed &&
+           (type == DType::f32 || type == DType::f16x2 || type == DType::bf16x2);
+  }
 };
 
 /// A lane that would read from outside the warp keeps its own value; `index` wraps.

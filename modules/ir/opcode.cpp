@@ -82,7 +82,7 @@ constexpr std::array<OpcodeInfo, index(Opcode::inline_ptx) + 1> opcodes{{
     {Opcode::peer_address, "peer_address", "u32 i32 -> u32", pure, Feature::clusters},
     {Opcode::load, "load", "address -> any any*", reads},
     {Opcode::store, "store", "address any any* ->", writes},
-    {Opcode::atomic, "atomic", "address lanes lanes? -> lanes", syncs},
+    {Opcode::atomic, "atomic", "address lanes lanes* -> lanes?", syncs},
     {Opcode::fence, "fence", "->", syncs},
     {Opcode::proxy_fence, "proxy_fence", "->", syncs, Feature::tma},
 

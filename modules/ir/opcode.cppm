@@ -77,9 +77,11 @@ enum class Opcode : u8 {
   peer_address,    ///< (shared address, i32 rank) -> cluster address, as mapa
   load,            ///< (address) -> 1, 2 or 4 elements, at most 16 bytes, aligned [MemoryAccess]
   store,           ///< (address, 1, 2 or 4 elements) [MemoryAccess]
-  atomic,          ///< (address, value) or (address, expected, desired) -> old value [Atomic]
-  fence,           ///< [MemoryAccess: order and scope]
-  proxy_fence,     ///< fence.proxy.async [MemoryAccess: space]
+  /// (address, value) or (address, expected, desired) -> old value; or, with no result, (address,
+  /// 1, 2 or 4 values) for as many elements, aligned, each atomic by itself [Atomic]
+  atomic,
+  fence,        ///< [MemoryAccess: order and scope]
+  proxy_fence,  ///< fence.proxy.async [MemoryAccess: space]
 
   // Warps. Every lane of the warp that exists must take part.
   shuffle,  ///< (32-bit value, i32 lane or distance) -> value [ShuffleMode]

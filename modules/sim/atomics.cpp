@@ -333,19 +333,28 @@ void strong_store(const Step& step) {
 void atomic(const Step& step) {
   const auto& attributes = step.get<ir::Atomic>();
   const AtomicOp op = attributes.op;
-  const DType type = step.operand_type(1);
+  const bool compares = op == AtomicOp::compare_exchange;
+  const int first_value = compares ? 2 : 1;
+  // A line of 16-bit floats is packed into pairs, whose halves stay elements of their own.
+  const DType word = step.operand_type(1);
+  const DType type = is_pair(word) && step.result_count() == 0 ? ir::half_of(word) : word;
   const u32 size = size_of(type);
-  const Places places = begin(step, attributes.access, size, true);
-  const Register& values = step.operand(step.operand_count() - 1);
+  const u32 word_size = size_of(word);
+  const u32 bytes = word_size * (step.operand_count() - first_value);
+  const Places places = begin(step, attributes.access, bytes, true);
   for_each_lane(step, [&](int lane) {
-    const Update update{op, type, values.bits[lane], places[lane].block == nullptr};
-    const auto expected =
-        op == AtomicOp::compare_exchange ? std::optional(step.control(1).bits[lane]) : std::nullopt;
-    const auto [old, old_taint] =
-        StrongAccess(step, attributes.access, lane_bit(lane), places[lane], size)
-            .update(update, values.taint(lane), expected);
-    if (step.result_count() > 0) {
-      step.result().set(lane, old, old_taint);
+    const bool flushes = op == AtomicOp::add && places[lane].block == nullptr;
+    const auto expected = compares ? std::optional(step.control(1).bits[lane]) : std::nullopt;
+    for (u32 byte = 0; byte < bytes; byte += size) {
+      const Register& values = step.operand(first_value + static_cast<int>(byte / word_size));
+      const u32 offset = byte % word_size;
+      const u64 bits = type == word ? values.bits[lane] : values.bits[lane] >> 8 * offset & 0xFFFF;
+      const auto [old, old_taint] =
+          StrongAccess(step, attributes.access, lane_bit(lane), places[lane] + byte, size)
+              .update({op, type, bits, flushes}, values.taint(lane).part(offset, size), expected);
+      if (step.result_count() > 0) {
+        step.result().set(lane, old, old_taint);
+      }
     }
   });
   note_poll(step, places);

@@ -6,5 +6,5 @@ cubist_add_module(conformance
 cubist_add_test(conformance
   SOURCES atomics.cpp barriers.cpp control.cpp copies.cpp debugging.cpp floats.cpp integers.cpp
           lines.cpp programs.cpp promotions.cpp sizes.cpp staging.cpp structs.cpp tensor_cores.cpp
-          tensors.cpp tma.cpp warps.cpp
+          float_atomics.cpp tensors.cpp tma.cpp warps.cpp
   IMPORTS cubist::conformance)

@@ -165,6 +165,9 @@ void add_atomics(Sketch& s, Space space, Value address) {
     operands[0] = address;
     const MemoryAccess access{.space = space, .order = MemoryOrder::relaxed, .cache = cache};
     s.keep(s.make(Opcode::atomic, type, operands, ir::Atomic{op, access}));
+    if (op < AtomicOp::exchange) {
+      s.add(Opcode::atomic, operands, ir::Atomic{op, access});
+    }
   };
   for (const AtomicOp op : all(AtomicOp::add, AtomicOp::compare_exchange)) {
     for (const DType type : {DType::i32, DType::u32, DType::i64, DType::u64}) {
@@ -173,7 +176,9 @@ void add_atomics(Sketch& s, Space space, Value address) {
   }
   for (const DType type : all(DType::f16, DType::bf16x2)) {
     if (type != DType::tf32) {
-      apply(AtomicOp::add, type, CacheHint::normal);
+      for (const AtomicOp op : all(AtomicOp::add, AtomicOp::max)) {
+        apply(op, type, CacheHint::normal);
+      }
     }
   }
 }

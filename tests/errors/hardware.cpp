@@ -55,12 +55,12 @@ TEST_CASE("a reduction's group is a power of two") {
   refusal(kernel).says({"16 or 32 wide, not 12"});
 }
 
-TEST_CASE("the only atomic on floats is add") {
+TEST_CASE("floats have no bitwise atomics") {
   const auto kernel = [](Scope&, Matrix x) {
     blame_next_line();
-    atomic(AtomicOp::max, x.pointer(0, 0), 1);
+    atomic(AtomicOp::bit_or, x.pointer(0, 0), 1);
   };
-  refusal(kernel).says({"only atomic on f32 is add", "integer's bits"});
+  refusal(kernel).says({"atomics on f32 are add, min and max", "integer's bits"});
 }
 
 TEST_CASE("cp.async has three sizes") {

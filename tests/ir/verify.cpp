@@ -80,7 +80,9 @@ TEST_CASE_METHOD(Fixture, "memory operations keep to what PTX has") {
   says(fault_of(Opcode::store, {u32, f32}, {}, global), "a global address is u64, not u32");
   says(fault_of(Opcode::load, {u32}, {f32}, MemoryAccess{.order = MemoryOrder::release}),
        "weak, relaxed or acquire");
-  says(fault_of(Opcode::atomic, {u32, f32}, {f32}, Atomic{AtomicOp::max}), "only atomic on f32");
+  says(fault_of(Opcode::atomic, {u32, f32}, {f32}, Atomic{AtomicOp::bit_or}), "add, min and max");
+  says(fault_of(Opcode::atomic, {u32, f32, f32}, {}, Atomic{}), "in global memory");
+  says(fault_of(Opcode::atomic, {u64, f32, f32}, {}, Atomic{.access = global}), "sound");
   says(fault_of(Opcode::mbarrier_wait, {u32, u32}, {}, MemoryAccess{.space = Space::cluster}),
        "no wait");
   says(fault_of(r.effect(Opcode::barrier_sync, {r.number(16)})), "from 0 to 15, not 16");

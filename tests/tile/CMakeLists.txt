@@ -4,5 +4,5 @@ cubist_add_module(tile_harness INTERFACES harness.cppm
 cubist_add_test(tile LABEL conformance
   SOURCES arrays_test.cpp copy_test.cpp layout_test.cpp mma_test.cpp names_test.cpp
           promises_test.cpp residency_test.cpp ring_test.cpp schedule_test.cpp size_test.cpp
-          window_test.cpp
+          pins_test.cpp tile_pointer_test.cpp window_test.cpp
   IMPORTS cubist::inspect cubist::tile_harness)

@@ -38,6 +38,7 @@ void copy_async_wait(int pending, Here here) {
 void bulk_load(const Address& to, const Address& from, const Value<u32>& bytes,
                const MBarrier& barrier, Here here) {
   const CallSite site{here};
+  to.check_run(cast<i32>(bytes), "bulk_load()");
   record(Opcode::bulk_load, {to.in(Space::shared, "the destination of bulk_load()"),
                              from.in(Space::global, "the source of bulk_load()"), bytes.any(),
                              barrier.address().in(Space::shared, "the barrier of bulk_load()")});
@@ -46,6 +47,7 @@ void bulk_load(const Address& to, const Address& from, const Value<u32>& bytes,
 void bulk_store(const Address& to, const Address& from, const Value<u32>& bytes, Here here) {
   const CallSite site{here};
   to.check_writable();
+  from.check_run(cast<i32>(bytes), "bulk_store()");
   record(Opcode::bulk_store, {to.in(Space::global, "the destination of bulk_store()"),
                               from.in(Space::shared, "the source of bulk_store()"), bytes.any()});
 }

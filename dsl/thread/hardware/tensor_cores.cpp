@@ -29,6 +29,31 @@ u64 descriptor_mode(SwizzleWidth swizzle) {
   return swizzle == SwizzleWidth::none ? 0 : 8 - std::countr_zero(static_cast<u32>(swizzle));
 }
 
+/// `extent` is the operand's M or N.
+void check_strides(const MatrixDescriptor& operand, Major major, int extent, DType type) {
+  if (!operand.tile) {
+    return;
+  }
+  const auto& [strides, slab_bytes] = *operand.tile;
+  const int width = static_cast<int>(strides.swizzle);
+  const bool is_plain = strides.swizzle == SwizzleWidth::none;
+  const auto check = [&](bool is_leading, int expected, const char* step) {
+    const int given = is_leading ? strides.leading_bytes : strides.stride_bytes;
+    if (given != expected) {
+      refuse("this wgmma takes ", is_leading ? "leading_bytes" : "stride_bytes", " as the step ",
+             "between its shared tile's ", step, ", which is ", expected, ", but the descriptor ",
+             "says ", given, "; correct that, or describe the pointer's untiled()");
+    }
+  };
+  const bool rows_lead = is_plain && major == Major::mn;
+  if (major == Major::mn || extent > 8) {
+    check(rows_lead, 8 * width, "groups of 8 rows");
+  }
+  if (major == Major::mn ? extent * size_of(type) > width : is_plain) {
+    check(!rows_lead, slab_bytes, "slabs");
+  }
+}
+
 }  // namespace
 
 MatrixDescriptor matrix_descriptor(const Address& start, const MatrixStrides& strides, Here here) {
@@ -37,7 +62,12 @@ MatrixDescriptor matrix_descriptor(const Address& start, const MatrixStrides& st
   const u64 layout = descriptor_field(strides.leading_bytes, "leading_bytes") << 16U |
                      descriptor_field(strides.stride_bytes, "stride_bytes") << 32U |
                      descriptor_mode(strides.swizzle) << 62U;
-  return {(cast<u64>((address & 0x3FFFF) >> 4) | layout).named("descriptor")};
+  MatrixDescriptor descriptor{(cast<u64>((address & 0x3FFFF) >> 4) | layout).named("descriptor")};
+  if (const std::optional<detail::TilePlace>& place = start.tile_place()) {
+    place->check_descriptor(strides.swizzle);
+    descriptor.tile = {.strides = strides, .slab_bytes = place->slab_rows * place->width()};
+  }
+  return descriptor;
 }
 
 std::vector<AnyValue> detail::load_matrix(const Address& row, int count, bool transposed) {
@@ -65,7 +95,9 @@ std::vector<AnyValue> detail::mma_sync(const ir::MmaTypes& types, std::span<cons
 void detail::wgmma(const ir::Wgmma& instruction, const std::optional<MatrixDescriptor>& a,
                    const MatrixDescriptor& b, const Value<bool>& accumulate) {
   std::vector<AnyValue> operands{b.bits.any(), accumulate.any()};
+  check_strides(b, instruction.b_major, instruction.n, instruction.types.b);
   if (a) {
+    check_strides(*a, instruction.a_major, 64, instruction.types.a);
     operands.insert(operands.begin(), a->bits.any());
   } else {
     ++recorder().activity.mmas_from_registers;

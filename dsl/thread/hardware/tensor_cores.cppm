@@ -23,20 +23,32 @@ export namespace cubist {
 template <Scalar T>
 using AccumulatorOf = std::conditional_t<Integer<T>, i32, f32>;
 
-/// Where a wgmma operand lies in shared memory.
-struct MatrixDescriptor {
-  Value<u64> bits;
-
-  /// Of the operand that starts `bytes` further on, a multiple of 16.
-  [[nodiscard]] MatrixDescriptor advanced(int bytes) const { return {bits + bytes / 16}; }
-};
-
 struct MatrixStrides {
   SwizzleWidth swizzle = SwizzleWidth::none;
   int leading_bytes = 16;
   int stride_bytes = 0;
 };
 
+namespace detail {
+
+/// What a descriptor says of a shared tile. Only a wgmma can tell which stride must be which.
+struct DescribedTile {
+  MatrixStrides strides;
+  int slab_bytes = 0;
+};
+
+}  // namespace detail
+
+/// Where a wgmma operand lies in shared memory.
+struct MatrixDescriptor {
+  Value<u64> bits;
+  std::optional<detail::DescribedTile> tile = std::nullopt;
+
+  /// Of the operand that starts `bytes` further on, a multiple of 16.
+  [[nodiscard]] MatrixDescriptor advanced(int bytes) const { return {bits + bytes / 16, tile}; }
+};
+
+/// Of a `SharedTile`, the swizzle and the strides must be the tile's.
 MatrixDescriptor matrix_descriptor(const Address& start, const MatrixStrides& strides,
                                    Here here = {});
 

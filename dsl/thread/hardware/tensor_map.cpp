@@ -252,6 +252,13 @@ Value<bool> AnyTensorMap::misses_unseen_bounds(Indices corner) const {
   return misses;
 }
 
+AnyValue AnyTensorMap::box_address(const Address& address, const char* role) const {
+  if (const std::optional<TilePlace>& place = address.tile_place()) {
+    place->check_box(recipe_, box_bytes());
+  }
+  return address.in(ir::Space::shared, role);
+}
+
 void AnyTensorMap::append_coordinates(Indices corner, std::vector<AnyValue>& operands) const {
   tensor_.check_index_count(corner.size());
   for (const int number : kept_axes_) {
@@ -274,7 +281,7 @@ void AnyTensorMap::load(const Address& to, Indices corner, const MBarrier& barri
                         std::span<const Value<i32>> offsets,
                         const std::optional<ir::Share>& share) const {
   std::vector<AnyValue> operands{
-      to.in(ir::Space::shared, "the destination of a TMA load"),
+      box_address(to, "the destination of a TMA load"),
       barrier.address().in(ir::Space::shared, "the barrier of a TMA load")};
   append_coordinates(corner, operands);
   std::for_each(offsets.rbegin(), offsets.rend(),
@@ -296,7 +303,7 @@ void AnyTensorMap::store(Indices corner, const Address& from,
   if (const auto obstacle = tma_obstacle(tensor_, true)) {
     refuse(*obstacle, "; copy() of a tile takes another path for such a tensor");
   }
-  std::vector<AnyValue> operands{from.in(ir::Space::shared, "the source of a TMA store")};
+  std::vector<AnyValue> operands{box_address(from, "the source of a TMA store")};
   append_coordinates(corner, operands);
   ir::TensorCopy attribute = copy_attribute();
   attribute.reduction = reduction;

@@ -63,6 +63,7 @@ class AnyTensorMap {
  private:
   void describe_axes(const std::vector<int>& box, const std::vector<int>& element_strides);
   [[nodiscard]] Value<bool> misses_unseen_bounds(Indices corner) const;
+  [[nodiscard]] AnyValue box_address(const Address& address, const char* role) const;
   void append_coordinates(Indices corner, std::vector<AnyValue>& operands) const;
   [[nodiscard]] ir::TensorCopy copy_attribute() const;
 
@@ -73,6 +74,7 @@ class AnyTensorMap {
 
 }  // namespace detail
 
+/// A box that is moved to or from a `SharedTile` has that tile's swizzle, and is one slab wide.
 class TensorMap : public detail::Handle<TensorMap> {
  public:
   TensorMap(const TensorMap&) = default;

@@ -1,5 +1,8 @@
 module;
+#include <algorithm>
 #include <initializer_list>
+#include <iterator>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -29,6 +32,26 @@ detail::AnyValue detail::atomic(AtomicOp op, const Address& target,
   all.insert(all.end(), operands);
   return compute(ir::Opcode::atomic, all.back().type, all,
                  ir::Atomic{.op = op, .access = target.ordered(ordering).access()});
+}
+
+void detail::atomic_reduce(AtomicOp op, const Address& target, const Bundle& line, int alignment) {
+  target.check_writable();
+  const int line_bytes = line.columns * size_of(line.type());
+  target.check_run(line_bytes, "this atomic");
+  const int aligned_bytes = std::gcd(std::gcd(alignment, 16), line_bytes);
+  DType word = line.type();
+  if (aligned_bytes >= 4 && (word == DType::f16 || word == DType::bf16)) {
+    word = word == DType::f16 ? DType::f16x2 : DType::bf16x2;
+  }
+  const std::vector<AnyValue> words = reinterpret(line.values, word);
+  const ir::Atomic update{.op = op, .access = target.ordered({}).access()};
+  const bool in_vectors = update.takes_vectors(word, Expansion::current().program.target);
+  const int step = in_vectors ? std::max(aligned_bytes / size_of(word), 1) : 1;
+  for (int first = 0; first < std::ssize(words); first += step) {
+    std::vector<AnyValue> operands{target.plus_bytes(first * size_of(word)).any()};
+    operands.insert(operands.end(), words.begin() + first, words.begin() + first + step);
+    recorder().record(ir::Opcode::atomic, operands, {}, update);
+  }
 }
 
 void fence(const Ordering& ordering, Here here) {

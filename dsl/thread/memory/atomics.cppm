@@ -9,6 +9,7 @@ export module cubist.thread:atomics;
 import cubist.base;
 import :bundle;
 import :call_site;
+import :line;
 import :pointer;
 import :staged;
 import :value;
@@ -20,13 +21,17 @@ namespace detail {
 AnyValue atomic(AtomicOp op, const Address& target, std::initializer_list<AnyValue> operands,
                 const Ordering& ordering, Here here);
 
+/// Updates consecutive elements, each atomically, with the widest instructions that the target and
+/// `alignment` bytes allow.
+void atomic_reduce(AtomicOp op, const Address& target, const Bundle& line, int alignment);
+
 /// The pointer alone decides `T`, so that the value may be a literal.
 template <class T>
 using ValueFor = std::type_identity_t<Value<T>>;
 
 }  // namespace detail
 
-/// Integers have 32 or 64 bits. Floats, and pairs of f16 or bf16, take `AtomicOp::add`.
+/// Integers have 32 or 64 bits. Floats, and pairs of f16 or bf16, take `add`, `min` and `max`.
 template <Scalar T>
 Value<T> atomic(AtomicOp op, const Pointer<T>& target, const detail::ValueFor<T>& value,
                 const Ordering& ordering = {}, Here here = {}) {
@@ -37,6 +42,13 @@ template <Scalar T>
 Value<T> atomic_add(const Pointer<T>& target, const detail::ValueFor<T>& value,
                     const Ordering& ordering = {}, Here here = {}) {
   return atomic(AtomicOp::add, target, value, ordering, here);
+}
+
+/// Each element is a relaxed atomic of its own. The pointer is aligned as for a store of the line.
+template <Scalar T, int N>
+void atomic_add(const Pointer<T>& target, const Line<T, N>& line, Here here = {}) {
+  const CallSite site{here};
+  detail::atomic_reduce(AtomicOp::add, target, line.bundle(), N * sizeof(T));
 }
 
 template <Scalar T>

@@ -45,7 +45,30 @@ const char* name_of(ir::Space space) {
 }  // namespace
 
 Address Address::moved_to(const AnyValue& bits) const {
-  return {bits, access_, writable_};
+  Address moved{bits, access_, writable_};
+  if (tile_place_) {
+    // It may now lie anywhere in the tile, so it gets the place that has the most room.
+    const AnyValue zero = AnyValue::integer(DType::i32, 0);
+    moved.tile_place_ = {.swizzle = tile_place_->swizzle,
+                         .slab_rows = tile_place_->slab_rows,
+                         .rows = tile_place_->slab_rows,
+                         .end_byte = tile_place_->end_byte,
+                         .row = zero,
+                         .byte = zero};
+  }
+  return moved;
+}
+
+Address Address::in_tile(const detail::TilePlace& place) const {
+  Address placed = untiled();
+  placed.tile_place_ = place;
+  return placed;
+}
+
+void Address::check_run(const Value<i32>& bytes, const char* user) const {
+  if (tile_place_) {
+    tile_place_->check_run(bytes, user);
+  }
 }
 
 Address Address::plus_bytes(const Index& bytes) const {
@@ -89,6 +112,7 @@ void Address::check_writable() const {
 }
 
 detail::Bundle Address::load_bundle(DType type, int count, int alignment) const {
+  check_run(count * size_of(type), "this load");
   const Vectors vectors = widest_vectors(type, count, alignment);
   const std::vector<DType> word_types(vectors.words(), vectors.word);
   std::vector<AnyValue> words;
@@ -106,6 +130,7 @@ detail::Bundle Address::load_bundle(DType type, int count, int alignment) const 
 
 void Address::store_bundle(const detail::Bundle& line, int alignment) const {
   check_writable();
+  check_run(line.columns * size_of(line.type()), "this store");
   const Vectors vectors = widest_vectors(line.type(), line.columns, alignment);
   const std::vector<AnyValue> words = detail::reinterpret(line.values, vectors.word);
   int byte = 0;

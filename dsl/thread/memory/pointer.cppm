@@ -1,5 +1,6 @@
 module;
 #include <concepts>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -21,6 +22,27 @@ struct Ordering {
   MemoryScope scope = MemoryScope::device;
 };
 
+namespace detail {
+
+/// Where a pointer lies in a shared tile, or in a part of one. Rows run along the contiguous axis.
+/// Each check refuses, or has the simulator report, a use that would take the bytes out of order.
+struct TilePlace {
+  SwizzleWidth swizzle = SwizzleWidth::none;
+  int slab_rows = 0;
+  int rows = 0;      ///< of the part
+  int end_byte = 0;  ///< of the part's rows; like `byte`, from the start of its first slab
+  AnyValue row;
+  AnyValue byte;
+
+  [[nodiscard]] int width() const { return static_cast<int>(swizzle); }
+
+  void check_run(const Value<i32>& bytes, const char* user) const;
+  void check_box(const ir::TensorMapRecipe& map, int box_bytes) const;
+  void check_descriptor(SwizzleWidth described) const;
+};
+
+}  // namespace detail
+
 /// A place in global, shared or cluster memory. Nothing checks its bounds on the GPU.
 class Address : public detail::Handle<Address> {
  public:
@@ -35,6 +57,10 @@ class Address : public detail::Handle<Address> {
   /// The same place in the shared memory of the cluster's block `rank`.
   [[nodiscard]] Address on_peer(const Value<i32>& rank, Here here = {}) const;
 
+  /// The same place in a shared tile, for a copy or a descriptor that means to take its bytes in
+  /// another order than the tile's.
+  [[nodiscard]] Address untiled() const { return {bits_, access_, writable_}; }
+
   /// For inline PTX. Shared addresses fit in 32 bits.
   [[nodiscard]] Value<u64> bits() const;
 
@@ -43,6 +69,11 @@ class Address : public detail::Handle<Address> {
   [[nodiscard]] const ir::MemoryAccess& access() const { return access_; }
   [[nodiscard]] Address moved_to(const detail::AnyValue& bits) const;
   [[nodiscard]] Address ordered(const Ordering& ordering) const;
+  [[nodiscard]] Address in_tile(const detail::TilePlace& place) const;
+  [[nodiscard]] const std::optional<detail::TilePlace>& tile_place() const { return tile_place_; }
+
+  /// That `bytes` bytes from here on are consecutive elements, which in a shared tile few are.
+  void check_run(const Value<i32>& bytes, const char* user) const;
 
   /// The address, once it is known to lie in `space`. `role` says what it was given as.
   [[nodiscard]] const detail::AnyValue& in(ir::Space space, const char* role) const;
@@ -59,6 +90,7 @@ class Address : public detail::Handle<Address> {
   detail::AnyValue bits_;
   ir::MemoryAccess access_;
   bool writable_;
+  std::optional<detail::TilePlace> tile_place_;
 };
 
 template <Scalar T>

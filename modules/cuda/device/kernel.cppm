@@ -11,6 +11,7 @@ module cubist.cuda:kernel;
 
 import cubist.ir;
 import :arithmetic;
+import :atomics;
 import :body;
 import :code;
 import :copies;
@@ -184,6 +185,12 @@ class KernelPrinter {
     body_.line(inline_ptx(operation.get<ir::InlinePtx>(), outputs, operands_of(operation)));
   }
 
+  void print_atomic(const Operation& operation, const std::vector<Code>& operands) {
+    const bool is_used = !operation.results.empty() && usage_.is_used(operation.results.front());
+    body_.define_all(operation.results,
+                     atomic(prelude_, operation.get<ir::Atomic>(), operands, is_used));
+  }
+
   void print_shared_address(const Operation& operation) {
     const ir::SharedBuffer& buffer = kernel_[operation.get<ir::SharedBufferId>()];
     const std::string name = body_.name(operation.results[0], "buffer", buffer.name);
@@ -320,7 +327,7 @@ class KernelPrinter {
       case Opcode::store:
         return place(store(prelude_, access(), in));
       case Opcode::atomic:
-        return place(atomic(prelude_, operation.get<ir::Atomic>(), in));
+        return print_atomic(operation, in);
       case Opcode::fence:
         return place(fence(prelude_, access()));
       case Opcode::proxy_fence:

@@ -1,4 +1,4 @@
-// Loads, stores, atomics and fences. All are asm, so that a vector access stays one instruction and
+// Loads, stores and fences. All are asm, so that a vector access stays one instruction and
 // C++'s rules on aliasing and races do not apply; ptxas schedules them as it would any other.
 module;
 #include <array>
@@ -11,7 +11,6 @@ module;
 module cubist.cuda:memory;
 
 import cubist.ir;
-import :arithmetic;
 import :code;
 import :prelude;
 import :text;
@@ -156,78 +155,6 @@ Code store(Prelude& prelude, const MemoryAccess& access, const std::vector<Code>
   instruction.ptx = finished(concat("st", form.ptx, " [$address], ", count > 1 ? list : "$x0"),
                              access, prelude.target());
   return prelude(instruction);
-}
-
-std::string atomic_type(AtomicOp op, DType type) {
-  if (op != AtomicOp::add && op != AtomicOp::min && op != AtomicOp::max) {
-    return concat(".b", bits_of(type));
-  }
-  if (is_integer(type)) {
-    return concat(op != AtomicOp::add && is_signed_integer(type) ? ".s" : ".u", bits_of(type));
-  }
-  return concat(is_native_float(type) ? "." : ".noftz.", name_of(type));
-}
-
-Code atomic_instruction(Prelude& prelude, ir::Atomic atomic, const std::vector<Code>& operands) {
-  const DType type = operands[1].type;
-  const bool compares = atomic.op == AtomicOp::compare_exchange;
-  MemoryAccess& access = atomic.access;
-  access.order = access.order == MemoryOrder::weak ? MemoryOrder::relaxed : access.order;
-  access.cache = compares ? CacheHint::normal : access.cache;
-  const Spelling order = spell_order(access, "acq_rel", prelude.target());
-  const Spelling space = spell(access.space);
-  const Spelling op = spell(atomic.op);
-  const Spelling hint = spell(hint_of(access));
-  Instruction instruction{
-      .name = concat("atomic", (op + order + space + hint).name, '_', name_of(type)),
-      .ptx = finished(concat("atom", (order + space + op + hint).ptx, atomic_type(atomic.op, type),
-                             " $result, [$address], ", compares ? "$expected, $value" : "$value"),
-                      access, prelude.target()),
-      .inputs = {{"address", operands[0]}},
-      .results = {type}};
-  if (compares) {
-    instruction.inputs.push_back({"expected", operands[1]});
-  }
-  instruction.inputs.push_back({"value", operands.back()});
-  return prelude(instruction);
-}
-
-/// Before sm_90, no instruction adds bf16 atomically.
-Code atomic_add_by_exchange(Prelude& prelude, const MemoryAccess& access,
-                            const std::vector<Code>& operands) {
-  const DType type = operands[1].type;
-  const Code expected = identifier("expected", type);
-  const Code sum = half_arithmetic(prelude, ir::Opcode::add, {expected, identifier("value", type)});
-  const Code exchange =
-      atomic_instruction(prelude, {.op = AtomicOp::compare_exchange, .access = access},
-                         {identifier("address", operands[0].type), expected, sum});
-  const std::string name =
-      concat("atomic_add", (spell_order(access, "", prelude.target()) + spell(access.space)).name,
-             access.order == MemoryOrder::weak ? spell(access.scope, prelude.target()).name : "",
-             '_', name_of(type));
-  prelude.define(name, substitute(R"(
-HELPER $T $name($A address, $T value) {
-  $T found = 0, expected;
-  do {
-    expected = found;
-    found = $exchange;
-  } while (found != expected);
-  return found;
-})",
-                                  {{"name", name},
-                                   {"T", storage_of(type)},
-                                   {"A", storage_of(operands[0].type)},
-                                   {"exchange", exchange.text}}));
-  return call(name, type, operands);
-}
-
-Code atomic(Prelude& prelude, const ir::Atomic& attributes, const std::vector<Code>& operands) {
-  const DType type = operands[1].type;
-  if (attributes.op == AtomicOp::add && (type == DType::bf16 || type == DType::bf16x2) &&
-      prelude.target().compute_capability < 90) {
-    return atomic_add_by_exchange(prelude, attributes.access, operands);
-  }
-  return atomic_instruction(prelude, attributes, operands);
 }
 
 Code fence(Prelude& prelude, const MemoryAccess& access) {

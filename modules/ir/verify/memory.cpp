@@ -47,15 +47,23 @@ Fault Rules::load_or_store(const MemoryAccess& access) const {
 }
 
 Fault Rules::atomic(const Atomic& update) const {
-  const bool compares = update.op == AtomicOp::compare_exchange;
-  if (operation_.operands.size() != (compares ? 3 : 2)) {
-    return fault("an atomic takes one value, or two if it compares and exchanges");
+  const DType type = operand(1);
+  const std::size_t values = operation_.operands.size() - 1;
+  if (!operation_.results.empty()) {
+    if (values != (update.op == AtomicOp::compare_exchange ? 2 : 1)) {
+      return fault("an atomic takes one value, or two if it compares and exchanges");
+    }
+  } else if (update.op >= AtomicOp::exchange) {
+    return fault("an exchange gives the old value of one element, and cannot reduce");
+  } else if (values > 1 && (values == 3 || values > 4 || !update.takes_vectors(type, target_))) {
+    return fault("the only atomic on several values is a relaxed add of 2 or 4 of f32, f16x2 or ",
+                 "bf16x2 in global memory, from sm_90 on");
   }
-  if (is_integer(result()) && size_of(result()) < 4) {
-    return fault("atomics on integers need 32 or 64 bits, not ", name_of(result()));
+  if (is_integer(type) && size_of(type) < 4) {
+    return fault("atomics on integers need 32 or 64 bits, not ", name_of(type));
   }
-  if (!is_integer(result()) && update.op != AtomicOp::add) {
-    return fault("the only atomic on ", name_of(result()), " is add; use an integer's bits");
+  if (!is_integer(type) && update.op > AtomicOp::max) {
+    return fault("the atomics on ", name_of(type), " are add, min and max; use an integer's bits");
   }
   return address(update.access);
 }
