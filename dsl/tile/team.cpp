@@ -73,6 +73,9 @@ void dispatch(std::span<const detail::AnyRole> roles, std::span<const int> budge
       s.grow_registers(budgets.front());
     }
     run_role(roles.front(), first_warp);
+    if (roles.size() > 1 || first_warp > 0) {
+      detail::mark_role(roles.front().shape.kind, budgets.empty() ? at_entry : budgets.front());
+    }
   };
   if (roles.size() == 1) {
     first_role();

@@ -34,6 +34,7 @@ struct RoleShape {
   int teams = 1;
   int warps = 4;      ///< of each team; the role is padded to whole warpgroups
   int registers = 0;  ///< for each thread; 0 takes an equal share of what the others leave
+  const char* kind = "custom";  ///< what a warning calls it
 };
 
 template <class Body>
@@ -66,13 +67,13 @@ struct Role {
 /// One warpgroup, with few registers.
 template <class Body>
 Role<Body> producer(Body body) {
-  return {{.registers = 40}, std::move(body)};
+  return {{.registers = 40, .kind = "producer"}, std::move(body)};
 }
 
 /// `count` warpgroups, each a team of its own.
 template <class Body>
 Role<Body> consumers(int count, Body body) {
-  return {{.teams = count}, std::move(body)};
+  return {{.teams = count, .kind = "consumers"}, std::move(body)};
 }
 
 namespace detail {

@@ -11,6 +11,6 @@ cubist_add_module(cuda
     host/c_api.cppm host/plan.cppm host/signature.cppm host/support.cppm host/symbols.cppm
   SOURCES
     device/source.cpp host/library.cpp host/support_arguments.cpp host/support_driver.cpp
-    host/support_launch.cpp host/support_sizes.cpp warnings.cpp
+    host/support_launch.cpp host/support_sizes.cpp spilling_roles.cpp warnings.cpp
   IMPORTS cubist::ir)
 target_link_libraries(cubist_cuda PRIVATE ${CMAKE_DL_LIBS})

@@ -1,5 +1,7 @@
 // Prints a program: its kernels as CUDA C++, and its plan as C.
 module;
+#include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -40,6 +42,14 @@ std::string describe_faults(const DeviceSource& source, std::span<const u64> rec
 /// What a device compiler's log says will cost speed (spills, ptxas's C75xx), in plain words.
 std::vector<std::string> explain_warnings(std::string_view compiler_log);
 
+/// Gives the log of the same compiler for another program.
+using Recompile = std::function<std::string(const ir::Program&)>;
+
+/// The same, but a spill names its role. To find it, roles are compiled again, each without the
+/// others; the longest only if another one spills too.
+std::vector<std::string> explain_warnings(std::string_view compiler_log, const ir::Program& program,
+                                          const Recompile& recompile);
+
 /// A program, under its own name, with what its kernels were compiled to.
 struct Specialisation {
   const ir::Program* program = nullptr;
@@ -58,5 +68,18 @@ struct HostLibrary {
 /// `cuda_version` is the least that the cubins need of a driver, as CUDA writes it: 13000.
 HostLibrary emit_host_library(std::string_view name, std::span<const Specialisation> programs,
                               int cuda_version);
+
+}  // namespace cubist::cuda
+
+namespace cubist::cuda {
+
+/// Their suffix keeps them clear of every name that CUDA or PTX declares.
+std::vector<std::string> entry_points_of(const ir::Program& program);
+
+/// The bytes that each thread of an entry point spills, by ptxas's log.
+int spilled_bytes(std::string_view compiler_log, std::string_view entry_point);
+
+/// Sentences that say which of a kernel's roles spill, and what to do.
+std::string blame_roles(const ir::Program& program, std::size_t kernel, const Recompile& recompile);
 
 }  // namespace cubist::cuda

@@ -2,6 +2,8 @@
 module;
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -69,7 +71,31 @@ std::string explain_note(std::string_view line) {
 
 }  // namespace
 
+int spilled_bytes(std::string_view compiler_log, std::string_view entry_point) {
+  const std::string_view properties = between(
+      compiler_log, concat("Function properties for ", entry_point, '\n'), " bytes spill stores");
+  const std::string_view number = between(properties, "stack frame, ", " ");
+  int bytes = 0;
+  std::from_chars(number.data(), number.data() + number.size(), bytes);
+  return bytes;
+}
+
 std::vector<std::string> explain_warnings(std::string_view compiler_log) {
+  return explain_warnings(compiler_log, {}, {});
+}
+
+std::vector<std::string> explain_warnings(std::string_view compiler_log, const ir::Program& program,
+                                          const Recompile& recompile) {
+  const std::vector<std::string> entry_points = entry_points_of(program);
+  const auto remedy_for = [&](std::string_view function) -> std::string {
+    const auto kernel =
+        static_cast<std::size_t>(std::ranges::find(entry_points, function) - entry_points.begin());
+    if (kernel < entry_points.size() && !program.kernels[kernel].roles.empty()) {
+      return blame_roles(program, kernel, recompile);
+    }
+    return "Keep fewer values live, or allow more registers with a smaller block or fewer blocks "
+           "per SM.";
+  };
   std::vector<std::string> warnings;
   const auto add = [&](const std::string& warning) {
     if (std::ranges::find(warnings, warning) == warnings.end()) {
@@ -87,8 +113,7 @@ std::vector<std::string> explain_warnings(std::string_view compiler_log) {
     const std::string_view spilled = between(line, "stack frame, ", " bytes spill stores");
     if (!spilled.empty() && spilled != "0") {
       add(concat(function, " loses speed: it runs out of registers, and spills ", spilled,
-                 " bytes of each thread to memory. Keep fewer values live, or allow more "
-                 "registers with a smaller block or fewer blocks per SM."));
+                 " bytes of each thread to memory. ", remedy_for(function)));
     }
   }
   return warnings;

@@ -39,6 +39,13 @@ struct Variable {
   LocationId location = LocationId::unknown;
 };
 
+/// A group of warps that runs code of its own. It is for warnings, and not in the printed IR.
+struct Role {
+  std::string kind;
+  int registers = 0;                          ///< the most that each of its threads can have
+  LocationId location = LocationId::unknown;  ///< of its body's first statement
+};
+
 /// A constant array.
 struct Table {
   std::string name;
@@ -67,6 +74,9 @@ struct Operation {
   std::vector<Region> regions;
   LocationId location = LocationId::unknown;
 
+  /// If not 0, this operation and the rest of its region are the body of `Kernel::roles[role - 1]`.
+  int role = 0;
+
   /// What the simulator alone runs before this operation: promises, and any values that only they
   /// need yet. `simplify` moves them here, where `walk` and so the emitter do not look.
   Region promises;
@@ -92,6 +102,7 @@ struct Kernel {
   std::vector<Table> tables;
   std::vector<SharedBuffer> shared_buffers;
   Region body;
+  std::vector<Role> roles;
 
   const ValueInfo& operator[](ValueId id) const { return values[index(id)]; }
   const Variable& operator[](VariableId id) const { return variables[index(id)]; }

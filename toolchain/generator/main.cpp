@@ -171,7 +171,10 @@ class Library {
   void compile(const Program& program, const std::string& variant) {
     cuda::DeviceSource source = cuda::emit_cuda(program, {.line_directives = request_.line_info});
     cuda::ClangOutput output = cuda::compile_with_clang(source.text, program.target);
-    for (const std::string& warning : cuda::explain_warnings(output.log)) {
+    const auto recompile = [](const Program& part) {
+      return cuda::compile_with_clang(cuda::emit_cuda(part).text, part.target).log;
+    };
+    for (const std::string& warning : cuda::explain_warnings(output.log, program, recompile)) {
       report(request_.warnings_fail ? "error" : "warning",
              concat(request_.name, ": ", program.name, " for ", variant, ": ", warning));
       has_warnings_ = true;

@@ -82,6 +82,7 @@ class KernelRecorder {
   [[nodiscard]] u32 block_serial() const { return blocks_.back().serial; }
   [[nodiscard]] ir::LocationId block_location() const { return blocks_.back().owner.location; }
   [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
+  [[nodiscard]] ir::Region& block_operations() { return blocks_.back().operations; }
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 

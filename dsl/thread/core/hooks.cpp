@@ -44,6 +44,21 @@ void let_handles_out() {
   recorder().let_handles_out();
 }
 
+void mark_role(const char* kind, int registers) {
+  constexpr int most_registers = 255;
+  const ir::LocationId site = Expansion::current().location();
+  std::vector<ir::Role>& roles = recorder().kernel.roles;
+  ir::Role& role = roles.emplace_back(kind, std::min(registers, most_registers), site);
+  for (ir::Operation& operation : recorder().block_operations()) {
+    if (operation.opcode != ir::Opcode::set_registers) {
+      operation.role = static_cast<int>(roles.size());
+    }
+  }
+  ir::walk(recorder().block_operations(), [&](const ir::Operation& operation) {
+    role.location = role.location == site ? operation.location : role.location;
+  });
+}
+
 u32 current_block() {
   return recorder().block_serial();
 }

@@ -40,6 +40,9 @@ void advise(const std::string& buffer, const char* remedy);
 /// Lets the handles that the current block makes outlive it, as those of a role may.
 void let_handles_out();
 
+/// Says that all that the current block has recorded is one role's body, for a warning to name.
+void mark_role(const char* kind, int registers);
+
 /// Tells staged blocks apart.
 u32 current_block();
 

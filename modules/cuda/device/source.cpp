@@ -68,17 +68,6 @@ struct Attempt {
   bool hides_a_helper = false;
 };
 
-/// The suffix keeps an entry point clear of every name that CUDA or PTX declares.
-std::vector<std::string> entry_points_of(const ir::Program& program) {
-  Names names;
-  std::vector<std::string> entry_points;
-  entry_points.reserve(program.kernels.size());
-  for (const ir::Kernel& kernel : program.kernels) {
-    entry_points.push_back(names.claim(kernel.name, "unnamed") + "_kernel");
-  }
-  return entry_points;
-}
-
 Attempt print(const ir::Program& program, const EmitOptions& options,
               const std::set<std::string>& avoided) {
   Attempt attempt;
@@ -109,6 +98,16 @@ Attempt print(const ir::Program& program, const EmitOptions& options,
 }
 
 }  // namespace
+
+std::vector<std::string> entry_points_of(const ir::Program& program) {
+  Names names;
+  std::vector<std::string> entry_points;
+  entry_points.reserve(program.kernels.size());
+  for (const ir::Kernel& kernel : program.kernels) {
+    entry_points.push_back(names.claim(kernel.name, "unnamed") + "_kernel");
+  }
+  return entry_points;
+}
 
 DeviceSource emit_cuda(const ir::Program& program, const EmitOptions& options) {
   // Which helpers a program needs is known only once it is printed, and by then a local may have

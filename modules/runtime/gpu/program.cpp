@@ -285,7 +285,7 @@ class GpuProgram final : public LoadedProgram {
 Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& options) {
   const auto source = emit_source(program, options);
   const CompiledProgram compiled = options.cubin.empty()
-                                       ? compile_source(program.name, source, gpu.target, options)
+                                       ? compile_source(program, source, gpu.target, options)
                                        : CompiledProgram{.cubin = options.cubin};
   for (const std::string& warning : compiled.warnings) {
     warn_once(concat(program.name, ": ", warning));

@@ -29,7 +29,7 @@ cuda::DeviceSource detail::emit_source(const Program& program, const CompileOpti
                                    .line_directives = wants_line_info(options)});
 }
 
-CompiledProgram detail::compile_source(const std::string& name, const cuda::DeviceSource& source,
+CompiledProgram detail::compile_source(const Program& program, const cuda::DeviceSource& source,
                                        const Target& architecture, const CompileOptions& options) {
   // NVRTC's own cache would start the driver, and a hit in it would lose ptxas's log.
   std::vector<std::string> flags{concat("--gpu-architecture=", name_of(architecture)),
@@ -37,20 +37,26 @@ CompiledProgram detail::compile_source(const std::string& name, const cuda::Devi
   if (wants_line_info(options)) {
     flags.emplace_back("--generate-line-info");
   }
-  const std::string key = concat(nvrtc_identity(), "\n", join(flags, " "), "\n", source.text);
-
-  std::optional<CompilerOutput> output = read_cached(key);
-  const bool from_cache = output.has_value();
-  if (!from_cache) {
-    output = run_nvrtc(name, source.text, flags);
-    write_cached(key, *output);
-  }
-  const auto cubin = std::as_bytes(std::span(output->cubin));
+  const auto compile = [&](const std::string& text) {
+    const std::string key = concat(nvrtc_identity(), "\n", join(flags, " "), "\n", text);
+    std::optional<CompilerOutput> output = read_cached(key);
+    const bool from_cache = output.has_value();
+    if (!from_cache) {
+      output = run_nvrtc(program.name, text, flags);
+      write_cached(key, *output);
+    }
+    return std::pair{std::move(*output), from_cache};
+  };
+  const auto recompile = [&](const Program& part) {
+    return compile(emit_source(part, options).text).first.log;
+  };
+  auto [output, from_cache] = compile(source.text);
+  const auto cubin = std::as_bytes(std::span(output.cubin));
   return {.cubin = {cubin.begin(), cubin.end()},
           .entry_points = source.entry_points,
-          .ptx = options.ptx ? std::move(output->ptx) : "",
-          .log = output->log,
-          .warnings = cuda::explain_warnings(output->log),
+          .ptx = options.ptx ? std::move(output.ptx) : "",
+          .log = output.log,
+          .warnings = cuda::explain_warnings(output.log, program, recompile),
           .from_cache = from_cache};
 }
 
@@ -67,7 +73,7 @@ CompiledProgram compile_to_cubin(const Program& program, const CompileOptions& o
                                       name_of(architecture), "; expand it for that target"));
   }
   const auto source = detail::emit_source(program, options);
-  return detail::compile_source(program.name, source, architecture, options);
+  return detail::compile_source(program, source, architecture, options);
 }
 
 }  // namespace cubist

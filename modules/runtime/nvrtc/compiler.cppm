@@ -33,7 +33,7 @@ void write_cached(const std::string& key, const CompilerOutput& output);
 cuda::DeviceSource emit_source(const Program& program, const CompileOptions& options);
 
 /// `source` is what `emit_source` gave for the same options.
-CompiledProgram compile_source(const std::string& name, const cuda::DeviceSource& source,
+CompiledProgram compile_source(const Program& program, const cuda::DeviceSource& source,
                                const Target& architecture, const CompileOptions& options);
 
 }  // namespace cubist::detail
