@@ -94,7 +94,7 @@ SideEffects side_effects_of(FunctionRef<void()> body) {
   body();
   kernel.close();
   SideEffects found = SideEffects::none;
-  ir::walk(kernel.last_operation().regions.front(), [&](const ir::Operation& operation) {
+  ir::walk(kernel.block_operations().back().regions.front(), [&](const ir::Operation& operation) {
     found = std::max(found, side_effects_of(operation, outer_variables));
   });
   return found;
@@ -128,6 +128,21 @@ void advise(const std::string& buffer, const char* remedy) {
 
 void let_handles_out() {
   recorder().let_handles_out();
+}
+
+void mark_role(const char* kind, int registers) {
+  constexpr int most_registers = 255;
+  const ir::LocationId site = Expansion::current().location();
+  std::vector<ir::Role>& roles = recorder().kernel.roles;
+  ir::Role& role = roles.emplace_back(kind, std::min(registers, most_registers), site);
+  for (ir::Operation& operation : recorder().block_operations()) {
+    if (operation.opcode != ir::Opcode::set_registers) {
+      operation.role = static_cast<int>(roles.size());
+    }
+  }
+  ir::walk(recorder().block_operations(), [&](const ir::Operation& operation) {
+    role.location = role.location == site ? operation.location : role.location;
+  });
 }
 
 u32 current_block() {
