@@ -138,7 +138,8 @@ template <Scalar T, int Rank, Access Rights>
 TileSpec<T> tile_of(const TensorRef<T, Rank, Rights>& tensor, int rows, int columns,
                     Here here = {}) {
   const CallSite site{here};
-  return TileSpec<T>{rows, columns}.column_major(Rank > 1 && detail::is_column_major(tensor.any()));
+  return TileSpec<T>{rows, columns}.column_major(tensor.rank() > 1 &&
+                                                 detail::is_column_major(tensor.any()));
 }
 
 /// In a constant expression, a tile that breaks a rule or overflows the target does not compile.
