@@ -33,6 +33,7 @@ cubist_add_lesson(11_attention cubist::reference_attention)
 cubist_add_lesson(12_tuning cubist::dispatch)
 cubist_add_lesson(13_graph cubist::lowering)
 
+add_subdirectory(tiles)
 add_subdirectory(models)
 cubist_add_sample(scale_rows)
 

@@ -1,0 +1,1 @@
+"""The parts of against_triton.py."""
