@@ -1,9 +1,11 @@
 // What the lessons share: a device, checks that set the exit status, and a timer.
 module;
+#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module samples.lesson;
 
@@ -14,6 +16,12 @@ import samples.timing;
 using namespace cubist;
 
 export namespace samples {
+
+/// How far f32 arithmetic may stray from an exact value, before the result is rounded to its type.
+struct Slack {
+  f64 absolute = 0;
+  f64 relative = 0;
+};
 
 class Lesson {
  public:
@@ -50,6 +58,18 @@ class Lesson {
 
   void expect(const reference::Comparison& comparison, const std::string& what) {
     expect(comparison.passed(), what + ", " + comparison.describe());
+  }
+
+  /// `result` is on the device, and `exact` has its elements in row-major order.
+  void expect(const TensorView& result, const std::vector<f64>& exact, const Slack& slack,
+              const std::string& what) {
+    const std::vector<f64> found = reference::values_of(on_host(result));
+    reference::Comparison comparison{result.dtype(), result.size()};
+    for (i64 i = 0; i < result.size(); ++i) {
+      comparison.add(i / result.extent(-1), i % result.extent(-1), found[i], exact.at(i),
+                     slack.absolute + slack.relative * std::abs(exact.at(i)));
+    }
+    expect(comparison, what + " " + result.describe());
   }
 
   /// On a GPU, prints the time of `work`, and its `amount` of operations or bytes as a rate.

@@ -30,6 +30,7 @@ class Case:
     twin_source: Sequence[Any]
 
     # Names in the twin that serve features which the sample lacks, with their values in this race.
+    # An attribute is written as ".ndim", and a string as "'xpu'".
     lacks: Mapping[str, object] = field(default_factory=dict)
 
     # The most that either side's relative Frobenius error may be.

@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
 import cubist_torch
 
-Argument = torch.Tensor | int | float
+Argument: TypeAlias = torch.Tensor | int | float
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -64,7 +65,7 @@ class SampleKernel:
                 self.build(words, library)
             # Not as an operator, whose first call takes seconds in each of many processes.
             (entry,) = cubist_torch._signatures(library)[0]["functions"]
-            _loaded[key] = cubist_torch._Function(ctypes.CDLL(library), "kernel", entry).run
+            _loaded[key] = cubist_torch._Function(ctypes.CDLL(str(library)), "kernel", entry).run
         return _loaded[key]
 
     def build(self, words: list[str], library: Path) -> None:

@@ -28,6 +28,10 @@ class _Pruner(ast.NodeTransformer):
 
     def mentions(self, node: ast.AST) -> bool:
         name = getattr(node, "id", None) or getattr(node, "arg", None)
+        if isinstance(node, ast.Attribute):
+            name = f".{node.attr}"
+        elif isinstance(node, ast.Constant):
+            name = repr(node.value)
         return name in self.lacks or any(map(self.mentions, ast.iter_child_nodes(node)))
 
     def decide(self, test: ast.expr) -> bool | None:

@@ -95,7 +95,8 @@ def _source_of(part: Any) -> str:  # noqa: ANN401
 
 def _measure(case: Case, kernel: SampleKernel, row: Row, options: argparse.Namespace) -> None:
     inputs = _inputs(case, row["shape"])
-    sides = {"us": functools.partial(case.ours, kernel), "peer_us": case.twin}
+    sides: dict[str, measure.Side] = {"us": functools.partial(case.ours, kernel)}
+    sides["peer_us"] = case.twin
     ours, twin = (measure.errors_of(case, side, inputs) for side in sides.values())
     row["error"], row["peer_error"] = (max(e.frobenius for e in side) for side in (ours, twin))
     measure.judge(case, ours, twin)
@@ -122,9 +123,18 @@ def _blank_row(name: str) -> Row:
     return {"name": name} | dict.fromkeys(fields)
 
 
+def _interpret_triton() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    # The interpreter has no libdevice, from which Liger takes this.
+    libdevice.rsqrt = lambda x: 1 / tl.sqrt(x)
+
+
 def _race(kernel: SampleKernel, options: argparse.Namespace, results: Connection) -> None:
     if options.simulate:
-        os.environ["TRITON_INTERPRET"] = "1"
+        _interpret_triton()
         case = _case(kernel.name, "cpu", lambda *_, **__: [0])
     else:
         case = _case(kernel.name, "cuda")

@@ -8,6 +8,12 @@ module bench.race;
 import cubist;
 
 // Samples without products.
+import samples.cross_entropy;
+import samples.dropout_residual;
+import samples.layer_norm;
+import samples.layer_norm_backward;
+import samples.rope;
+import samples.router;
 import samples.softmax;
 
 // Samples with a ring.
@@ -25,6 +31,24 @@ Program expand_sample(const std::string& name, const Request& request) {
   // Without products.
   if (name == "softmax") {
     return expand(options, samples::softmax_kernel, t(0), t(1));
+  }
+  if (name == "layer_norm") {
+    return expand(options, samples::layer_norm_kernel, t(0), t(1), t(2), t(3), t(4), t(5));
+  }
+  if (name == "layer_norm_backward") {
+    return expand(options, samples::layer_norm_backward_kernel, t(0), t(1), t(2), t(3), t(4), t(5), t(6), t(7), request.number("per_thread", 16), request.number("per_sm", 512), request.number("ahead", 1));
+  }
+  if (name == "dropout_residual") {
+    return expand(options, samples::dropout_residual_kernel, t(0), t(1), t(2));
+  }
+  if (name == "cross_entropy") {
+    return expand(options, samples::cross_entropy_kernel, t(0), t(1), t(2), request.number("piece", 16384), request.number("threads", 512), request.number("reverse", 1));
+  }
+  if (name == "rope") {
+    return expand(options, samples::rope_kernel, t(0), t(1), t(2), t(3));
+  }
+  if (name == "router") {
+    return expand(options, samples::router_kernel, t(0), t(1), t(2));
   }
 
   // With a ring.

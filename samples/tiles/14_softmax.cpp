@@ -1,4 +1,5 @@
-// Lesson 14: softmax. The kernel is in softmax.cppm.
+// Lesson 14: softmax. The kernel is in softmax.cppm, and this program checks it.
+#include <initializer_list>
 #include <string>
 
 import cubist;
@@ -10,8 +11,10 @@ using namespace cubist;
 
 int main() {
   samples::Lesson lesson{"Lesson 14: softmax"};
-  const Tensor x = reference::random_normal(DType::bf16, {lesson.size(5, 512), 200}, 1);
-  const Tensor y = samples::softmax(lesson.device, lesson.device.upload(x));
-  lesson.expect(reference::compare(lesson.on_host(y), reference::softmax(x)), "rows of 200");
+  for (const int width : {77, 1000, 5000}) {
+    const Tensor x = reference::random_normal(DType::bf16, {lesson.size(7, 1001), width}, 1);
+    const Tensor y = samples::softmax(lesson.device, lesson.device.upload(x));
+    lesson.expect(reference::compare(lesson.on_host(y), reference::softmax(x)), y.describe());
+  }
   return lesson.status();
 }

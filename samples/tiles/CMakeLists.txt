@@ -9,6 +9,12 @@ endfunction()
 
 # Without products.
 cubist_add_tile_lesson(14 softmax cubist::reference_memory)
+cubist_add_tile_lesson(15 layer_norm cubist::reference_memory)
+cubist_add_tile_lesson(16 layer_norm_backward)
+cubist_add_tile_lesson(17 dropout_residual)
+cubist_add_tile_lesson(18 cross_entropy)
+cubist_add_tile_lesson(19 rope)
+cubist_add_tile_lesson(20 router)
 
 # With a ring.
 

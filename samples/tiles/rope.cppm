@@ -1,0 +1,41 @@
+// Rotary position embedding, in place. Elements i and i + half of each head are a point in a plane,
+// which turns by the token's angle for i.
+//
+// q and k are [batch, tokens, heads, size], with any strides, such as those of slices of one QKV
+// tensor. The tables are [tokens, half]; if 2 * half < size, the rest of each head stays as it is.
+module;
+#include <vector>
+
+export module samples.rope;
+
+import cubist;
+
+using namespace cubist;
+
+export namespace samples {
+
+void rope_kernel(Scope& s, InOut<bf16, 4> q, InOut<bf16, 4> k, In<f32, 2> cosines,
+                 In<f32, 2> sines) {
+  const int half = cosines.extent(1).fixed();
+  s.grid({q.extent(1), q.extent(0)});
+  const auto token = s.block_index(0);
+  const auto cos = to_registers(cosines.at(token, 0), 1, half);
+  const auto sin = to_registers(sines.at(token, 0), 1, half);
+
+  // C++'s own loop runs on the host, so it repeats its body in the kernel, as `tl.static_range` does.
+  for (const auto& x : {q, k}) {
+    // Leading indices pick a matrix, and the last two are the corner: a row of the tile is a head.
+    const auto part = [&](int column) { return x.at(s.block_index(1), token, 0, column); };
+    const auto a = cast<f32>(to_registers(part(0), x.extent(2).fixed(), half));
+    const auto b = cast<f32>(to_registers(part(half), x.extent(2).fixed(), half));
+    copy(part(0), cast<bf16>(a * cos - b * sin));
+    copy(part(half), cast<bf16>(b * cos + a * sin));
+  }
+}
+
+void rope(const Device& device, const TensorView& q, const TensorView& k, const TensorView& cosines,
+          const TensorView& sines) {
+  compile(device, rope_kernel, q, k, cosines, sines)(q, k, cosines, sines);
+}
+
+}  // namespace samples
