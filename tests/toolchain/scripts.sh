@@ -107,6 +107,9 @@ END
   expect 1 $'sums are right\na.cpp:3: FAILED:\n  1 == 2' toolchain/gpu-tests test-bad test-good
   expect 1 "TIMED OUT" toolchain/gpu-tests --jobs 1 --timeout 1 test-hangs
   expect 0 "1 == 2" cat build/gpu-logs/test-bad.log
+  script $bin/lesson-good <<<'exit $#'
+  script $bin/lesson-simulated <<<'echo "device: simulator"'
+  expect 0 "1 of 2 programs passed" toolchain/gpu-tests lesson-good lesson-simulated
 }
 
 "$1"
