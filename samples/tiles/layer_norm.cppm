@@ -2,6 +2,7 @@
 // row's mean and rstd are kept for the backward pass.
 module;
 #include <tuple>
+#include <vector>
 
 export module samples.layer_norm;
 

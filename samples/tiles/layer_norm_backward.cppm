@@ -7,6 +7,7 @@
 // keeps sums of its own, and a second kernel adds those up. Both kernels are one program.
 module;
 #include <tuple>
+#include <vector>
 
 export module samples.layer_norm_backward;
 

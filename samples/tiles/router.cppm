@@ -1,8 +1,8 @@
 // The router of a mixture of experts: each token goes to the k experts with the highest logits, and
 // their softmax weighs what they give back.
 module;
-#include <algorithm>
 #include <tuple>
+#include <vector>
 
 export module samples.router;
 
