@@ -36,13 +36,17 @@ Program expand_sample(const std::string& name, const Request& request) {
     return expand(options, samples::layer_norm_kernel, t(0), t(1), t(2), t(3), t(4), t(5));
   }
   if (name == "layer_norm_backward") {
-    return expand(options, samples::layer_norm_backward_kernel, t(0), t(1), t(2), t(3), t(4), t(5), t(6), t(7), request.number("per_thread", 16), request.number("per_sm", 512), request.number("ahead", 1));
+    return expand(options, samples::layer_norm_backward_kernel, t(0), t(1), t(2), t(3), t(4), t(5),
+                  t(6), t(7), request.number("per_thread", 16), request.number("per_sm", 512),
+                  request.number("ahead", 1));
   }
   if (name == "dropout_residual") {
     return expand(options, samples::dropout_residual_kernel, t(0), t(1), t(2));
   }
   if (name == "cross_entropy") {
-    return expand(options, samples::cross_entropy_kernel, t(0), t(1), t(2), request.number("piece", 16384), request.number("threads", 512), request.number("reverse", 1));
+    return expand(options, samples::cross_entropy_kernel, t(0), t(1), t(2),
+                  request.number("piece", 16384), request.number("threads", 512),
+                  request.number("reverse", 1));
   }
   if (name == "rope") {
     return expand(options, samples::rope_kernel, t(0), t(1), t(2), t(3));

@@ -1,7 +1,7 @@
 // out = residual + dropout(x), which drops an element with probability p and scales up the others.
 //
-// No mask is stored. An element's random number depends only on the seed and on its position, not on
-// the tile's size or the device, so a backward pass can draw the same numbers again.
+// No mask is stored. An element's random number depends only on the seed and on its position, not
+// on the tile's size or the device, so a backward pass can draw the same numbers again.
 module;
 #include <vector>
 
@@ -25,8 +25,8 @@ void dropout_residual_kernel(Scope& s, In<bf16> x, In<bf16> residual, Value<f32>
 }
 
 /// The tensors have one axis: pass `t.reshaped({t.size()})` for others.
-Tensor dropout_residual(const Device& device, const TensorView& x, const TensorView& residual, f32 p,
-                        u64 seed) {
+Tensor dropout_residual(const Device& device, const TensorView& x, const TensorView& residual,
+                        f32 p, u64 seed) {
   Tensor out = device.allocate(x.dtype(), x.extents());
   compile(device, dropout_residual_kernel, x, residual, out)(x, residual, p, seed, out);
   return out;

@@ -16,7 +16,8 @@ export namespace samples {
 void layer_norm_kernel(Scope& s, In<bf16, 2> x, In<bf16> weight, In<bf16> bias, Value<f32> eps,
                        Out<bf16, 2> y, Out<f32> means, Out<f32> rstds) {
   const int width = x.extent(1).fixed();
-  s.require((weight.extent(0) == width) & (bias.extent(0) == width), "weight and bias must be rows");
+  s.require((weight.extent(0) == width) & (bias.extent(0) == width),
+            "weight and bias must be rows");
   const int rows = width <= 1024 ? 4 : 1;
   s.grid(ceil_div(x.extent(0), rows));
   const auto first = s.block_index() * rows;

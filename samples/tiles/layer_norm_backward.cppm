@@ -3,8 +3,8 @@
 //   dx = (g - n * row_mean(g * n) - row_mean(g)) * rstd
 //   dweight = the sum of dy * n over all rows, and dbias that of dy
 //
-// Sums over all rows cross blocks. Atomics would add in a different order in each run, so each block
-// keeps sums of its own, and a second kernel adds those up. Both kernels are one program.
+// Sums over all rows cross blocks. Atomics would add in a different order in each run, so each
+// block keeps sums of its own, and a second kernel adds those up. Both kernels are one program.
 module;
 #include <tuple>
 #include <vector>
@@ -22,7 +22,7 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
                                 Out<bf16> dbias, int per_thread, int per_sm, int ahead) {
   const int width = x.extent(1).fixed();
   const int rows = width <= 1024 ? 4 : 1;
-  const int threads = rows * ceil_div(width, 32 * per_thread) * 32;
+  const int threads = rows * static_cast<int>(ceil_div(width, 32 * per_thread)) * 32;
   const Size blocks = s.sm_count() * std::max(1, per_sm / threads);
   const auto parts = s.workspace<f32>("parts", 2, blocks, width);
 
@@ -50,8 +50,8 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
 
       // The next rows are on their way while these are worked on.
       if (ahead) {
-      next_x = load(x, row + blocks * rows);
-      next_dy = load(dy, row + blocks * rows);
+        next_x = load(x, row + blocks * rows);
+        next_dy = load(dy, row + blocks * rows);
       }
       const auto g = d * cast<f32>(w);
       const auto shift = n * (row_sum(g * n) / width) + row_sum(g) / width;
@@ -71,7 +71,9 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
       sum += to_registers(parts.at(s.block_index(1), row, column), 256, 32);
     }
     const auto total = cast<bf16>(column_sum(sum));
-    s.if_(s.block_index(1) == 0, [&] { copy(dweight.at(column), total); }, [&] { copy(dbias.at(column), total); });
+    s.if_(
+        s.block_index(1) == 0, [&] { copy(dweight.at(column), total); },
+        [&] { copy(dbias.at(column), total); });
   });
 }
 
@@ -82,8 +84,8 @@ auto layer_norm_backward(const Device& device, const TensorView& dy, const Tenso
   const TensorView dx = device.allocate(x.dtype(), x.extents());
   const TensorView dweight = device.allocate(x.dtype(), weight.extents());
   const TensorView dbias = device.allocate(x.dtype(), weight.extents());
-  const auto program =
-      compile(device, layer_norm_backward_kernel, dy, x, weight, means, rstds, dx, dweight, dbias, 16, 512, 1);
+  const auto program = compile(device, layer_norm_backward_kernel, dy, x, weight, means, rstds, dx,
+                               dweight, dbias, 16, 512, 1);
   program(dy, x, weight, means, rstds, dx, dweight, dbias);
   return std::tuple{dx, dweight, dbias};
 }

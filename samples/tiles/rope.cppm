@@ -22,7 +22,8 @@ void rope_kernel(Scope& s, InOut<bf16, 4> q, InOut<bf16, 4> k, In<f32, 2> cosine
   const auto cos = to_registers(cosines.at(token, 0), 1, half);
   const auto sin = to_registers(sines.at(token, 0), 1, half);
 
-  // C++'s own loop runs on the host, so it repeats its body in the kernel, as `tl.static_range` does.
+  // C++'s own loop runs on the host, so it repeats its body in the kernel, as `tl.static_range`
+  // does.
   for (const auto& x : {q, k}) {
     // Leading indices pick a matrix, and the last two are the corner: a row of the tile is a head.
     const auto part = [&](int column) { return x.at(s.block_index(1), token, 0, column); };

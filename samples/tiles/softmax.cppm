@@ -1,8 +1,9 @@
 // Softmax of each row.
 //
-// If you know Triton: a block is a program, and a `RegisterTile` is a `tl.tensor` of two axes. There
-// are no pointers, offsets or masks. `x.at(row, column)` is a corner, a load adds the extents, and
-// what overhangs the tensor reads as zero and is not written. Extents need not be powers of two.
+// If you know Triton: a block is a program, and a `RegisterTile` is a `tl.tensor` of two axes.
+// There are no pointers, offsets or masks. `x.at(row, column)` is a corner, a load adds the
+// extents, and what overhangs the tensor reads as zero and is not written. Extents need not be
+// powers of two.
 module;
 #include <vector>
 
@@ -27,8 +28,8 @@ void softmax_kernel(Scope& s, In<bf16, 2> x, Out<bf16, 2> y) {
   copy(y.at(s.block_index() * rows, 0), cast<bf16>(weights * reciprocal(row_sum(weights))));
 }
 
-// `compile` specialises the kernel for tensors of these extents and strides, and caches the cubin on
-// disk. In a loop, keep the `Executable` that it gives, and only call that.
+// `compile` specialises the kernel for tensors of these extents and strides, and caches the cubin
+// on disk. In a loop, keep the `Executable` that it gives, and only call that.
 Tensor softmax(const Device& device, const TensorView& x) {
   Tensor y = device.allocate(x.dtype(), x.extents());
   compile(device, softmax_kernel, x, y)(x, y);
