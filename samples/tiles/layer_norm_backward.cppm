@@ -19,52 +19,58 @@ export namespace samples {
 
 void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16> weight,
                                 In<f32> means, In<f32> rstds, Out<bf16, 2> dx, Out<bf16> dweight,
-                                Out<bf16> dbias, int per_thread, int per_sm, int ahead) {
+                                Out<bf16> dbias, int depth, int small) {
   const int width = x.extent(1).fixed();
-  const int rows = width <= 1024 ? 4 : 1;
-  const int threads = rows * static_cast<int>(ceil_div(width, 32 * per_thread)) * 32;
-  const Size blocks = s.sm_count() * std::max(1, per_sm / threads);
+  const int rows = width <= 1024 ? 8 : 1;
+  const int per_sm = rows * width <= small ? 2 : 1;
+  const Size blocks = s.sm_count() * per_sm;
   const auto parts = s.workspace<f32>("parts", 2, blocks, width);
 
   s.kernel("rows", [&] {
-    s.grid(blocks, threads);
-    s.set_blocks_per_sm(std::max(1, per_sm / threads));
-    const auto load = [&](In<bf16, 2> t, Value<i32> row) {
-      return to_registers(t.at(row, 0), rows, width);
-    };
-    const auto column = [&](In<f32> v, Value<i32> row) {
-      return to_registers(v.at(row), 1, rows).transposed();
-    };
-    const auto w = to_registers(weight.at(0), 1, width);
-    const auto first = s.block_index() * rows;
+    s.grid(blocks);
+    s.set_blocks_per_sm(per_sm);
+    const auto steps = ceil_div(ceil_div(x.extent(0), rows) - s.block_index(), blocks);
+    const auto row_at = [&](Value<i32> step) { return (step * blocks + s.block_index()) * rows; };
 
-    // A tile never changes. What a loop carries from one trip to the next is a `Var`.
-    Var sum_w = RegisterTile<f32>::filled(rows, width, 0);
-    Var sum_b = RegisterTile<f32>::filled(rows, width, 0);
-    Var next_x = load(x, first);
-    Var next_dy = load(dy, first);
-    for (const auto row : s.range(first, x.extent(0), blocks * rows)) {
-      const auto rstd = column(rstds, row);
-      const auto n = (cast<f32>(ahead ? next_x.read() : load(x, row)) - column(means, row)) * rstd;
-      const auto d = cast<f32>(ahead ? next_dy.read() : load(dy, row));
-
-      // The next rows are on their way while these are worked on.
-      if (ahead) {
-        next_x = load(x, row + blocks * rows);
-        next_dy = load(dy, row + blocks * rows);
+    // What `num_stages` hints at in Triton is spelt out: a producer keeps a ring of slots in shared
+    // memory full, so that later rows are on their way while a consumer works on these.
+    const Ring ring{s,
+                    depth,
+                    tile_of(dy, rows, width),
+                    tile_of(x, rows, width),
+                    tile_of(means, 1, rows),
+                    tile_of(rstds, 1, rows)};
+    const auto load = [&] {
+      for (const auto step : s.range(steps)) {
+        const auto row = row_at(step);
+        ring.load(dy.at(row, 0), x.at(row, 0), means.at(row), rstds.at(row));
       }
-      const auto g = d * cast<f32>(w);
-      const auto shift = n * (row_sum(g * n) / width) + row_sum(g) / width;
-      copy(dx.at(row, 0), cast<bf16>((g - shift) * rstd));
-      sum_w = fma(d, n, sum_w);
-      sum_b += d;
-    }
-    copy(parts.at(0, s.block_index(), 0), column_sum(sum_w));
-    copy(parts.at(1, s.block_index(), 0), column_sum(sum_b));
+    };
+    const auto work = [&] {
+      const auto w = cast<f32>(to_registers(weight.at(0), 1, width));
+
+      // A tile never changes. What a loop carries from one step to the next is a `Var`.
+      Var sum_w = RegisterTile<f32>::filled(rows, width, 0);
+      Var sum_b = RegisterTile<f32>::filled(rows, width, 0);
+      ring.consume(steps, [&](Value<i32> step, auto dys, auto xs, auto mean, auto scale) {
+        const auto rstd = to_registers(scale).transposed();
+        const auto n = (cast<f32>(to_registers(xs)) - to_registers(mean).transposed()) * rstd;
+        const auto d = cast<f32>(to_registers(dys));
+        const auto g = d * w;
+        const auto shift = fma(n, row_sum(g * n) / width, row_sum(g) / width);
+        copy(dx.at(row_at(step), 0), cast<bf16>((g - shift) * rstd));
+        sum_w = fma(d, n, sum_w);
+        sum_b += d;
+      });
+      copy(parts.at(0, s.block_index(), 0), column_sum(sum_w));
+      copy(parts.at(1, s.block_index(), 0), column_sum(sum_b));
+    };
+    roles(s, producer(load), consumers(1, work).with_warps(8 / per_sm));
   });
 
   s.kernel("columns", [&] {
     s.grid({ceil_div(width, 32), 2});
+    s.wait_for_previous_kernel();  // so its launch overlaps the end of the first
     const auto column = s.block_index(0) * 32;
     Var sum = RegisterTile<f32>::filled(256, 32, 0);
     for (const auto row : s.range(0, blocks, 256)) {
@@ -85,7 +91,7 @@ auto layer_norm_backward(const Device& device, const TensorView& dy, const Tenso
   const TensorView dweight = device.allocate(x.dtype(), weight.extents());
   const TensorView dbias = device.allocate(x.dtype(), weight.extents());
   const auto program = compile(device, layer_norm_backward_kernel, dy, x, weight, means, rstds, dx,
-                               dweight, dbias, 16, 512, 1);
+                               dweight, dbias, 3, 4096);
   program(dy, x, weight, means, rstds, dx, dweight, dbias);
   return std::tuple{dx, dweight, dbias};
 }
