@@ -5,10 +5,12 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.tile;
 
+import :node;
 import :state;
 
 namespace cubist {
@@ -130,10 +132,7 @@ Team current_team(Here here) {
     return *team;
   }
   const Scope& s = Scope::current();
-  if (s.block_size() % warp_size != 0) {
-    refuse("tiles need whole warps, but the block has ", s.block_size(), " threads");
-  }
-  const int warps = s.block_size() / warp_size;
+  const int warps = detail::warps_for(1, 1);
   return {warps, 1, 0, warps == 1 ? Value<i32>{0} : s.warp(), s.thread_index()};
 }
 
@@ -151,6 +150,20 @@ void sync_team(Here here) {
     }
     (*role.barriers)[role.team->index].sync();
   }
+}
+
+void as_block(FunctionRef<void()> body, Here here) {
+  const CallSite site{here};
+  const Team team = current_team();
+  const int threads = Scope::current().block_size();
+  if (team.count * team.size() != threads) {
+    refuse("as_block() needs all of the block's ", threads, " threads, but this role has ",
+           team.count * team.size(), "; do this outside roles(), or make it the only role");
+  }
+  detail::TileState& state = detail::kernel_tile_state();
+  detail::RoleState* const role = std::exchange(state.current, &state.roles.front());
+  site.call_back(body);
+  state.current = role;
 }
 
 void in_leader(FunctionRef<void()> body, Here here) {

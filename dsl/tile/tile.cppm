@@ -2,11 +2,18 @@
 export module cubist.tile;
 
 export import cubist.thread;
+export import :async_copy;
 export import :copy;
+export import :gather;
 export import :layout;
 export import :mma;
+export import :mma_token;
+export import :random;
+export import :reduce;
+export import :register_layout;
 export import :register_tile;
 export import :ring;
 export import :schedule;
 export import :shared_tile;
+export import :sort;
 export import :team;
