@@ -42,6 +42,7 @@ struct Mark {
   void check_is_open(bool is_variable = false) const;
 
   /// `body` must use no staged value that was made after the mark, and must make no mark.
+  /// Its reads of shared memory are not counted: see `count_shared_read`.
   void record(FunctionRef<void()> body) const;
 };
 
@@ -91,6 +92,9 @@ void once_recorded(std::function<void()> pass);
 
 /// Gives each shared buffer its offset, and returns the bytes that all of them take.
 i64 place_shared_buffers();
+
+/// Says that all that the current block has recorded is one role's body, for a warning to name.
+void mark_role(const char* kind, int registers);
 
 /// Tells staged blocks apart.
 u32 current_block();
