@@ -167,9 +167,11 @@ class TeamPass {
   void store(Scope& s, const Tile& total) const {
     const Tile result = sum_ * normaliser(total);
     if (x_.out) {
-      copy(x_.out->at(tile_.batch, tile_.head, row_, tile_.column), cast<T>(result));
+      copy(x_.out->at(tile_.batch, tile_.head, row_, tile_.column), cast<T>(result),
+           {.is_final = true});
     } else {
-      copy(x_.wide_out->at(tile_.batch, tile_.head, row_, tile_.column), result);
+      copy(x_.wide_out->at(tile_.batch, tile_.head, row_, tile_.column), result,
+           {.is_final = true});
     }
     if (x_.log_sum_exp) {
       s.if_(tile_.column == 0, [&] {

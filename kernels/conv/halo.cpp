@@ -146,7 +146,8 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
                                      .output_columns = out.extent(-1),
                                      .output_rows = out.extent(-2)};
       finish_tile<f32>(product, epilogue, chunks, [&](int i, const RegisterTile<f32>& result) {
-        copy(out.at(image, top + row, left, first_filter + chunks[i].first), cast<Result>(result));
+        copy(out.at(image, top + row, left, first_filter + chunks[i].first), cast<Result>(result),
+             {.is_final = true});
       });
     }
   }
