@@ -34,7 +34,9 @@ void splice(ir::Region& region, FunctionRef<std::optional<bool>(ir::ValueId)> ch
     const auto taken =
         operation.opcode == Opcode::branch ? choose(operation.operands.front()) : std::nullopt;
     if (taken) {
-      std::ranges::move(operation.regions[*taken ? 0 : 1], std::back_inserter(kept));
+      for (ir::Operation& nested : operation.regions[*taken ? 0 : 1]) {
+        kept.emplace_back(std::move(nested)).role = operation.role;
+      }
     } else {
       kept.push_back(std::move(operation));
     }

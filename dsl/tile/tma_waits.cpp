@@ -105,7 +105,9 @@ struct Deeds {
 struct Uses {
   bool is_read = false;
   std::size_t last = 0;
-  std::set<std::size_t> places;  ///< of each access, or of the outermost loop around it
+
+  /// The role of each access, with its position or that of the outermost loop around it.
+  std::set<std::pair<int, std::size_t>> places;
 };
 
 class Waits {
@@ -126,7 +128,7 @@ class Waits {
   }
 
   void insert() {
-    survey(kernel_.body, std::nullopt);
+    survey(kernel_.body, 0, std::nullopt);
     position_ = 0;
     Pending pending;
     order(kernel_.body, pending, std::nullopt);
@@ -202,8 +204,9 @@ class Waits {
     return deeds;
   }
 
-  void survey(const ir::Region& region, std::optional<std::size_t> place) {
+  void survey(const ir::Region& region, int outer_role, std::optional<std::size_t> place) {
     for (const ir::Operation& operation : region) {
+      const int role = operation.role != 0 ? operation.role : outer_role;
       ++position_;
       Deeds deeds;
       note(operation, deeds);
@@ -214,14 +217,14 @@ class Waits {
           if (access->memory == memory || access->memory == Memory::unknown) {
             uses.is_read |= access->reads;
             uses.last = position_;
-            uses.places.insert(place.value_or(position_));
+            uses.places.emplace(role, place.value_or(position_));
           }
         }
       }
       const bool is_place = is_loop(operation) || sites_.store_at(operation) != nullptr;
       const auto inner_place = !place && is_place ? std::optional{position_} : place;
       for (const ir::Region& nested : operation.regions) {
-        survey(nested, inner_place);
+        survey(nested, role, inner_place);
       }
     }
   }
@@ -229,7 +232,8 @@ class Waits {
   /// Whether a statement needs the store complete. What lies from `reach` on can follow it.
   [[nodiscard]] bool needs(const Deeds& deeds, const StoreSite& store, std::size_t reach,
                            bool is_of_this_trip) const {
-    // A ring hands over its slots, and does not order the stores of one loop among themselves.
+    // A ring hands over its slots, and does not order the stores of one role's loop among
+    // themselves.
     const Uses& uses = uses_.at(store.memory);
     const bool slots_order = uses.is_read || uses.places.size() > 1;
     if (deeds.accesses.contains(store.memory) || deeds.accesses.contains(Memory::unknown) ||
