@@ -55,7 +55,6 @@ class Settlement {
     for (const auto& [condition, site] : sites_.stores) {
       drop_remarks(site.middle_remark, site.end_remark);
     }
-    std::erase_if(kernel_.remarks, [](const ir::Remark& remark) { return remark.text.empty(); });
     ir::walk(kernel_.body, [&](ir::Operation& operation) {
       if (sites_.store_at(operation) != nullptr) {
         operation.regions.back().clear();
@@ -64,6 +63,7 @@ class Settlement {
     insert_waits(recording_, sites_, origins_);
     settle_branches();
     drop_unused();
+    std::erase_if(kernel_.remarks, [](const ir::Remark& remark) { return remark.text.empty(); });
   }
 
  private:

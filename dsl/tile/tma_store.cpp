@@ -131,7 +131,6 @@ RoleStaging& role_staging() {
         "staging", 8 * widest_row_bytes, team.count * team.warps * warp_bytes(widest_row_bytes));
     staging.emplace(std::get<Address>(buffer.any().storage),
                     recording().kernel.shared_buffers.size() - 1);
-    at_exit([] { bulk_wait_for_reads(); });
   }
   return *staging;
 }

@@ -327,25 +327,33 @@ class Waits {
   std::size_t position_ = 0;
 };
 
-/// Shared memory must outlast the stores that read it, also in a thread that returns early.
-void wait_before_exits(ir::Region& region) {
-  for (auto operation = region.begin(); operation != region.end(); ++operation) {
-    std::ranges::for_each(operation->regions, wait_before_exits);
-    if (operation->opcode == Opcode::exit) {
-      region.insert(operation, {.opcode = Opcode::bulk_wait,
-                                .attributes = ir::GroupWait{.reads_only = true},
-                                .location = operation->location});
-      return;
+/// Staging must outlast the stores that read it, wherever their threads end.
+void wait_before_exits(ir::Region& region, bool ends_the_kernel, ir::LocationId store) {
+  for (ir::Operation& operation : region) {
+    for (ir::Region& nested : operation.regions) {
+      wait_before_exits(nested, false, store);
     }
+  }
+  const auto exit = std::ranges::find(region, Opcode::exit, &ir::Operation::opcode);
+  if (exit != region.end() || ends_the_kernel) {
+    region.insert(exit, {.opcode = Opcode::bulk_wait,
+                         .attributes = ir::GroupWait{.reads_only = true},
+                         .location = store});
   }
 }
 
 }  // namespace
 
 void insert_waits(const Recording& recording, const TmaSites& sites, const Origins& origins) {
-  if (!sites.stores.empty()) {
-    Waits{recording, sites, origins}.insert();
-    wait_before_exits(recording.kernel.body);
+  if (sites.stores.empty()) {
+    return;
+  }
+  Waits{recording, sites, origins}.insert();
+  const auto staged = std::ranges::find_if(
+      sites.stores, [](const auto& entry) { return entry.second.staging.has_value(); });
+  if (staged != sites.stores.end()) {
+    wait_before_exits(recording.kernel.body, true,
+                      recording.kernel.remarks[staged->second.first_remark].location);
   }
 }
 

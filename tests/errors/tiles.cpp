@@ -112,11 +112,12 @@ TEST_CASE("a step of consume runs to its end") {
 
 TEST_CASE("no thread returns before the wait at a kernel's end") {
   const auto kernel = [](Scope& s, Matrix x) {
-    copy(x.at(0, 0), accumulator(64, 64));
+    s.set_cluster_size(2);
+    const Ring ring{s, 2, tile_of(x, 64, 64).multicast()};
     blame_next_line();
     s.if_(s.warp() == 0, [&] { s.return_(); });
   };
-  refusal(kernel).says({"s.return_()", "TMA store", "s.if_()"});
+  refusal(kernel).says({"s.return_()", "multicast ring", "s.if_()"});
 }
 
 TEST_CASE("a shared tile is reused only as one that fits") {

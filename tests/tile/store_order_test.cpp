@@ -224,7 +224,7 @@ void check_all_ways(const Kernel& kernel, const std::function<f64(int, int, f64)
 
 TEST_CASE("steps that barriers order give one result, whatever the spec and the target",
           "[order]") {
-  const int seed = GENERATE(range(0, 60));
+  const int seed = GENERATE(range(0, 100));
   CAPTURE(seed);
   const Script script = script_of(seed);
   const Device device = testing::test_device();

@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-import cubist.inspect;
 import cubist.tile_harness;
 
 using namespace cubist;
@@ -55,7 +54,7 @@ void store_beside(Scope& s, In<f16, 2> x, Out<f16, 2> y, int ballast, int blocks
 
 int staging_bytes(const Program& program) {
   int bytes = 0;
-  for (const SharedBufferUse& buffer : shared_buffers_of(program, 0)) {
+  for (const auto& buffer : program.kernels.front().shared_buffers) {
     bytes += buffer.name == "staging" ? buffer.bytes : 0;
   }
   return bytes;
@@ -107,7 +106,7 @@ TEST_CASE("a tensor that threads add to is not also added to by TMA", "[store]")
   const Tensor z = testing::zeros_on(device, DType::f32, {128, 64});
   const Program program = expand(sm_90a, kernel, x, y, z);
   CHECK_THAT(remarks_of(program), ContainsSubstring("threads apply atomics to the same tensor") &&
-                                      ContainsSubstring("to z: TMA") &&
+                                      ContainsSubstring("TMA, through 4 KB") &&
                                       !ContainsSubstring("TMA reduce"));
   testing::run(device, program, x, y, z);
 
@@ -133,7 +132,7 @@ TEST_CASE("staging is taken only where it fits", "[store]") {
   CHECK(staging_bytes(program) == (fits ? 16384 : 0));
   CHECK(program.plan.launches.front().tensor_maps.size() == (fits ? 1 : 0));
   CHECK_THAT(remarks_of(program),
-             ContainsSubstring(fits ? "to y: TMA" : "16384 bytes of staging do not fit"));
+             ContainsSubstring(fits ? "TMA, through 4 KB" : "16384 bytes of staging do not fit"));
   testing::run(device, program, x, y);
   CHECK(testing::values_on(device, y) == testing::values_on(device, x));
 }

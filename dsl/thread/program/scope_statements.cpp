@@ -64,8 +64,8 @@ void Scope::return_(Here here) {
   const CallSite site{here};
   if (!recorder().exit_hooks.empty()) {
     refuse(
-        "s.return_() would skip the wait that a multicast ring or a tile's TMA store puts at the "
-        "kernel's end; put what follows in an s.if_() instead");
+        "s.return_() would skip the wait that a multicast ring puts at the kernel's end; "
+        "put what follows in an s.if_() instead");
   }
   record(Opcode::exit);
 }
