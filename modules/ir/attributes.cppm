@@ -154,6 +154,11 @@ struct Promise {
   i64 highest = std::numeric_limits<i64>::max();
   std::string breach;  ///< what a report says; "{}" stands for the integer
   std::string remedy;
+
+  /// The warps from `first_warp` on are teams of `team_warps`, unless that is 0. All threads of a
+  /// team get here equally often, with the same integers.
+  int first_warp = 0;
+  int team_warps = 0;
 };
 
 /// Computes one thread's outputs from its inputs, both as zero-extended bits.

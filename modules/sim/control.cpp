@@ -10,6 +10,7 @@ module cubist.sim;
 import cubist.ir;
 import :accesses;
 import :operations;
+import :promises;
 import :reports;
 
 namespace cubist::sim {
@@ -30,6 +31,7 @@ void end_block(const Step& step) {
   if (step.checks()) {
     check_visits(step.machine, block);
     check_budget_changes(step.machine, block);
+    check_teams(step.machine, block);
   }
   for (Warp& warp : block.warps) {
     finish_copies(step.machine, warp.bulk_stores, {all_lanes, warp.bulk_stores.issued});

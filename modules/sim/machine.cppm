@@ -103,6 +103,7 @@ struct Machine {
   std::vector<MmaOperand> mma_operands;
   std::vector<Arrays> arrays;  ///< by position
   SharedLoads shared_loads;
+  TeamVisits team_visits;
 
   [[nodiscard]] int block_index(u32 warp_serial) const;
   [[nodiscard]] const ir::Operation& operation_at(Position position) const {

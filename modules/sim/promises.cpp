@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -33,10 +34,42 @@ bool are_one_tile(const Machine& machine, const SharedLoad& a, const SharedLoad&
   return a.corner == b.corner || (a.outermost == b.outermost && a.outermost >= end);
 }
 
+void note_visit(const Step& step, const ir::Promise& promise) {
+  const int warp = step.warp.index - promise.first_warp;
+  Attendance& visits =
+      step.machine.team_visits[step.block.index][{step.position, warp / promise.team_warps}];
+  if (visits.sums.empty()) {
+    visits = {.first = step.deed(), .sums = std::vector<u64>(promise.team_warps * warp_size)};
+  }
+  for (const int lane : EachLane(step.lanes)) {
+    visits.sums[warp % promise.team_warps * warp_size + lane] +=
+        Random{step.operand(0).bits[lane]}.below(~u64{0});
+  }
+}
+
 }  // namespace
+
+void check_teams(Machine& machine, const Block& block) {
+  for (const auto& [place, visits] : machine.team_visits[block.index]) {
+    if (std::ranges::adjacent_find(visits.sums, std::not_equal_to{}) != visits.sums.end()) {
+      const auto& promise = machine.operation_at(visits.first.position).get<ir::Promise>();
+      report(machine, {.hazard = Hazard::divergence,
+                       .what = promise.breach,
+                       .remedy = promise.remedy,
+                       .deed = visits.first});
+    }
+  }
+  machine.team_visits.erase(block.index);
+}
 
 void check_promise(const Step& step) {
   const auto& promise = step.get<ir::Promise>();
+  if (promise.team_warps != 0) {
+    if (step.checks()) {
+      note_visit(step, promise);
+    }
+    return;
+  }
   const Register& values = step.operand(0);
   const DType type = step.operand_type(0);
   const auto factor = static_cast<u64>(promise.factor);

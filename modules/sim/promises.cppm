@@ -7,10 +7,13 @@ module;
 module cubist.sim:promises;
 
 import cubist.ir;
+import :code;
 import :shadow;
+import :state;
 
 namespace cubist::sim {
 
+struct Machine;
 struct Step;
 
 /// A box of a multicast tile, of which some blocks have yet to load their shares.
@@ -25,7 +28,19 @@ struct SharedLoad {
 /// Oldest first, for each cluster, mask of ranks and destination.
 using SharedLoads = std::map<std::tuple<int, u32, u64>, std::vector<SharedLoad>>;
 
+/// A team's visits to a promise that its threads make together.
+struct Attendance {
+  Deed first;
+  std::vector<u64> sums;  ///< for each thread, of a hash of each visit's integer
+};
+
+/// For each block; then for each promise and team.
+using TeamVisits = std::map<int, std::map<std::tuple<Position, int>, Attendance>>;
+
 void check_promise(const Step& step);
+
+/// At a block's end, reports a promise that only some threads of a team have reached.
+void check_teams(Machine& machine, const Block& block);
 
 /// Reports a TMA load that is meant as a share of the same tile as its peers', and is not.
 void check_share(const Step& step, int lane, u32 ranks);

@@ -179,7 +179,7 @@ class Folder {
   [[nodiscard]] bool is_always_kept(const Operation& operation) const {
     const auto& promise = operation.get<Promise>();
     const Interval range = facts_.sharp_range(operation.operands[0]);
-    return Interval{promise.lowest, promise.highest}.contains(range) &&
+    return promise.team_warps == 0 && Interval{promise.lowest, promise.highest}.contains(range) &&
            (promise.factor == 1 || (range.is_point() && range.low % promise.factor == 0));
   }
 
