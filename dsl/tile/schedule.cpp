@@ -6,6 +6,13 @@ module;
 module cubist.tile;
 
 namespace cubist {
+namespace {
+
+Size cluster_count(const Scope& s) {
+  return max(s.block_count() / s.cluster_size(), 1);
+}
+
+}  // namespace
 
 void persistent_grid(Scope& s, const std::optional<Size>& items, Here here) {
   const CallSite site{here};
@@ -19,7 +26,7 @@ void persistent_grid(Scope& s, const std::optional<Size>& items, Here here) {
 
 Range<> persistent_range(Scope& s, const Value<i32>& count, Here here) {
   const CallSite site{here};
-  return s.range(s.cluster_index(), count, max(s.block_count() / s.cluster_size(), 1), here);
+  return s.range(s.cluster_index(), count, cluster_count(s), here);
 }
 
 GridPosition banded_order(const Value<i32>& index, const Value<i32>& rows,
@@ -50,37 +57,63 @@ TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(gr
   rows_ = ceil_div(grid.rows, grid.tile_rows * grid.cluster_rows);
   columns_ = ceil_div(grid.columns, grid.tile_columns * grid.cluster_columns);
   if (grid.persistent) {
-    persistent_grid(s, item_count());
+    persistent_grid(s, deals_pairs() ? ceil_div(item_count(), 2) : item_count());
   } else {
     s.grid(item_count() * s.cluster_size());
   }
+}
+
+Value<i32> TileSchedule::end_of_items() const {
+  if (!deals_pairs()) {
+    return item_count();
+  }
+  // Two trips for each of this cluster's pairs, and one if the odd tile is its own.
+  const Scope& s = Scope::current();
+  const auto trips = [&](const Size& count) {
+    return (count + (cluster_count(s) - 1) - s.cluster_index()) / cluster_count(s);
+  };
+  const Value<i32> firsts = trips(ceil_div(item_count(), 2));
+  return (firsts + trips(item_count() / 2)) * cluster_count(s);
 }
 
 Range<> TileSchedule::items_in_turn(Here here) const {
   const CallSite site{here};
   Scope& s = Scope::current();
   const Team team = current_team();
-  const Size clusters = max(s.block_count() / s.cluster_size(), 1);
+  const Size clusters = cluster_count(s);
   const Value<i32> earlier_turns = team.index * clusters;
-  return s.range(s.cluster_index() + earlier_turns, item_count(), clusters * team.count, here);
+  return s.range(s.cluster_index() + earlier_turns, end_of_items(), clusters * team.count, here);
 }
 
 Range<> TileSchedule::items(Here here) const {
-  return persistent_range(Scope::current(), {item_count(), here}, here);
+  const CallSite site{here};
+  return persistent_range(Scope::current(), end_of_items(), here);
 }
 
 TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
   const CallSite site{here};
+  const Size clusters = cluster_count(Scope::current());
+  const auto paired = [&] {
+    const Value<i32> trip = item / clusters;
+    const Value<i32> wave = trip / 2 * clusters;
+    const Value<i32> pair = (wave + item % clusters) * 2;
+    return Value<i32>{pair + trip % 2};
+  };
+  const Value<i32> tile = deals_pairs() ? paired() : item;
   const Size per_batch = max(rows_ * columns_, 1);
   const bool is_batched = !grid_.batches.is(1);
-  const GridPosition cluster =
-      banded_order(is_batched ? item % per_batch : item, rows_, columns_, grid_.band);
+  GridPosition cluster =
+      banded_order(is_batched ? tile % per_batch : tile, rows_, columns_, grid_.band);
+  if (grid_.triangular) {
+    const Value<i32> half = cluster.row / 2;
+    cluster.row = select(cluster.row % 2 == 0, rows_ - 1 - half, half);
+  }
   const int per_layer = grid_.cluster_rows * grid_.cluster_columns;
   const Value<i32> block = Scope::current().cluster_rank();
   const Value<i32> rank = block % per_layer;
   const Value<i32> row = cluster.row * grid_.cluster_rows + rank % grid_.cluster_rows;
   const Value<i32> column = cluster.column * grid_.cluster_columns + rank / grid_.cluster_rows;
-  return {.batch = is_batched ? (item / per_batch).named("batch") : Value<i32>{0},
+  return {.batch = is_batched ? (tile / per_batch).named("batch") : Value<i32>{0},
           .row = (row * grid_.tile_rows).named("row"),
           .column = (column * grid_.tile_columns).named("column"),
           .layer = block / per_layer};

@@ -37,6 +37,10 @@ struct TileGrid {
   int cluster_layers = 1;  ///< blocks of a cluster that have the same tile, say to split K
   int band = 8;            ///< in clusters
   bool persistent = true;  ///< false gives each block one tile
+
+  /// A tile's work grows with its row, as in causal attention. Each block then takes a long tile
+  /// and a short one in turn.
+  bool triangular = false;
 };
 
 /// A tile's first element. At a cluster's edge, the whole tile may be out of range.
@@ -77,6 +81,8 @@ class TileSchedule {
 
  private:
   [[nodiscard]] Range<> items_in_turn(Here here) const;
+  [[nodiscard]] bool deals_pairs() const { return grid_.triangular && grid_.persistent; }
+  [[nodiscard]] Value<i32> end_of_items() const;
 
   TileGrid grid_;
   Size rows_ = 0;  ///< of clusters

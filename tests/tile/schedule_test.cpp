@@ -85,3 +85,32 @@ TEST_CASE("a role's teams take a block's tiles in turn") {
   CHECK(device.download<i32>(teams) == device.download<i32>(turns));
   CHECK(device.download<i32>(teams).back() == (tiles == 1 ? 1 : 2));
 }
+
+TEST_CASE("a triangular schedule deals each tile once, a long one with a short one", "[handover]") {
+  const auto kernel = [](Scope& s, InOut<i32, 2> visits, InOut<i32> work) {
+    const TileSchedule schedule{s,
+                                {.rows = visits.extent(1),
+                                 .columns = 1,
+                                 .tile_rows = 1,
+                                 .tile_columns = 1,
+                                 .batches = visits.extent(0),
+                                 .triangular = true}};
+    s.set_block_size(1);
+    for (const auto tile : schedule.tiles()) {
+      atomic_add(visits.pointer(tile.batch, tile.row), 1);
+      work(s.block_index()) += tile.row + 1;
+    }
+  };
+  const Device device = testing::test_device({.sm_count = 4});
+  const int blocks = device.target().sm_count;
+  const Program program = expand(device.target(), kernel);
+  for (const Extents& extents : {Extents{1, 1}, Extents{3, 0}, Extents{3, 7}, Extents{blocks, 8}}) {
+    const Tensor visits = testing::zeros_on(device, DType::i32, extents);
+    const Tensor work = testing::zeros_on(device, DType::i32, {blocks});
+    testing::run(device, program, visits, work);
+    CHECK(device.download<i32>(visits) == std::vector<i32>(visits.size(), 1));
+    if (extents[1] == 8) {
+      CHECK(device.download<i32>(work) == std::vector(blocks, 36));
+    }
+  }
+}
