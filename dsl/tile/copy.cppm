@@ -60,7 +60,7 @@ template <Scalar T, Scalar U>
 void copy(const SharedTile<T>& to, const TensorTile<U>& from, Here here = {}) {
   detail::check_same_elements<T, U>();
   const CallSite site{here};
-  detail::copy_to_shared(to.any(), from.any());
+  detail::copy_to_shared(to.any(), from.any().facing(to.rows(), to.columns()));
 }
 
 template <Scalar T, StagedTile X>
@@ -83,7 +83,7 @@ void write_fragments(const SharedTile<T>& to, const X& from, Here here = {}) {
 template <Scalar T>
 void prefetch(const SharedTile<T>& like, const TensorTile<T>& from, Here here = {}) {
   const CallSite site{here};
-  detail::prefetch(like.any(), from.any());
+  detail::prefetch(like.any(), from.any().facing(like.rows(), like.columns()));
 }
 
 /// A store to a tensor is complete when the kernel ends, and its corner is not negative. The source
@@ -92,7 +92,7 @@ template <Scalar T, Scalar U>
 void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
   detail::check_same_elements<T, U>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.any());
+  detail::copy_to_tensor(to.any().facing(from.rows(), from.columns()), from.any());
 }
 
 /// By TMA, it takes 4 KB of shared memory for each warp of the role.
@@ -100,7 +100,8 @@ template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle());
+  const auto tile = from.read();
+  detail::copy_to_tensor(to.any().facing(tile.rows(), tile.columns()), tile.bundle());
 }
 
 /// Combines each element into the tensor, once and atomically.
@@ -108,7 +109,8 @@ template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle(), reduce);
+  const auto tile = from.read();
+  detail::copy_to_tensor(to.any().facing(tile.rows(), tile.columns()), tile.bundle(), reduce);
 }
 
 template <Scalar T>
@@ -130,7 +132,8 @@ template <Scalar T>
 RegisterTile<T> to_registers(const TensorTile<T>& from, TileExtent rows, TileExtent columns,
                              const LoadOptions<T>& options = {}, Here here = {}) {
   const CallSite site{here};
-  return RegisterTile<T>{detail::copy_to_registers(from.any(), rows, columns, options.any())};
+  return RegisterTile<T>{
+      detail::copy_to_registers(from.any().facing(rows, columns), rows, columns, options.any())};
 }
 
 template <Scalar T, Scalar U>

@@ -11,6 +11,7 @@ module;
 
 module cubist.tile;
 
+import :activity;
 import :convert;
 import :digits;
 import :node;
@@ -184,7 +185,8 @@ std::string write_shared(const AnySharedTile& to, const Registers& from,
 }
 
 Bundle copy_to_registers(const AnySharedTile& from) {
-  count_shared_read();
+  promise_whole_team();
+  ++activity().shared_reads;  // its instructions may be recorded after a slot's release
   const auto load = [from](const TileLayout& layout) {
     Registers tile{.layout = layout};
     remark("copy from shared memory to registers: " + read_shared(from, tile));
@@ -200,6 +202,7 @@ Bundle copy_to_registers(const AnySharedTile& from) {
 }
 
 void write_shared(const AnySharedTile& to, const Bundle& from) {
+  promise_whole_team();
   const TileShape shape{to.rows(), to.columns(), to.storage.type};
   const TileLayout layout =
       layout_for(shape, merged(common_preference({&from, 1}, shape), preference_of(to)));

@@ -13,6 +13,7 @@ module;
 
 module cubist.tile;
 
+import :activity;
 import :convert;
 import :digits;
 import :node;
@@ -243,11 +244,13 @@ Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
                          const std::optional<AnyValue>& other, const Bundle* row_numbers) {
   Window{from, false}.check_does_not_round();
   const TileShape shape{rows, columns, from.tensor.type};
+  warps_for(rows, columns);
+  promise_whole_team();
   const Preference wish = preference_of(from, shape);
   const AnyValue fill = other.value_or(AnyValue::constant(shape.type, 0));
   const std::optional numbers = row_numbers != nullptr ? std::optional{*row_numbers} : std::nullopt;
   if (std::holds_alternative<Address>(from.tensor.storage)) {
-    count_shared_read();
+    ++activity().shared_reads;
   }
 
   std::vector<WritableLoad>* loads = &current_role().writable_loads;
@@ -282,6 +285,7 @@ void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<A
   }
   Window{to, false}.check_does_not_round();
   const Node node = node_of(from);
+  promise_whole_team();
   const Preference own = node->preference();
   const Preference wish = preference_of(to, node->shape());
   TileLayout layout = layout_for(node->shape(), merged(own, wish));

@@ -95,6 +95,7 @@ void scatter_elements(const AnyTensor& to, const std::vector<IndexTile>& at, con
   const TileShape shape = common_shape(all);
   const TileLayout layout = layout_for(shape, preference_of(all, shape));
   const Bundle elements = registers_in(values, layout);
+  promise_whole_team();
   const Value<bool> owns = Placement{layout}.is_owner();
   const auto store = [&](int place, Indices indices, const Value<bool>& wanted) {
     const Bundle element = Bundle::of(elements.at(place));

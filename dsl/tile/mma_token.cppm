@@ -10,21 +10,18 @@ class MmaToken : public detail::Handle<MmaToken> {
   MmaToken(const MmaToken&) = default;
   using detail::Handle<MmaToken>::operator=;
 
-  static MmaToken of_newest_group() { return MmaToken{}; }
+  static MmaToken of_newest_group();
 
   /// The groups that every thread which gets here has started since.
-  [[nodiscard]] int later_groups() const {
-    return detail::current_block() == block_ ? detail::mma_groups_in_block() - groups_ : 0;
-  }
+  [[nodiscard]] int later_groups() const;
 
  private:
-  MmaToken() = default;
+  explicit MmaToken(int groups) : groups_(groups) {}
 
   friend detail::Handle<MmaToken>;
   MmaToken& operator=(const MmaToken&) && = default;  // a temporary cannot be assigned to
 
-  u32 block_ = detail::current_block();
-  int groups_ = detail::mma_groups_in_block();
+  int groups_;  ///< that had been started, with this one
 };
 
 }  // namespace cubist

@@ -147,6 +147,7 @@ Bundle map_elements(const Bundle& tile, DType result, ElementFunction function) 
 void visit_elements(const Bundle& tile, ElementVisitor visit) {
   Scope& s = Scope::current();
   const Registers own = registers_of(tile);
+  promise_whole_team();
   const Placement placement{own.layout};
   s.if_(placement.is_owner(), [&] {
     for (const Run& run : runs_of(own.layout, 1)) {

@@ -11,6 +11,8 @@ module;
 
 module cubist.tile;
 
+import :activity;
+import :ring_cursor;
 import :state;
 import :transfer;
 
@@ -18,7 +20,9 @@ namespace cubist {
 namespace {
 
 using detail::AnySharedTile;
+using detail::Cursor;
 using detail::Path;
+using detail::Turns;
 
 constexpr const char* slot_advice =
     "take every slot that is loaded, and use it only inside consume(), or between acquire() and "
@@ -29,92 +33,24 @@ constexpr const char* barrier_advice =
     "each slot from acquire(), once; with multicast(), the cluster's blocks must all load as many, "
     "and no thread may return early";
 
-/// A thread's place in the ring: a slot, and the parity of the phase to wait for there.
-class Cursor {
- public:
-  Cursor(const char* slot_name, const char* parity_name, u32 parity, int depth)
-      : slot_(detail::kernel_counter(slot_name, 0)),
-        parity_(detail::kernel_counter(parity_name, parity)),
-        depth_(depth) {}
-
-  [[nodiscard]] Value<u32> slot() const { return detail::read(slot_); }
-  [[nodiscard]] Value<u32> parity() const { return detail::read(parity_); }
-  [[nodiscard]] Value<u32> previous_slot() const {
-    return select(slot() == 0, depth_ - 1, slot() - 1);
-  }
-
-  void advance() const {
-    const Value<u32> next = slot() + 1;
-    const Value<bool> wraps = next == depth_;
-    slot_.write(select(wraps, 0, next).bundle());
-    parity_.write((parity() ^ cast<u32>(wraps)).bundle());
-  }
-
-  /// Where it will be after `count` more slots, in one word.
-  [[nodiscard]] Value<u32> place_after(const Value<u32>& count) const {
-    const Value<u32> lap = parity() * depth_;
-    const Value<u32> place = lap + slot();
-    return (place + count) % (2 * depth_);
-  }
-
-  void move_to(const Value<u32>& place) const {
-    slot_.write((place % depth_).bundle());
-    parity_.write((place / depth_).bundle());
-  }
-
- private:
-  detail::AnyVariable slot_;
-  detail::AnyVariable parity_;
-  int depth_;
-};
-
-/// Hands the reading of a ring from team to team. A barrier has one phase of history, so a team
-/// may wait for a slot only once every earlier one is known to have been filled.
-class Turns {
- public:
-  Turns(const std::string& name, const Team& team)
-      : ready_(Scope::current().mbarriers(name + " turns", team.count, team.warps).unchecked()),
-        places_(Scope::current().aligned_shared<u32>(name + " places", 4, team.count).unchecked()),
-        taken_(detail::kernel_counter("turns_taken", 0)) {}
-
-  /// Waits for this team's turn of `count` slots, and moves `cursor` to the first.
-  void take(const Cursor& cursor, const Value<i32>& count) const {
-    Scope& s = Scope::current();
-    const Team team = current_team();
-    const Value<u32> taken = detail::read(taken_);
-    const Value<u32> handovers = taken + cast<u32>(team.index != 0);
-    s.if_(handovers > 0, [&] {
-      ready_[team.index].wait((handovers - 1) & 1);
-      // The shuffle keeps the slot's address in uniform registers.
-      cursor.move_to(shuffle(places_(team.index), 0));
-    });
-    taken_.write((taken + 1).bundle());
-    const Value<u32> end = cursor.place_after(cast<u32>(max(count, 0)));
-    s.if_(team.thread == 0, [&] { places_(next(team)) = end; });
-  }
-
-  void pass() const {
-    Scope& s = Scope::current();
-    s.sync_warp();
-    s.if_(s.lane() == 0, [&] { ready_[next(current_team())].arrive(); });
-  }
-
- private:
-  static Value<i32> next(const Team& team) { return (team.index + 1) % team.count; }
-
-  MBarriers ready_;
-  InOut<u32> places_;
-  detail::AnyVariable taken_;
-};
-
 /// Which means a slot's loads use. Each has its own arrivals on the slot's barrier.
 struct Means {
   bool tma = false;
   bool cp_async = false;
-  bool stores = false;
+  bool stores = false;    ///< of a load, element by element
+  bool computed = false;  ///< the caller's own writes
 
-  [[nodiscard]] bool by_threads() const { return cp_async || stores; }
+  [[nodiscard]] bool loads_by_threads() const { return cp_async || stores; }
+  [[nodiscard]] int arrivals(const Team& team) const {
+    return (tma ? 1 : 0) + (cp_async ? team.size() : 0) + (stores || computed ? team.size() : 0);
+  }
   friend bool operator==(const Means&, const Means&) = default;
+};
+
+/// A role that fills the ring.
+struct Producer {
+  const detail::RoleState* role;
+  Means means;
 };
 
 Multicast settled(Multicast sharers, int cluster_size) {
@@ -155,8 +91,9 @@ struct AnyRing::State {
   Tiles first_slot;
   int releases_to = 0;  ///< the blocks that load into a slot, each of which must hear it is free
 
-  const detail::RoleState* producer = nullptr;
-  Means means;
+  std::vector<Producer> producers;
+  bool is_filled_whole = false;     ///< by a call that leaves nothing of a slot to another role
+  bool has_unfenced_reads = false;  ///< that count on every write to be fenced by its writer
   std::vector<const detail::RoleState*> consumers;
   std::optional<Turns> turns;
 
@@ -168,22 +105,51 @@ struct AnyRing::State {
     return tiles;
   }
 
+  /// Of the current role: how many teams fill each slot, and how many slots one round fills.
+  [[nodiscard]] int teams_for_each_slot() const {
+    return options.teams_fill_in_turn ? 1 : current_team().count;
+  }
+  [[nodiscard]] int slots_for_each_round() const {
+    return options.teams_fill_in_turn ? current_team().count : 1;
+  }
+
+  [[noreturn]] void refuse_whole_tile() const {
+    refuse("each of this role's ", current_team().count, " teams would fill a whole tile of ",
+           options.name,
+           "; give each team its share of the rows or columns, or give each its own slots with "
+           "teams_fill_in_turn");
+  }
+
+  void check_new_producer(const Means& used) const {
+    if (options.depth % slots_for_each_round() != 0) {
+      refuse(slots_for_each_round(), " teams fill ", options.name,
+             " in turn, so its depth must be a multiple of that, not ", options.depth);
+    }
+    if (has_unfenced_reads && used.loads_by_threads()) {
+      refuse("this role's threads load into ", options.name,
+             " after its readers were expanded; in roles(), list it before them");
+    }
+  }
+
   void enrol_producer(const Means& used) {
-    const Team team = current_team();
-    if (producer == nullptr && team.count == 1) {
-      producer = &detail::current_role();
-      means = used;
-      full.add_arrivals((used.tma ? 1 : 0) + (used.cp_async ? team.size() : 0) +
-                        (used.stores ? team.size() : 0));
+    const detail::RoleState* role = &detail::current_role();
+    const auto known = std::ranges::find(producers, role, &Producer::role);
+    if (known == producers.end()) {
+      check_new_producer(used);
+      producers.push_back({.role = role, .means = used});
+      full.add_arrivals(used.arrivals(current_team()) * teams_for_each_slot());
+    } else if (known->means != used) {
+      refuse("the slots of ", options.name,
+             " are filled by different paths at different places (TMA, cp.async, elements or "
+             "your own stores), which one barrier cannot count; give the loads the same "
+             "alignment, or their own rings");
     }
-    if (producer != &detail::current_role()) {
-      refuse(options.name, " is filled by more than one team; give each its own ring");
-    }
-    if (used != means) {
-      refuse("the loads into ", options.name,
-             " take different paths at different places (TMA, cp.async or "
-             "elements), which one barrier cannot count; give them the same alignment, or their "
-             "own rings");
+    const auto is_block = [](const Producer& producer) { return !producer.role->team; };
+    if (producers.size() > 1 && (is_filled_whole || options.teams_fill_in_turn ||
+                                 std::ranges::any_of(producers, is_block))) {
+      refuse(options.name,
+             " is filled by more than one role; give each its own ring, or have each fill() its "
+             "part of every slot");
     }
   }
 
@@ -237,7 +203,7 @@ void SlotLoads::check_is_unconditional() const {
 
 void SlotLoads::add(const AnySharedTile& to, const detail::AnyTensorTile& from) {
   check_is_unconditional();
-  loads_.push_back({.to = to, .from = from});
+  loads_.push_back({.to = to, .from = from.facing(to.rows(), to.columns())});
 }
 
 void SlotLoads::load(int bytes, std::function<void(const MBarrier&)> start, Here here) {
@@ -278,17 +244,47 @@ AnyRing::AnyRing(const RingOptions& options,
   }
 }
 
+AnySharedTile AnyRing::share_of(const AnySharedTile& tile, int rows, int columns) const {
+  const int teams = state_->teams_for_each_slot();
+  if (teams == 1) {
+    return tile;
+  }
+  if (rows * teams == tile.rows()) {
+    return tile.part_of_rows(current_team().index * rows, rows);
+  }
+  if (columns * teams != tile.columns()) {
+    state_->refuse_whole_tile();
+  }
+  return tile.part_of_columns(current_team().index * columns, columns);
+}
+
+void AnyRing::note_whole_fill() const {
+  state_->is_filled_whole = true;
+}
+
 void AnyRing::fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) const {
   Scope& s = Scope::current();
   State& ring = *state_;
-  const Value<u32> slot = ring.filling.slot();
+  detail::promise_whole_team();
+  const int round = ring.slots_for_each_round();
+  const Value<u32> slot =
+      round == 1 ? ring.filling.slot() : ring.filling.slot() + cast<u32>(current_team().index);
+  const auto wait_until_free = [&] { ring.empty[slot].wait(ring.filling.parity()); };
+
+  // Listing loads needs no free slot, but writing to it does.
+  const detail::Mark start = detail::Mark::here();
+  const int writes_before = detail::activity().shared_writes;
   SlotLoads list;
   describe(list, ring.tiles_in(slot));
+  const bool computed = detail::activity().shared_writes != writes_before;
 
   std::vector<std::pair<detail::Window, Path>> sources;
-  Means means{.tma = !list.own_copies_.empty()};
+  Means means{.tma = !list.own_copies_.empty(), .computed = computed};
   int tma_bytes = list.own_bytes_;
   for (const auto& [to, from] : list.loads_) {
+    if (to.is_whole() && ring.teams_for_each_slot() > 1) {
+      ring.refuse_whole_tile();
+    }
     const detail::Window window{from, to.storage.column_major};
     const Path path = sources.emplace_back(window, path_between(to, window, false)).second;
     if (to.sharers.blocks > 1 && path != Path::tma) {
@@ -302,13 +298,16 @@ void AnyRing::fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) co
     tma_bytes += path == Path::tma ? to.outer * to.inner * to.element_bytes() : 0;
   }
   if (means == Means{}) {
-    refuse("nothing is loaded into this slot of ", ring.options.name);
+    refuse("nothing is loaded or stored into this slot of ", ring.options.name);
   }
   ring.enrol_producer(means);
 
   const MBarrier full = ring.full[slot];
-  s.if_(means.by_threads() ? Value<bool>{true} : current_team().warp == 0,
-        [&] { ring.empty[slot].wait(ring.filling.parity()); });
+  if (computed) {
+    start.record(wait_until_free);
+  } else {
+    s.if_(means.loads_by_threads() ? Value<bool>{true} : current_team().warp == 0, wait_until_free);
+  }
   if (means.tma) {
     in_leader([&] {
       full.arrive_and_expect(tma_bytes);
@@ -330,18 +329,25 @@ void AnyRing::fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) co
   if (means.cp_async) {
     full.arrive_after_copies();
   }
-  if (means.stores) {
+  if (computed) {
+    proxy_fence();
+  }
+  if (means.stores || computed) {
     full.arrive();
   }
-  ring.filling.advance();
+  ring.filling.advance(round);
 }
 
 AnyRing::Taken AnyRing::take_slot() const {
-  const State& ring = *state_;
+  State& ring = *state_;
+  detail::promise_whole_team();
   const Value<u32> slot = ring.reading.slot();
   ring.full[slot].wait(ring.reading.parity());
-  if (ring.producer == nullptr || ring.means.by_threads()) {
+  const auto by_threads = [](const Producer& each) { return each.means.loads_by_threads(); };
+  if (ring.producers.empty() || std::ranges::any_of(ring.producers, by_threads)) {
     proxy_fence();
+  } else {
+    ring.has_unfenced_reads = true;
   }
   ring.reading.advance();
   return {
@@ -372,7 +378,7 @@ void AnyRing::consume_slots(const Value<i32>& count,
   Scope& s = Scope::current();
   State& ring = *state_;
   ring.begin_turn(count);
-  const detail::Activity before = detail::activity();
+  const detail::Counts before = detail::activity();
   // If only wgmma read the slot, any lane that has waited for it can speak for the warp.
   const auto release_after_wait = [&](const Value<u32>& slot) {
     if (detail::activity().shared_reads == before.shared_reads) {
@@ -390,10 +396,10 @@ void AnyRing::consume_slots(const Value<i32>& count,
     ring.end_turn(step == count - 1);
     body(step.named("step"), taken.tiles);
 
-    const detail::Activity after = detail::activity();
+    const detail::Counts after = detail::activity();
     const int groups = after.mma_groups - before.mma_groups;
     // A group in a branch may not exist, and a wait there may not run.
-    const bool is_straight = detail::mma_groups_in_block() == groups;
+    const bool is_straight = detail::activity().certain_groups_after(before.mma_groups) == groups;
     const int in_flight =
         is_straight ? std::min(groups, after.mma_groups - after.finished_mma_groups) : groups;
     // The next step would overwrite register operands.

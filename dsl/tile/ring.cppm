@@ -12,6 +12,10 @@ module;
 export module cubist.tile:ring;
 
 import cubist.thread;
+import :copy;
+import :mma;
+import :mma_token;
+import :register_tile;
 import :shared_tile;
 import :team;
 
@@ -24,6 +28,10 @@ struct RingOptions {
   /// Each slot is read by only one of a role's teams. They go in the order of their indices, and
   /// each `consume` or `acquire` is one turn.
   bool teams_take_turns = false;
+
+  /// Each slot is filled by only one of a role's teams, in the order of their indices. The depth is
+  /// a multiple of their number. Otherwise each team fills its part of every slot.
+  bool teams_fill_in_turn = false;
 };
 
 /// The loads that fill one slot.
@@ -72,6 +80,11 @@ class AnyRing {
           Here here);
 
   void fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) const;
+  void note_whole_fill() const;
+
+  /// The part of a slot's tile that this team fills with a tile of these extents.
+  [[nodiscard]] detail::AnySharedTile share_of(const detail::AnySharedTile& tile, int rows,
+                                               int columns) const;
   [[nodiscard]] Taken acquire_slot() const;
   [[nodiscard]] const Tiles& first_slot() const;
   void release_slot(const Value<u32>& slot, int reads_before) const;
@@ -85,8 +98,8 @@ class AnyRing {
   std::shared_ptr<State> state_;
 };
 
-/// A queue of slots in shared memory, from one team that loads tiles to the teams that read them.
-/// It owns the barriers, counts their arrivals and bytes, and keeps each thread's place.
+/// A queue of slots in shared memory, from the teams that load or compute tiles to the teams that
+/// read them. It owns the barriers, counts their arrivals and bytes, and keeps each thread's place.
 template <Scalar... T>
 class Ring : public AnyRing, public detail::Handle<Ring<T...>> {
  public:
@@ -106,10 +119,24 @@ class Ring : public AnyRing, public detail::Handle<Ring<T...>> {
     const auto load_all = [&](SlotLoads& slot, const SharedTile<T>&... tiles) {
       (slot.load(tiles, sources), ...);
     };
+    note_whole_fill();
     fill(load_all, here);
   }
 
-  /// The same, for a slot made of several loads: `describe(loads, tiles...)` lists them.
+  /// Waits for a free slot, and writes one register tile into each of its tiles. If the role has
+  /// several teams, their tiles lie one below the other, or else side by side.
+  void store(const RegisterTile<T>&... sources, Here here = {}) const {
+    const auto store_all = [&](SlotLoads& /*slot*/, const SharedTile<T>&... tiles) {
+      (write_fragments(SharedTile<T>{share_of(tiles.any(), sources.rows(), sources.columns())},
+                       sources),
+       ...);
+    };
+    note_whole_fill();
+    fill(store_all, here);
+  }
+
+  /// Fills a slot in any other way. `describe(loads, tiles...)` lists loads, which start when it
+  /// returns, and may write to the tiles itself.
   template <class Describe>
   void fill(const Describe& describe, Here here = {}) const {
     const CallSite site{here};
@@ -151,6 +178,14 @@ class Ring : public AnyRing, public detail::Handle<Ring<T...>> {
     template <std::size_t I = 0>
     [[nodiscard]] auto tile() const {
       return std::get<I>(typed(taken_.tiles));
+    }
+
+    [[nodiscard]] std::tuple<SharedTile<T>...> tiles() const { return typed(taken_.tiles); }
+
+    /// Waits for the last product that reads it, and hands it back to the producer.
+    void release(const MmaToken& product, Here here = {}) const {
+      mma_wait(product, here);
+      release(here);
     }
 
     /// Hands it back to the producer. Wait first for the MMAs that read it.

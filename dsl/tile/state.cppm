@@ -9,6 +9,7 @@ module;
 module cubist.tile:state;
 
 import cubist.thread;
+import :activity;
 import :register_layout;
 import :team;
 
@@ -43,6 +44,10 @@ struct WritableLoad {
 
 struct RoleState {
   std::optional<Team> team;  ///< absent for the whole block
+  int first_warp = 0;
+  Mark start;
+  std::optional<NamedBarriers> role_barrier;
+  std::optional<NamedBarriers> turn_barriers;
   std::optional<NamedBarriers> barriers;
   std::optional<CopyBarrier> copy_barrier;
   std::optional<Staging> staging;
@@ -55,6 +60,7 @@ struct TileState {
   std::deque<RoleState> roles{1};
   RoleState* current = &roles.front();
   int layouts_chosen = 0;  ///< each may change what other tiles prefer
+  Activity activity;
 };
 
 TileState& kernel_tile_state();

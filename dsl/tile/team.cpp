@@ -10,6 +10,8 @@ module;
 
 module cubist.tile;
 
+import cubist.ir;
+import :activity;
 import :node;
 import :state;
 
@@ -44,6 +46,18 @@ std::vector<int> share_registers(std::span<const detail::AnyRole> roles, int war
   return budgets;
 }
 
+/// Each team waits at its own barrier, at which the team before it arrives.
+const NamedBarriers& turn_barriers() {
+  Scope& s = Scope::current();
+  detail::RoleState& role = detail::current_role();
+  if (!role.turn_barriers) {
+    const Team& team = *role.team;
+    role.turn_barriers = s.named_barriers(team.count, 2 * team.size());
+    role.start.record([&] { s.if_(team.index == team.count - 1, [] { pass_turn(); }); });
+  }
+  return *role.turn_barriers;
+}
+
 void run_role(const detail::AnyRole& role, int first_warp) {
   Scope& s = Scope::current();
   const RoleShape& shape = role.shape;
@@ -59,7 +73,13 @@ void run_role(const detail::AnyRole& role, int first_warp) {
     state.current = &state.roles.emplace_back();
     state.current->team.emplace(
         Team{shape.warps, shape.teams, index, warp, first_thread + s.lane()});
+    state.current->first_warp = first_warp;
+    state.current->start = detail::Mark::here();
     role.body(index);
+    if (state.current->turn_barriers) {
+      // The turn that nobody needs, so that no barrier is left half full.
+      s.if_(index == 0, [] { take_turn(); });
+    }
     state.current = &state.roles.front();
   });
 }
@@ -91,7 +111,9 @@ void dispatch(std::span<const detail::AnyRole> roles, std::span<const int> budge
 detail::TileState& detail::kernel_tile_state() {
   std::shared_ptr<void>& state = tile_state();
   if (!state) {
-    state = std::make_shared<TileState>();
+    const auto made = std::make_shared<TileState>();
+    observe([&activity = made->activity](const ir::Operation& next) { activity.note(next); });
+    state = made;
   }
   return *static_cast<TileState*>(state.get());
 }
@@ -164,6 +186,38 @@ void as_block(FunctionRef<void()> body, Here here) {
   detail::RoleState* const role = std::exchange(state.current, &state.roles.front());
   site.call_back(body);
   state.current = role;
+}
+
+void detail::promise_whole_team() {
+  promise_together(current_role().first_warp, current_team().warps);
+}
+
+void sync_role(Here here) {
+  const CallSite site{here};
+  const Team team = current_team();
+  if (team.count == 1) {
+    sync_team();
+    return;
+  }
+  std::optional<NamedBarriers>& barrier = detail::current_role().role_barrier;
+  if (!barrier) {
+    barrier = Scope::current().named_barriers(1, team.count * team.size());
+  }
+  (*barrier)[0].sync();
+}
+
+void take_turn(Here here) {
+  const CallSite site{here};
+  if (const Team team = current_team(); team.count > 1) {
+    turn_barriers()[team.index].sync();
+  }
+}
+
+void pass_turn(Here here) {
+  const CallSite site{here};
+  if (const Team team = current_team(); team.count > 1) {
+    turn_barriers()[(team.index + 1) % team.count].arrive();
+  }
 }
 
 void in_leader(FunctionRef<void()> body, Here here) {

@@ -27,6 +27,15 @@ struct Team {
 Team current_team(Here here = {});
 void sync_team(Here here = {});
 
+/// A barrier for all the teams of this role.
+void sync_role(Here here = {});
+
+/// A role's teams run what lies between these two calls one after another, in the order of their
+/// indices, and each takes as many turns. Start products there, and each team's other work runs
+/// under the next team's products.
+void take_turn(Here here = {});
+void pass_turn(Here here = {});
+
 /// Runs `body` in one thread of the team, always the same one.
 void in_leader(FunctionRef<void()> body, Here here = {});
 
@@ -87,6 +96,9 @@ struct AnyRole {
 };
 
 void run_roles(std::span<const AnyRole> roles);
+
+/// Has the simulator report a tile operation that only some of the team's threads get to.
+void promise_whole_team();
 
 struct ScopeAt {
   Here here;

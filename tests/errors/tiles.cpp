@@ -121,3 +121,45 @@ TEST_CASE("only TMA rounds to tf32") {
   };
   refusal(kernel, sm_80).says({"only a load by TMA", "cast<tf32>()"});
 }
+
+TEST_CASE("several teams do not each fill a whole slot") {
+  const bool loads = GENERATE(true, false);
+  const auto kernel = [&](Scope& s, Matrix x) {
+    const Ring ring{s, 2, tile_of(x, 64, 32)};
+    const auto fill = [&] {
+      blame_next_line();
+      loads ? ring.load(x.at(0, 0)) : ring.store(accumulator(64, 32));
+    };
+    roles(s, consumers(2, fill).with_warps(2));
+  };
+  refusal(kernel).says({"2 teams would fill a whole tile", "share", "teams_fill_in_turn"});
+}
+
+TEST_CASE("teams that fill a ring in turn each keep their own slots") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    const Ring ring{s, {.depth = 3, .teams_fill_in_turn = true}, tile_of(x, 64, 32)};
+    blame_next_line();
+    roles(s, consumers(2, [&] { ring.load(x.at(0, 0)); }).with_warps(2));
+  };
+  refusal(kernel).says({"2 teams fill ring in turn", "not 3"});
+}
+
+TEST_CASE("a ring that the block has loaded is not loaded by a role too") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    const Ring ring{s, 2, tile_of(x, 64, 32)};
+    ring.load(x.at(0, 0));
+    blame_next_line();
+    roles(s, consumers(1, [&] { ring.load(x.at(0, 0)); }));
+  };
+  refusal(kernel).says({"more than one role", "its own ring"});
+}
+
+TEST_CASE("wgmma reads a part of a shared tile only from a multiple of 8 rows") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> a{s, "a", {128, 64}};
+    auto sum = accumulator(64, 64);
+    blame_next_line();
+    mma(sum, a.rows(s.block_index(), 64), a.rows(0, 64));
+  };
+  refusal(kernel).says({"multiple of 8", "assume_multiple_of(8)"});
+}

@@ -198,3 +198,29 @@ TEST_CASE("a tensor map refuses an element stride on its last axis", "[promises]
   CHECK_THROWS_WITH(expand(sm_90a, kernel, shape(8, 64)),
                     ContainsSubstring("promises_test.cpp") && ContainsSubstring("last axis"));
 }
+
+TEST_CASE("every thread of a team gets to each tile operation", "[promises]") {
+  enum class Who : u8 { one_team, one_warp, half_of_each_warp, each_warp_in_its_own_trip };
+  const Who who = GENERATE(Who::one_team, Who::one_warp, Who::half_of_each_warp,
+                           Who::each_warp_in_its_own_trip);
+  int line = 0;
+  const auto kernel = [&](Scope& s, Out<f32, 2> y) {
+    s.grid(1);
+    const auto store = [&](const Value<i32>& team) {
+      for (const auto trip : s.range(4)) {
+        const std::vector<Value<bool>> takes_part{team == 1, s.warp() == 5, s.lane() < 16,
+                                                  s.warp() == trip + 4};
+        line = __LINE__ + 2;
+        s.if_(takes_part[static_cast<int>(who)],
+              [&] { copy(y.at(team * 4 + trip, 0), RegisterTile<f32>::filled(1, 512, 1)); });
+      }
+    };
+    roles(s, producer([] {}), consumers(2, store));
+  };
+  const Verdict verdict = verdict_of(kernel, zeros_on(Device::simulator(), DType::f32, {8, 512}));
+  if (who == Who::one_team) {
+    CHECK(verdict.outcome == Outcome::clean);
+  } else {
+    check_report(verdict, Hazard::divergence, line, "only some threads of the team");
+  }
+}

@@ -91,6 +91,8 @@ class KernelRecorder {
     return blocks_.back().operations.back();
   }
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
+  [[nodiscard]] bool has_open_block(u32 serial) const;
+  [[nodiscard]] AnyValue loop_counter() const;  ///< of the innermost range; 0 outside any
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 
   /// `result`, a division by `divisor`; but 0 at a launch where that is 0 and no thread gets here.
@@ -110,7 +112,7 @@ class KernelRecorder {
   int named_barriers = 1;  ///< barrier 0 is the whole block's
   bool cluster_size_used = false;
   ir::LocationId last_shared_buffer{};
-  Activity activity;
+  std::function<void(const ir::Operation&)> observer;
   std::shared_ptr<void> tile_state;
 
  private:

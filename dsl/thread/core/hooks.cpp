@@ -47,8 +47,17 @@ SideEffects side_effects_of(const ir::Operation& operation, std::size_t outer_va
 
 }  // namespace
 
-Activity activity() {
-  return recorder().activity;
+void observe(std::function<void(const ir::Operation&)> observer) {
+  recorder().observer = std::move(observer);
+}
+
+void promise_together(int first_warp, int warps) {
+  promise(recorder().loop_counter(),
+          {.breach = "only some threads of the team get to this tile operation",
+           .remedy = "move it out of the branch or loop that only some of them take; to give "
+                     "warps tiles of their own, make them teams with roles() and with_warps()",
+           .first_warp = first_warp,
+           .team_warps = warps});
 }
 
 void at_entry(FunctionRef<void()> body) {
@@ -106,10 +115,6 @@ bool block_size_is_set() {
   return recorder().kernel.block_size != 0;
 }
 
-void count_shared_read() {
-  ++recorder().activity.shared_reads;
-}
-
 void grow_shared(const std::string& buffer, int bytes) {
   int& size = shared_buffer(buffer).bytes;
   size = std::max(size, bytes);
@@ -132,8 +137,8 @@ u32 current_block() {
   return recorder().block_serial();
 }
 
-int mma_groups_in_block() {
-  return recorder().count_in_block(ir::Opcode::wgmma_commit);
+bool is_open(u32 block) {
+  return recorder().has_open_block(block);
 }
 
 std::shared_ptr<void>& tile_state() {

@@ -6,24 +6,17 @@ module;
 
 export module cubist.thread:hooks;
 
-import cubist.base;
+import cubist.ir;
 import :call_site;
 
 export namespace cubist::detail {
 
-/// Running counts of recorded operations, from which a ring learns what a consumer did to a slot.
-struct Activity {
-  int shared_reads = 0;
-  int mma_groups = 0;
-  int finished_mma_groups = 0;
-  int mmas_from_registers = 0;
-  u32 block_of_last_group = 0;
-};
+/// Shows `observer` each operation of this kernel that is recorded from here on.
+void observe(std::function<void(const ir::Operation&)> observer);
 
-Activity activity();
-
-/// Groups committed by the current staged block itself, and not by those inside it.
-int mma_groups_in_block();
+/// Has the simulator check that `warps` warps all get here, in the same trips of a loop. They are
+/// one of the groups of that size which follow each other from `first_warp`.
+void promise_together(int first_warp, int warps);
 
 /// Records `body` at the kernel's start. It must use no staged value that was made elsewhere.
 void at_entry(FunctionRef<void()> body);
@@ -57,9 +50,6 @@ SideEffects side_effects_of(FunctionRef<void()> body);
 bool is_inside_loop();
 bool block_size_is_set();
 
-/// Counts a read of shared memory whose instructions are recorded later.
-void count_shared_read();
-
 /// Makes the newest shared buffer of this name at least this large.
 void grow_shared(const std::string& buffer, int bytes);
 
@@ -80,6 +70,7 @@ void let_handles_out();
 
 /// Tells staged blocks apart.
 u32 current_block();
+bool is_open(u32 block);
 
 /// Lives as long as the kernel's recording.
 std::shared_ptr<void>& tile_state();

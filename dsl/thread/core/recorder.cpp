@@ -54,6 +54,9 @@ std::vector<AnyValue> KernelRecorder::record(ir::Opcode opcode, std::span<const 
     results.push_back(add_result(operation, type));
   }
   check(operation);
+  if (observer) {
+    observer(operation);
+  }
   blocks_[depth() - levels_up].operations.push_back(std::move(operation));
   return results;
 }
@@ -246,6 +249,24 @@ int KernelRecorder::tensor_map_index(const ir::TensorMapRecipe& recipe) {
 int KernelRecorder::count_in_block(ir::Opcode opcode) const {
   return static_cast<int>(
       std::ranges::count(blocks_.back().operations, opcode, &ir::Operation::opcode));
+}
+
+bool KernelRecorder::has_open_block(u32 serial) const {
+  return std::ranges::find(blocks_, serial, &Block::serial) != blocks_.end();
+}
+
+AnyValue KernelRecorder::loop_counter() const {
+  const auto loop = std::find_if(blocks_.rbegin(), blocks_.rend(), [](const Block& block) {
+    return block.owner.opcode == ir::Opcode::for_loop;
+  });
+  if (loop == blocks_.rend()) {
+    return AnyValue::constant(DType::i32, 0);
+  }
+  const ir::ValueId id = loop->owner.results.front();
+  return {.kind = AnyValue::Kind::result,
+          .type = kernel[id].type,
+          .owner = serial_,
+          .payload = ir::index(id)};
 }
 
 void KernelRecorder::check_blocks_closed(int expected_depth) const {

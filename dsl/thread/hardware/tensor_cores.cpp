@@ -1,5 +1,4 @@
 module;
-#include <algorithm>
 #include <bit>
 #include <optional>
 #include <span>
@@ -41,7 +40,6 @@ MatrixDescriptor matrix_descriptor(const Address& start, const MatrixStrides& st
 }
 
 std::vector<AnyValue> detail::load_matrix(const Address& row, int count, bool transposed) {
-  ++recorder().activity.shared_reads;
   return recorder().record(Opcode::load_matrix, {&row.in(ir::Space::shared, "a matrix's row"), 1},
                            std::vector(count, DType::u32), ir::MatrixMove{transposed});
 }
@@ -67,8 +65,6 @@ void detail::wgmma(const ir::Wgmma& instruction, const std::optional<MatrixDescr
   std::vector<AnyValue> operands{b.bits.any(), accumulate.any()};
   if (a) {
     operands.insert(operands.begin(), a->bits.any());
-  } else {
-    ++recorder().activity.mmas_from_registers;
   }
   recorder().record(Opcode::wgmma, operands, {}, instruction);
 }
@@ -81,20 +77,11 @@ void wgmma_fence(Here here) {
 void wgmma_commit(Here here) {
   const CallSite site{here};
   detail::record(Opcode::wgmma_commit);
-  detail::Activity& activity = recorder().activity;
-  ++activity.mma_groups;
-  activity.block_of_last_group = recorder().block_serial();
 }
 
 void wgmma_wait(int pending, Here here) {
   const CallSite site{here};
   detail::record(Opcode::wgmma_wait, {}, ir::GroupWait{.pending = pending});
-  detail::Activity& activity = recorder().activity;
-  // A wait in a block that opened after the commit might not run.
-  if (recorder().block_serial() <= activity.block_of_last_group) {
-    activity.finished_mma_groups =
-        std::max(activity.finished_mma_groups, activity.mma_groups - pending);
-  }
 }
 
 }  // namespace cubist

@@ -98,9 +98,6 @@ detail::Bundle Address::load_bundle(DType type, int count, int alignment) const 
         detail::recorder().record(ir::Opcode::load, {&address, 1}, word_types, access_);
     words.insert(words.end(), loaded.begin(), loaded.end());
   }
-  if (access_.space != ir::Space::global) {
-    ++detail::recorder().activity.shared_reads;
-  }
   return detail::Bundle::line(detail::reinterpret(words, type));
 }
 

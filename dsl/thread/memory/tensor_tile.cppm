@@ -25,6 +25,19 @@ struct AnyTensorTile {
   bool rounds_to_tf32 = false;
 
   [[nodiscard]] bool moves_rows() const { return !row_limits.empty() || !row_maps.empty(); }
+
+  /// Itself; but a tensor of one axis is a column, for a copy whose other side is one.
+  [[nodiscard]] AnyTensorTile facing(int rows, int columns) const {
+    const Axis& first = tensor.axes.front();
+    const bool is_line = tensor.rank() == 2 && first.root < 0 && first.extent.is(1);
+    if (!is_line || rows == 1 || columns != 1 || moves_rows()) {
+      return *this;
+    }
+    return {.tensor = tensor.transposed(),
+            .corner = {corner[1], corner[0]},
+            .row_limits = column_limits,
+            .rounds_to_tf32 = rounds_to_tf32};
+  }
 };
 
 }  // namespace detail
