@@ -16,48 +16,11 @@ namespace {
 
 constexpr int team_rows = 64;
 
-/// Passes the right to start products from team to team.
-class Turns {
- public:
-  Turns(Scope& s, const AttentionTiling& tiling) {
-    if (tiling.takes_turns && tiling.teams > 1) {
-      barriers_ = s.named_barriers(tiling.teams, 2 * warpgroup_size);
-    }
-  }
-
-  void open() const {
-    const Team team = current_team();
-    Scope::current().if_(team.index == team.count - 1, [&] { pass(); });
-  }
-
-  void wait() const {
-    if (barriers_) {
-      (*barriers_)[current_team().index].sync();
-    }
-  }
-
-  void pass() const {
-    const Team team = current_team();
-    if (barriers_) {
-      (*barriers_)[(team.index + 1) % team.count].arrive();
-    }
-  }
-
-  /// Takes the turn that nobody needs, so that no barrier is left half full.
-  void close() const {
-    Scope::current().if_(current_team().index == 0, [&] { wait(); });
-  }
-
- private:
-  std::optional<NamedBarriers> barriers_;
-};
-
 template <class T>
 struct Pipeline {
   Ring<T> queries;
   Ring<T> keys;
   Ring<T> values;
-  Turns turns;
 };
 
 /// One team's work on one tile. The keys go from last to first, so that masking comes early.
@@ -89,25 +52,35 @@ class TeamPass {
       query_slot.release();
     }
     const auto values = pipeline_.values.acquire();
-    mma_async(sum_, weights_, values.tile());
+    const MmaToken summed = mma_async(sum_, weights_, values.tile());
     const Tile total = softmax_.total();
-    mma_wait();
-    values.release();
+    values.release(summed);
     store(s, total);
   }
 
  private:
+  MmaToken start_scores(const auto& queries, const SharedTile<T>& keys) {
+    if (plan_.tiling.takes_turns) {
+      take_turn();
+    }
+    return mma_async(scores_, queries, keys.transposed(), {.accumulate = false});
+  }
+
+  void end_turn() const {
+    if (plan_.tiling.takes_turns) {
+      pass_turn();
+    }
+  }
+
   void scan_keys(Scope& s, const auto& queries) {
     const Sizes& sizes = plan_.sizes;
     const int step_keys = plan_.tiling.keys;
     const Value<i32> last = tile_.steps - 1;
 
     const auto keys = pipeline_.keys.acquire();
-    pipeline_.turns.wait();
-    mma_async(scores_, queries, keys.tile().transposed(), {.accumulate = false});
-    pipeline_.turns.pass();
-    mma_wait();
-    keys.release();
+    const MmaToken scored = start_scores(queries, keys.tile());
+    end_turn();
+    keys.release(scored);
     weigh(last, plan_.problem.causal || sizes.keys % step_keys != 0 || sizes.keys == 0);
     weights_ = cast<T>(scores_);
 
@@ -130,16 +103,13 @@ class TeamPass {
   /// Scores this step's keys, while it adds the values of the step before.
   void advance(const auto& queries, const Value<i32>& step, bool masks) {
     const auto keys = pipeline_.keys.acquire();
-    pipeline_.turns.wait();
-    mma_async(scores_, queries, keys.tile().transposed(), {.accumulate = false});
+    const MmaToken scored = start_scores(queries, keys.tile());
     const auto values = pipeline_.values.acquire();
-    mma_async(sum_, weights_, values.tile());
-    pipeline_.turns.pass();
-    mma_wait(1);
-    keys.release();
+    const MmaToken summed = mma_async(sum_, weights_, values.tile());
+    end_turn();
+    keys.release(scored);
     const Tile factor = weigh(step, masks);
-    mma_wait();
-    values.release();
+    values.release(summed);
     weights_ = cast<T>(scores_);
     softmax_.rescale(sum_, factor);
   }
@@ -204,8 +174,7 @@ void prefill(Scope& s, const Plan& plan, const Operands<T>& x) {
       .keys = {s, RingOptions{.depth = tiling.stages, .name = "keys"},
                TileSpec<T>{tiling.keys, sizes.width()}.multicast()},
       .values = {s, RingOptions{.depth = tiling.stages, .name = "values"},
-                 TileSpec<T>{tiling.keys, sizes.slice_width()}.multicast()},
-      .turns = {s, tiling}};
+                 TileSpec<T>{tiling.keys, sizes.slice_width()}.multicast()}};
   s.wait_for_previous_kernel();
   s.release_next_kernel();
 
@@ -221,9 +190,7 @@ void prefill(Scope& s, const Plan& plan, const Operands<T>& x) {
     });
   };
   const auto compute = [&] {
-    pipeline.turns.open();
     schedule.for_each([&](const QueryTile& tile) { TeamPass<T>{plan, x, pipeline, tile}.run(s); });
-    pipeline.turns.close();
   };
   const bool by_tma = loads_by_tma(s.target(), plan.problem);
   roles(s, producer(load).with_warps(by_tma ? 1 : 4).with_registers(by_tma ? 24 : 56),
