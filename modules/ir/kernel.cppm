@@ -63,6 +63,12 @@ struct SharedBuffer {
   std::string advice;  ///< the remedy for a hazard here, if the language itself synchronises it
 };
 
+/// What the tile level chose at a line, and why, for `inspect`.
+struct Remark {
+  LocationId location = LocationId::unknown;
+  std::string text;
+};
+
 struct Operation;
 using Region = std::vector<Operation>;
 
@@ -101,6 +107,7 @@ struct Kernel {
   std::vector<Variable> variables;
   std::vector<Table> tables;
   std::vector<SharedBuffer> shared_buffers;
+  std::vector<Remark> remarks;
   Region body;
   std::vector<Role> roles;
 

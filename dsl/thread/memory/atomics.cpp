@@ -36,7 +36,7 @@ detail::AnyValue detail::atomic(AtomicOp op, const Address& target,
 
 void detail::atomic_reduce(AtomicOp op, const Address& target, const Bundle& line, int alignment) {
   target.check_writable();
-  const int line_bytes = line.columns * size_of(line.type());
+  const int line_bytes = line.size() * size_of(line.type());
   target.check_run(line_bytes, "this atomic");
   const int aligned_bytes = std::gcd(std::gcd(alignment, 16), line_bytes);
   DType word = line.type();

@@ -130,8 +130,8 @@ detail::Bundle Address::load_bundle(DType type, int count, int alignment) const 
 
 void Address::store_bundle(const detail::Bundle& line, int alignment) const {
   check_writable();
-  check_run(line.columns * size_of(line.type()), "this store");
-  const Vectors vectors = widest_vectors(line.type(), line.columns, alignment);
+  check_run(line.size() * size_of(line.type()), "this store");
+  const Vectors vectors = widest_vectors(line.type(), line.size(), alignment);
   const std::vector<AnyValue> words = detail::reinterpret(line.values, vectors.word);
   int byte = 0;
   for (auto word = words.begin(); word != words.end(); word += vectors.words()) {
