@@ -50,6 +50,13 @@ struct SharedBufferUse {
   int bytes = 0;
 };
 
+/// What the tile level chose for a copy or a conversion, and why a faster way was not taken.
+struct Remark {
+  std::vector<SourceLine> lines;  ///< the line, then those that called its helper
+  std::string text;
+  int count = 1;  ///< of times that this line made this choice
+};
+
 struct KernelResources {
   std::string name;
   BlockDemand block;
@@ -60,6 +67,7 @@ struct KernelResources {
   int spill_load_bytes = 0;
   std::vector<SharedBufferUse> shared_buffers;  ///< by offset
   Occupancy occupancy;
+  std::vector<Remark> remarks;  ///< by line
 };
 
 struct Inspection {

@@ -5,9 +5,11 @@ module;
 #include <charconv>
 #include <cstddef>
 #include <limits>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 module cubist.inspect;
@@ -85,6 +87,32 @@ std::vector<int> register_budgets_of(const ir::Kernel& kernel) {
   return {budgets.begin(), budgets.end()};
 }
 
+std::vector<Remark> remarks_of(const ir::Kernel& kernel, const ir::Locations& locations) {
+  // Outermost first, so that a helper's remarks stand at the line that calls it.
+  using Place = std::vector<std::pair<std::string, int>>;
+  std::map<Place, std::vector<Remark>> by_place;
+  for (const ir::Remark& made : kernel.remarks) {
+    Remark remark{.text = made.text};
+    Place place;
+    for (const ir::Location& location : locations.chain(made.location)) {
+      remark.lines.push_back({.file = location.file, .line = location.line});
+      place.emplace(place.begin(), location.file, location.line);
+    }
+    std::vector<Remark>& others = by_place[place];
+    const auto same = std::ranges::find(others, remark.text, &Remark::text);
+    if (same == others.end()) {
+      others.push_back(std::move(remark));
+    } else {
+      ++same->count;
+    }
+  }
+  std::vector<Remark> remarks;
+  for (const auto& [place, at_place] : by_place) {
+    remarks.insert(remarks.end(), at_place.begin(), at_place.end());
+  }
+  return remarks;
+}
+
 std::string counted(int count, std::string_view thing) {
   return concat(count, ' ', thing, count == 1 ? "" : "s");
 }
@@ -108,6 +136,16 @@ std::string describe_spills(const KernelResources& kernel) {
   return kernel.stack_bytes == 0
              ? "none"
              : concat("none, but each thread has ", kernel.stack_bytes, " bytes in local memory");
+}
+
+std::string describe(const Remark& remark) {
+  std::vector<std::string> lines;
+  lines.reserve(remark.lines.size());
+  for (const SourceLine& line : remark.lines) {
+    lines.push_back(concat(line.file.substr(line.file.rfind('/') + 1), ':', line.line));
+  }
+  return concat(lines.empty() ? "an unknown line" : join(lines, ", called from "), ": ",
+                remark.text, remark.count > 1 ? concat(" (", remark.count, " times)") : "");
 }
 
 std::string column(const std::string& text) {
@@ -135,6 +173,12 @@ std::string describe(const KernelResources& kernel, const Target& target) {
   for (const SharedBufferUse& buffer : kernel.shared_buffers) {
     text += concat(column(concat(buffer.offset)), column(concat(buffer.bytes)), "  ", buffer.name,
                    '\n');
+  }
+  if (!kernel.remarks.empty()) {
+    text += "  copies and conversions:\n";
+  }
+  for (const Remark& remark : kernel.remarks) {
+    text += concat("    ", describe(remark), '\n');
   }
   return text;
 }
@@ -191,7 +235,8 @@ Inspection inspect(const Program& program) {
                                   .spill_store_bytes = usage.before(" bytes spill stores"),
                                   .spill_load_bytes = usage.before(" bytes spill loads"),
                                   .shared_buffers = shared_buffers_of(program, i),
-                                  .occupancy = occupancy_of(block, program.target)});
+                                  .occupancy = occupancy_of(block, program.target),
+                                  .remarks = remarks_of(kernel, program.locations)});
   }
   return inspection;
 }

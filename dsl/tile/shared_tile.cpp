@@ -191,14 +191,22 @@ Address AnySharedTile::element(const Value<i32>& row, const Value<i32>& column, 
 }
 
 Address AnySharedTile::pointer(const Value<i32>& row, const Value<i32>& column) const {
-  const Value<i32> byte = ((storage.column_major ? row : column) + inner_offset) * element_bytes();
+  const int size = element_bytes();
+  const int width = storage.is_vector() ? 16 : storage.row_bytes();
+  const int stored_bytes = storage.padded ? width : storage.stored_inner() * size;
+  const Value<i32> first_byte = (inner_shift + inner_offset) * size;
+  // A whole axis includes the padding with which it is stored.
+  const int row_count = outer == storage.outer() ? storage.stored_outer() : outer;
+  const int byte_count = inner == storage.inner() ? stored_bytes : inner * size;
   return element(row, column)
       .in_tile({.swizzle = storage.swizzle(),
-                .slab_rows = storage.outer(),
-                .rows = outer,
-                .end_byte = (inner_offset + inner) * element_bytes(),
-                .row = (storage.column_major ? column : row).any(),
-                .byte = byte.any()});
+                .width = width,
+                .slab_rows = storage.stored_outer(),
+                .is_plain = storage.is_vector() || stored_bytes == 16,
+                .row = (outer_shift + (storage.column_major ? column : row)).any(),
+                .byte = (first_byte + (storage.column_major ? row : column) * size).any(),
+                .end_row = (outer_shift + row_count).any(),
+                .end_byte = (first_byte + byte_count).any()});
 }
 
 }  // namespace cubist::detail

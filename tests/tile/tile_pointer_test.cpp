@@ -116,6 +116,9 @@ TEST_CASE("a tensor map that disagrees with a shared tile is refused", "[tile po
   check_refusal("does not fit", [](const Parts& p) {
     TensorMap{p.y, {32, 32}, swizzled()}.store({0, 0}, p.tile.rows(0, 40).pointer(16, 0));
   });
+  check_refusal("within a group of 8 rows", [](const Parts& p) {
+    TensorMap{p.y, {8, 32}, swizzled()}.store({0, 0}, p.tile.rows(4, 16).pointer(0, 0));
+  });
   check_refusal("within a slab", [](const Parts& p) {
     TensorMap{p.y, {8, 32}, swizzled()}.store({0, 0}, p.tile.columns(16, 48).pointer(0, 0));
   });
@@ -160,6 +163,29 @@ TEST_CASE("a run of bytes stops where a shared tile's order does", "[tile pointe
   };
   CHECK(part(y, 0, 0, 32) == part(x, 8, 32, 32));
   CHECK(part(y, 1, 32, 4) == part(x, 1, 4, 4));
+}
+
+TEST_CASE("a vector and a padded row are in order", "[tile pointers]") {
+  const Device device = Device::simulator();
+  const Tensor x = integers_on(device, DType::f32, {64, 64}, 1, 1000);
+  const Tensor y = zeros_on(device, DType::f32, {2, 64});
+  const auto kernel = [](Scope& s, In<f32, 2> from, Out<f32, 2> to) {
+    s.grid(1, 128);
+    const SharedTile vector{s, "vector", TileSpec<f32>{1, 64}};
+    const SharedTile padded{s, "padded", TileSpec<f32>{8, 64}.padded()};
+    copy(vector, from.at(2, 0));
+    copy(padded, from.at(0, 0));
+    proxy_fence();
+    s.sync_block();
+    in_leader([&] {
+      TensorMap{to, {1, 64}}.store({0, 0}, vector.pointer(0, 0));
+      bulk_store(to.pointer(1, 0), padded.pointer(3, 0), 256);
+      bulk_commit();
+      bulk_wait();
+    });
+  };
+  run_on(device, sm_90a, kernel, x, y);
+  CHECK(values_on(device, y) == values_on(device, x.slice(0, 2, 2)));
 }
 
 TEST_CASE("a descriptor that disagrees with a shared tile is refused", "[tile pointers]") {

@@ -35,7 +35,7 @@ class Inspect final : public Command {
  public:
   [[nodiscard]] std::string name() const override { return "inspect"; }
   [[nodiscard]] std::string summary() const override {
-    return "Show a kernel's registers, shared memory, occupancy and bank conflicts";
+    return "Show a kernel's registers, shared memory, occupancy, copies and bank conflicts";
   }
 
   Options options() override {

@@ -90,7 +90,12 @@ class KernelRecorder {
   [[nodiscard]] const ir::Operation& last_operation() const {
     return blocks_.back().operations.back();
   }
-  [[nodiscard]] ir::Region& block_operations() { return blocks_.back().operations; }
+
+  /// All that the current block holds, once nothing more will be recorded at its marks.
+  [[nodiscard]] ir::Region& finished_operations() {
+    return blocks_.back().operations = blocks_.back().take_operations();
+  }
+
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 

@@ -133,12 +133,13 @@ void mark_role(const char* kind, int registers) {
   const ir::LocationId site = Expansion::current().location();
   std::vector<ir::Role>& roles = recorder().kernel.roles;
   ir::Role& role = roles.emplace_back(kind, std::min(registers, most_registers), site);
-  for (ir::Operation& operation : recorder().block_operations()) {
+  ir::Region& body = recorder().finished_operations();
+  for (ir::Operation& operation : body) {
     if (operation.opcode != ir::Opcode::set_registers) {
       operation.role = static_cast<int>(roles.size());
     }
   }
-  ir::walk(recorder().block_operations(), [&](const ir::Operation& operation) {
+  ir::walk(body, [&](const ir::Operation& operation) {
     role.location = role.location == site ? operation.location : role.location;
   });
 }

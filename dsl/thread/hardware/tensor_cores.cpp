@@ -65,7 +65,7 @@ MatrixDescriptor matrix_descriptor(const Address& start, const MatrixStrides& st
   MatrixDescriptor descriptor{(cast<u64>((address & 0x3FFFF) >> 4) | layout).named("descriptor")};
   if (const std::optional<detail::TilePlace>& place = start.tile_place()) {
     place->check_descriptor(strides.swizzle);
-    descriptor.tile = {.strides = strides, .slab_bytes = place->slab_rows * place->width()};
+    descriptor.tile = {.strides = strides, .slab_bytes = place->slab_rows * place->width};
   }
   return descriptor;
 }

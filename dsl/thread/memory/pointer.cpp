@@ -48,13 +48,9 @@ Address Address::moved_to(const AnyValue& bits) const {
   Address moved{bits, access_, writable_};
   if (tile_place_) {
     // It may now lie anywhere in the tile, so it gets the place that has the most room.
-    const AnyValue zero = AnyValue::integer(DType::i32, 0);
-    moved.tile_place_ = {.swizzle = tile_place_->swizzle,
-                         .slab_rows = tile_place_->slab_rows,
-                         .rows = tile_place_->slab_rows,
-                         .end_byte = tile_place_->end_byte,
-                         .row = zero,
-                         .byte = zero};
+    detail::TilePlace& place = moved.tile_place_.emplace(*tile_place_);
+    place.row = place.byte = AnyValue::integer(DType::i32, 0);
+    place.end_row = AnyValue::integer(DType::i32, place.slab_rows);
   }
   return moved;
 }

@@ -28,13 +28,15 @@ namespace detail {
 /// Each check refuses, or has the simulator report, a use that would take the bytes out of order.
 struct TilePlace {
   SwizzleWidth swizzle = SwizzleWidth::none;
+  int width = 0;  ///< of a slab, in bytes; for padded rows, their pitch
   int slab_rows = 0;
-  int rows = 0;      ///< of the part
-  int end_byte = 0;  ///< of the part's rows; like `byte`, from the start of its first slab
+  bool is_plain = false;  ///< the tile is an ordinary row-major array
+
+  // The pointer's position and the part's end, from the start of a slab and of a group of 8 rows.
   AnyValue row;
   AnyValue byte;
-
-  [[nodiscard]] int width() const { return static_cast<int>(swizzle); }
+  AnyValue end_row;
+  AnyValue end_byte;
 
   void check_run(const Value<i32>& bytes, const char* user) const;
   void check_box(const ir::TensorMapRecipe& map, int box_bytes) const;
