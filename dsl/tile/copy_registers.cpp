@@ -272,9 +272,10 @@ Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
     const TileLayout layout = default_layout(shape, wish);
     return fixed_tile(layout, load(layout));
   }
+  // A second layout of a constant vector is cheaper to load again than to convert.
   return lazy_tile(shape, {.make = load,
                            .prefer = [wish] { return wish; },
-                           .repeats = !written_as,
+                           .repeats = !written_as && (rows == 1 || columns == 1),
                            .depth = numbers ? node_of(*numbers)->depth() + 1 : 0});
 }
 

@@ -13,6 +13,7 @@ module;
 
 module cubist.tile;
 
+import :activity;
 import :convert;
 import :digits;
 import :node;
@@ -343,7 +344,10 @@ void record_at(const Mark& mark, RoleState* role, FunctionRef<void()> body) {
   const CallSite site{Here{}};
   TileState& state = kernel_tile_state();
   RoleState* const outer = std::exchange(state.current, role);
+  // A load of shared memory was counted where it was written, not where it is first used.
+  const int shared_reads = activity().shared_reads;
   mark.record(body);
+  activity().shared_reads = shared_reads;
   state.current = outer;
 }
 

@@ -105,13 +105,6 @@ void layouts() {
   compose(Swizzle::of(SwizzleWidth::b128, 2), blocked);
 }
 
-void register_tiles(Accumulator<f32>& sum, const RegisterTile<f32>& scores,
-                    const SharedTile<bf16>& values) {
-  auto masked = select(scores.column_index() <= scores.row_index(), scores, -infinity);
-  auto weights = fast::exp(masked - row_max(masked));
-  mma(sum, cast<bf16>(weights), values);
-}
-
 void rings(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, Accumulator<f32>& sum, Value<i32> row,
            Value<i32> column, Value<i32> k, Value<i32> steps) {
   const Ring ring{s, 4, tile_of(a, 128, 64), tile_of(b, 64, 256).multicast()};

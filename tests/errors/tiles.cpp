@@ -12,12 +12,46 @@ using Matrix = InOut<f32, 2>;
 
 }  // namespace
 
-TEST_CASE("a register tile gives each warp 16 rows") {
+TEST_CASE("a register tile gives a thread at most 1024 elements") {
   const auto kernel = [](Scope&, Matrix) {
     blame_next_line();
-    accumulator(48, 64);
+    accumulator(480, 640);
   };
-  refusal(kernel).says({"4 warps", "48 rows", "multiple of 64"});
+  refusal(kernel).says({"480 x 640", "more than 1024", "more warps"});
+}
+
+TEST_CASE("a tile's extents are known at expansion") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    blame_next_line();
+    static_cast<void>(to_registers(x.at(0, 0), 1, s.sm_count()));
+  };
+  refusal(kernel).says({"needed at expansion", "shape(dynamic, 1024)"});
+}
+
+TEST_CASE("a tensor of one axis holds no matrix") {
+  const auto kernel = [](Scope&, Matrix x) {
+    blame_next_line();
+    static_cast<void>(to_registers(x.select(0, 0).at(0), 4, 16));
+  };
+  refusal(kernel).says({"has one axis", "not 4 x 16", "broadcasts"});
+}
+
+TEST_CASE("only a tile of 1 x 1 is a value") {
+  const auto kernel = [](Scope&, Matrix x) {
+    blame_next_line();
+    static_cast<void>(row_sum(to_registers(x.at(0, 0), 4, 16)).value());
+  };
+  refusal(kernel).says({"this one is 4 x 1", "team_sum()"});
+}
+
+TEST_CASE("a part of a register tile must fit, and a reshape keeps its elements") {
+  const bool reshapes = GENERATE(true, false);
+  const auto kernel = [&](Scope&, Matrix x) {
+    const auto tile = to_registers(x.at(0, 0), 4, 16);
+    blame_next_line();
+    static_cast<void>(reshapes ? tile.reshaped(3, 20) : tile.columns(10, 8));
+  };
+  refusal(kernel).says({reshapes ? "4 x 16 cannot be reshaped to 3 x 20" : "8 columns from 10"});
 }
 
 TEST_CASE("register tiles of different shapes do not combine") {

@@ -6,7 +6,7 @@ cubist_add_module(tile_cases INTERFACES cases.cppm IMPORTS cubist::tile_harness)
 cubist_add_test(tile LABEL conformance
   SOURCES
     arrays_test.cpp async_copy_test.cpp copy_test.cpp gather_test.cpp handover_test.cpp
-    layout_test.cpp mma_test.cpp names_test.cpp pins_test.cpp product_test.cpp promises_test.cpp
-    reduce_test.cpp register_tile_test.cpp residency_test.cpp ring_test.cpp schedule_test.cpp
-    shared_tile_test.cpp size_test.cpp tile_pointer_test.cpp window_test.cpp
+    layout_test.cpp manual_test.cpp mma_test.cpp names_test.cpp pins_test.cpp product_test.cpp
+    promises_test.cpp reduce_test.cpp register_tile_test.cpp residency_test.cpp ring_test.cpp
+    schedule_test.cpp shared_tile_test.cpp size_test.cpp tile_pointer_test.cpp window_test.cpp
   IMPORTS cubist::inspect cubist::tile_cases cubist::tile_harness)

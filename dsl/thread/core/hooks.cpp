@@ -89,9 +89,7 @@ void Mark::record(FunctionRef<void()> body) const {
   check_is_open();
   Expansion& expansion = Expansion::current();
   const ir::LocationId outer = std::exchange(expansion.call_site, ir::LocationId{location});
-  const int shared_reads = recorder().activity.shared_reads;
   recorder().record_at(*this, body);
-  recorder().activity.shared_reads = shared_reads;
   expansion.call_site = outer;
 }
 

@@ -35,7 +35,6 @@ struct Mark {
   void check_is_open(bool is_variable = false) const;
 
   /// `body` must use no staged value that was made after the mark, and must make no mark.
-  /// Its reads of shared memory are not counted: see `count_shared_read`.
   void record(FunctionRef<void()> body) const;
 };
 

@@ -155,7 +155,8 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
     const Coordinates<Rank> corner{first, rest...};
     if constexpr (sizeof...(Rest) == 0) {
       tensor_.check_index_count(1);
-      return TensorTile<T>{{tensor_.broadcast(0, 1), {0, first}}};
+      return TensorTile<T>{
+          {.tensor = tensor_.broadcast(0, 1), .corner = {0, first}, .has_one_axis = true}};
     } else {
       return TensorTile<T>{{tensor_, corner.indices}};
     }

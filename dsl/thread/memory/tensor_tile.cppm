@@ -9,6 +9,7 @@ export module cubist.thread:tensor_tile;
 
 import cubist.base;
 import :any_tensor;
+import :call_site;
 import :handle;
 import :value;
 
@@ -23,15 +24,18 @@ struct AnyTensorTile {
   std::vector<Index> column_limits;
   std::vector<std::function<Value<i32>(const Value<i32>&)>> row_maps;  ///< the last applies first
   bool rounds_to_tf32 = false;
+  bool has_one_axis = false;  ///< `tensor` has been given a second, of length 1
 
   [[nodiscard]] bool moves_rows() const { return !row_limits.empty() || !row_maps.empty(); }
 
   /// Itself; but a tensor of one axis is a column, for a copy whose other side is one.
   [[nodiscard]] AnyTensorTile facing(int rows, int columns) const {
-    const Axis& first = tensor.axes.front();
-    const bool is_line = tensor.rank() == 2 && first.root < 0 && first.extent.is(1);
-    if (!is_line || rows == 1 || columns != 1 || moves_rows()) {
+    if (!has_one_axis || rows == 1) {
       return *this;
+    }
+    if (columns != 1 || moves_rows()) {
+      refuse(tensor.name, " has one axis, so its tile is a plain row or column, not ", rows, " x ",
+             columns, "; copy one row or one column, which arithmetic broadcasts");
     }
     return {.tensor = tensor.transposed(),
             .corner = {corner[1], corner[0]},
