@@ -175,7 +175,7 @@ std::string describe(const KernelResources& kernel, const Target& target) {
                    '\n');
   }
   if (!kernel.remarks.empty()) {
-    text += "  copies and conversions:\n";
+    text += "  copies, conversions and products:\n";
   }
   for (const Remark& remark : kernel.remarks) {
     text += concat("    ", describe(remark), '\n');
