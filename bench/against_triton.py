@@ -4,6 +4,7 @@
 import argparse
 import json
 import sys
+import time
 from pathlib import Path
 
 from race import report
@@ -50,13 +51,14 @@ def main() -> int:
     except ModuleNotFoundError as error:
         sys.exit(f"{error}: run pip install -r bench/race/requirements.txt")
 
+    start = time.monotonic()
     rows = []
     for row in processes.race_all(programs[0].resolve(), options):
         print(report.line(row), flush=True)
         rows.append(row)
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1) + "\n")
-    print(report.summary(rows))
+    print(report.summary(rows), f"It took {time.monotonic() - start:.0f} s.")
     return int(any("failed" in row for row in rows))
 
 

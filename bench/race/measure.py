@@ -39,33 +39,37 @@ class _Poison(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def errors_of(case: Case, side: Side, inputs: Tensors) -> list[Error]:
-    """One for each output."""
-    with _Poison():
-        found = side(*(tensor.clone() for tensor in inputs))
-    errors = []
-    exact = case.reference(*inputs, *(found if case.is_random else ()))
-    for index, (result, wanted) in enumerate(zip(found, exact, strict=True)):
-        if result.shape != wanted.shape:
-            raise ValueError(f"output {index} is {list(result.shape)}, not {list(wanted.shape)}")
-        if not wanted.is_floating_point():
-            errors.append(
-                Error(*[0 if torch.equal(result.long(), wanted.long()) else math.inf] * 2)
-            )
-            continue
-        miss = result - wanted
-        norms = [(miss.norm(order) / wanted.norm(order)).item() for order in (2, math.inf)]
-        errors.append(Error(*norms))
-    return errors
+def _error(result: torch.Tensor, exact: torch.Tensor) -> Error:
+    if result.shape != exact.shape:
+        raise ValueError(f"an output is {list(result.shape)}, not {list(exact.shape)}")
+    if not exact.is_floating_point():
+        return (
+            Error(0, 0) if torch.equal(result.long(), exact.long()) else Error(math.inf, math.inf)
+        )
+    miss = result - exact
+    return Error(*((miss.norm(order) / exact.norm(order)).item() for order in (2, math.inf)))
 
 
-def judge(case: Case, ours: Sequence[Error], twin: Sequence[Error]) -> None:
-    for index, (our, their) in enumerate(zip(ours, twin, strict=True)):
-        if not their.frobenius <= case.tolerance:
-            raise ValueError(f"the twin's output {index} is WRONG: {their}")
-        most = min(case.tolerance, max(1.5 * their.frobenius, _F32_NOISE))
-        if not (our.frobenius <= most and our.worst <= max(3 * their.worst, _F32_NOISE)):
-            raise ValueError(f"output {index} is WRONG: {our}, and the twin's has {their}")
+class Judge:
+    def __init__(self, case: Case, inputs: Tensors) -> None:
+        self.case = case
+        self.inputs = inputs
+        self.exact = None if case.is_random else case.reference(*inputs)
+
+    def errors_of(self, side: Side) -> list[Error]:
+        """One for each output."""
+        with _Poison():
+            found = side(*(tensor.clone() for tensor in self.inputs))
+        exact = self.exact or self.case.reference(*self.inputs, *found)
+        return [_error(*pair) for pair in zip(found, exact, strict=True)]
+
+    def compare(self, ours: Sequence[Error], twin: Sequence[Error]) -> None:
+        for index, (our, their) in enumerate(zip(ours, twin, strict=True)):
+            if not their.frobenius <= self.case.tolerance:
+                raise ValueError(f"the twin's output {index} is WRONG: {their}; ours has {our}")
+            most = min(self.case.tolerance, max(1.5 * their.frobenius, _F32_NOISE))
+            if not (our.frobenius <= most and our.worst <= max(3 * their.worst, _F32_NOISE)):
+                raise ValueError(f"output {index} is WRONG: {our}, and the twin's has {their}")
 
 
 class _Graph:
@@ -95,15 +99,15 @@ def _rounds(graphs: Sequence[_Graph], count: int) -> list[float]:
     return [statistics.median(read() for read in side) for side in zip(*rounds[1:], strict=True)]
 
 
-def times_of(sides: Mapping[str, Side], inputs: Tensors, seconds: float) -> dict[str, float]:
+def times_of(sides: Sequence[Side], inputs: Tensors, seconds: float) -> list[float]:
     """Microseconds for a call of each side, all of which have run before."""
     count = max(2, math.ceil(_ROTATED_BYTES / sum(tensor.nbytes for tensor in inputs)))
     sets = [tuple(tensor.clone() for tensor in inputs) for _ in range(count)]
-    graphs = [_Graph(side, sets, count) for side in sides.values()]
+    graphs = [_Graph(side, sets, count) for side in sides]
     rough = _rounds(graphs, 1)
     calls = count * math.ceil(_LEAST_GRAPH_US / (count * min(rough)))
     if calls > count:
         graphs.clear()
-        graphs = [_Graph(side, sets, calls) for side in sides.values()]
+        graphs = [_Graph(side, sets, calls) for side in sides]
     rounds = max(_LEAST_ROUNDS, math.ceil(1e6 * seconds / (calls * sum(rough))))
-    return dict(zip(sides, _rounds(graphs, rounds), strict=True))
+    return _rounds(graphs, rounds)

@@ -85,8 +85,7 @@ Program expand_sample(const std::string& name, const Request& request) {
   }
   if (name == "cross_entropy") {
     return expand(options, tuned(request, samples::cross_entropy_kernel), t(0), t(1), t(2),
-                  request.number("piece", 16384), request.number("team", 512),
-                  request.number("reverse", 1));
+                  request.number("policy", 0));
   }
   if (name == "rope") {
     return expand(options, tuned(request, samples::rope_kernel), t(0), t(1), t(2), t(3));

@@ -77,14 +77,5 @@ CASE = Case(
     peer="Liger",
     twin_source=[liger.liger_cross_entropy_kernel, liger.cross_entropy_forward],
     lacks=PLAIN | dict.fromkeys(OTHER_NAMES.split()),
-    sweep=[
-        {"overlap": 1},
-        {"reverse": 0},
-        {"piece": 32768, "team": 1024},
-        {"piece": 16384, "team": 1024},
-        {"piece": 16384, "team": 1024, "resident": 2048},
-        {"piece": 8192, "team": 512, "resident": 1536},
-        {"piece": 8192, "team": 256},
-        {"piece": 32768, "team": 512},
-    ],
+    sweep=[{"policy": bits} for bits in (1, 2, 3, 7)],
 )

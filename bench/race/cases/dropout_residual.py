@@ -40,14 +40,4 @@ CASE = Case(
     twin=lambda x, residual: (twin.dropout_residual(x, residual, P, SEED),),
     peer="ours",
     twin_source=[twin],
-    sweep=[
-        {"overlap": 1},
-        {"overlap": 2},
-        {"hints": 2},
-        {"size": 1024},
-        {"size": 4096},
-        {"size": 4096, "threads": 256},
-        {"resident": 1536},
-        {"size": 1024, "resident": 2048},
-    ],
 )

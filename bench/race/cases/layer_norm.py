@@ -42,18 +42,5 @@ CASE = Case(
     twin_source=[liger._layer_norm_forward_kernel, liger.layer_norm_forward],
     # Tensors of any rank, and other vendors' cards.
     lacks=dict.fromkeys(["shape", "dim", ".view", "kernel_args", "'xpu'"]),
-    sweep=[
-        {"overlap": 1},
-        {"overlap": 2},
-        {"hints": 1},
-        {"hints": 2},
-        {"threads": 224},
-        {"threads": 256},
-        {"threads": 448},
-        {"threads": 512},
-        {"resident": 1024},
-        {"threads": 448, "resident": 1536},
-        {"threads": 256, "resident": 1536},
-        {"rows": 2, "threads": 64},
-    ],
+    sweep=[{"threads": 128}, {"threads": 64}, {"threads": 128, "resident": 640}],
 )

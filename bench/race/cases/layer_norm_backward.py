@@ -37,5 +37,4 @@ CASE = Case(
     lacks=dict.fromkeys(["COMPUTE_DW", "COMPUTE_DB", "compute_dw", "compute_db"], True)
     | dict.fromkeys(["needs_dw", "needs_db", "'npu'"])
     | dict(layer_norm.CASE.lacks),
-    sweep=[{"depth": 2}, {"depth": 4}, {"depth": 6}, {"small": 0, "depth": 6}],
 )

@@ -46,14 +46,5 @@ CASE = Case(
     | dict.fromkeys(
         ["cos_bs", "cos_batch_size", "batch_idx", "position_ids", "unsqueeze_dim", ".ndim"]
     ),
-    sweep=[
-        {"overlap": 1},
-        {"overlap": 2},
-        {"hints": 2},
-        {"threads": 64},
-        {"threads": 256},
-        {"threads": 32},
-        {"resident": 1024},
-        {"resident": 1536},
-    ],
+    sweep=[{"overlap": 2}, {"threads": 64}, {"threads": 32}, {"resident": 1280}],
 )

@@ -30,13 +30,9 @@ CASE = Case(
     peer="ours",
     twin_source=[twin],
     sweep=[
-        {"overlap": 1},
-        {"overlap": 2},
         {"rows": 16},
         {"rows": 64},
-        {"rows": 8, "threads": 32},
         {"rows": 16, "threads": 64},
-        {"rows": 32, "threads": 128},
         {"rows": 32, "threads": 64},
         {"rows": 64, "threads": 128},
     ],
