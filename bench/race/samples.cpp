@@ -77,7 +77,7 @@ Program expand_sample(const std::string& name, const Request& request) {
   }
   if (name == "layer_norm_backward") {
     return expand(options, samples::layer_norm_backward_kernel, t(0), t(1), t(2), t(3), t(4), t(5),
-                  t(6), t(7), request.number("depth", 3), request.number("small", 4096));
+                  t(6), t(7));
   }
   if (name == "dropout_residual") {
     return expand(options, tuned(request, samples::dropout_residual_kernel), t(0), t(1), t(2),

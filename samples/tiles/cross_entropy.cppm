@@ -21,7 +21,13 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
   s.grid(logits.extent(0));
   const auto row = s.block_index();
   const auto pieces = ceil_div(logits.extent(1), piece);
-  const auto at = [&](Value<i32> i, int h = 0) { return logits.with_cache_hint(h == 0 ? CacheHint::normal : h == 4 ? CacheHint::evict_last : CacheHint::evict_first).at(row, i * piece); };
+  const auto at = [&](Value<i32> i, int h = 0) {
+    return logits
+        .with_cache_hint(h == 0   ? CacheHint::normal
+                         : h == 4 ? CacheHint::evict_last
+                                  : CacheHint::evict_first)
+        .at(row, i * piece);
+  };
   const auto load = [&](Value<i32> i, int h) {
     return cast<f32>(to_registers(at(i, h), 1, piece, {.other = -infinity}));
   };
@@ -52,7 +58,8 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
   for (const auto j : s.range(pieces)) {
     const auto i = pieces - 1 - j;
     const auto shares = fast::exp(load(i, hints & 1) - highest) * reciprocal(total);
-    copy(at(i, hints & 2), cast<bf16>(select(arange(piece) == target - i * piece, shares - 1, shares)));
+    copy(at(i, hints & 2),
+         cast<bf16>(select(arange(piece) == target - i * piece, shares - 1, shares)));
   }
 }
 

@@ -19,49 +19,46 @@ export namespace samples {
 
 void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16> weight,
                                 In<f32> means, In<f32> rstds, Out<bf16, 2> dx, Out<bf16> dweight,
-                                Out<bf16> dbias, int depth, int small) {
+                                Out<bf16> dbias) {
   const int width = x.extent(1).fixed();
   const int rows = width <= 1024 ? 8 : 1;
-  const int per_sm = rows * width <= small ? 2 : 1;
+  const int per_sm = rows * width <= 4096 ? 2 : 1;
   const Size blocks = s.sm_count() * per_sm;
   const auto parts = s.workspace<f32>("parts", 2, blocks, width);
 
   s.kernel("rows", [&] {
     s.grid(blocks);
     s.set_blocks_per_sm(per_sm);
-    const auto steps = ceil_div(ceil_div(x.extent(0), rows) - s.block_index(), blocks);
-    const auto row_at = [&](Value<i32> step) { return (step * blocks + s.block_index()) * rows; };
+    const Size share = ceil_div(x.extent(0), blocks * rows) * rows;
+    const auto first = s.block_index() * share;
 
     // What `num_stages` hints at in Triton is spelt out: a producer keeps a ring of slots in shared
     // memory full, so that later rows are on their way while a consumer works on these.
-    const Ring ring{s,
-                    depth,
-                    tile_of(dy, rows, width),
-                    tile_of(x, rows, width),
-                    tile_of(means, 1, rows),
-                    tile_of(rstds, 1, rows)};
+    const Ring ring{s, 3, tile_of(dy, rows, width), tile_of(x, rows, width)};
     const auto load = [&] {
-      for (const auto step : s.range(steps)) {
-        const auto row = row_at(step);
-        ring.load(dy.at(row, 0), x.at(row, 0), means.at(row), rstds.at(row));
+      for (const auto row : s.range(first, first + share, rows)) {
+        ring.load(dy.at(row, 0), x.at(row, 0));
       }
     };
     const auto work = [&] {
       const auto w = cast<f32>(to_registers(weight.at(0), 1, width));
 
-      // A tile never changes. What a loop carries from one step to the next is a `Var`.
+      // A tile never changes. What a loop carries from one trip to the next is a `Var`.
       Var sum_w = RegisterTile<f32>::filled(rows, width, 0);
       Var sum_b = RegisterTile<f32>::filled(rows, width, 0);
-      ring.consume(steps, [&](Value<i32> step, auto dys, auto xs, auto mean, auto scale) {
-        const auto rstd = to_registers(scale).transposed();
-        const auto n = (cast<f32>(to_registers(xs)) - to_registers(mean).transposed()) * rstd;
-        const auto d = cast<f32>(to_registers(dys));
+      for (const auto row : s.range(first, first + share, rows)) {
+        const auto mean = to_registers(means.at(row), 1, rows).transposed();
+        const auto rstd = to_registers(rstds.at(row), 1, rows).transposed();
+        const auto slot = ring.acquire();
+        const auto d = cast<f32>(to_registers(slot.tile<0>()));
+        const auto n = (cast<f32>(to_registers(slot.tile<1>())) - mean) * rstd;
         const auto g = d * w;
         const auto shift = fma(n, row_sum(g * n) / width, row_sum(g) / width);
-        copy(dx.at(row_at(step), 0), cast<bf16>((g - shift) * rstd));
+        slot.release();
+        copy(dx.at(row, 0), cast<bf16>((g - shift) * rstd));
         sum_w = fma(d, n, sum_w);
         sum_b += d;
-      });
+      }
       copy(parts.at(0, s.block_index(), 0), column_sum(sum_w));
       copy(parts.at(1, s.block_index(), 0), column_sum(sum_b));
     };
@@ -90,8 +87,8 @@ auto layer_norm_backward(const Device& device, const TensorView& dy, const Tenso
   const TensorView dx = device.allocate(x.dtype(), x.extents());
   const TensorView dweight = device.allocate(x.dtype(), weight.extents());
   const TensorView dbias = device.allocate(x.dtype(), weight.extents());
-  const auto program = compile(device, layer_norm_backward_kernel, dy, x, weight, means, rstds, dx,
-                               dweight, dbias, 3, 4096);
+  const auto program =
+      compile(device, layer_norm_backward_kernel, dy, x, weight, means, rstds, dx, dweight, dbias);
   program(dy, x, weight, means, rstds, dx, dweight, dbias);
   return std::tuple{dx, dweight, dbias};
 }
