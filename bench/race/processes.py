@@ -1,5 +1,5 @@
-"""Warms the compilers' caches on all cores, then races in a child process, which is replaced after a
-fault or a hang."""
+"""Warms the compilers' caches on all cores, then races in a child process, which is replaced after
+a fault or a hang."""
 
 import argparse
 import contextlib

@@ -1,6 +1,5 @@
 """Tests how bench/against_triton.py counts lines and prints results. Needs ruff, and no GPU."""
 
-import json
 import unittest
 from pathlib import Path
 

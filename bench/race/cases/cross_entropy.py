@@ -20,9 +20,9 @@ PLAIN: dict[str, object] = {
 }
 
 # What its launcher calls those, and the kernel's variables that serve only them.
-OTHER_NAMES = """weight return_z_loss return_token_accuracy return_predicted_tokens loss_dtype z_loss
-z_loss_1d token_accuracy token_accuracy_1d predicted_tokens predicted_tokens_1d argmax_idx eps
-scaled_x_sum lse softmax_X_y check_loss_dtype is_hip is_blackwell .contiguous"""
+OTHER_NAMES = """weight return_z_loss return_token_accuracy return_predicted_tokens loss_dtype
+z_loss z_loss_1d token_accuracy token_accuracy_1d predicted_tokens predicted_tokens_1d argmax_idx
+eps scaled_x_sum lse softmax_X_y check_loss_dtype is_hip is_blackwell .contiguous"""
 
 
 def inputs(rows: int, vocabulary: int) -> Tensors:
