@@ -95,7 +95,7 @@ template <Scalar T, Scalar U>
 void copy(const SharedTile<T>& to, const TensorTile<U>& from, Here here = {}) {
   detail::check_same_elements<T, U>();
   const CallSite site{here};
-  detail::copy_to_shared(to.any(), from.any());
+  detail::copy_to_shared(to.any(), from.any().facing(to.rows(), to.columns()));
 }
 
 template <Scalar T, StagedTile X>
@@ -118,7 +118,7 @@ void write_fragments(const SharedTile<T>& to, const X& from, Here here = {}) {
 template <Scalar T>
 void prefetch(const SharedTile<T>& like, const TensorTile<T>& from, Here here = {}) {
   const CallSite site{here};
-  detail::prefetch(like.any(), from.any());
+  detail::prefetch(like.any(), from.any().facing(like.rows(), like.columns()));
 }
 
 /// Barriers, fences and flags order a store to a tensor as they do a thread's, whichever mechanism
@@ -127,21 +127,24 @@ template <Scalar T, Scalar U>
 void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
   detail::check_same_elements<T, U>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.any());
+  detail::copy_to_tensor(to.any().facing(from.rows(), from.columns()), from.any());
 }
 
 template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle());
+  const auto tile = from.read();
+  detail::copy_to_tensor(to.any().facing(tile.rows(), tile.columns()), tile.bundle());
 }
 
 template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, const StoreOptions& options, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle(), std::nullopt, nullptr, options);
+  const auto tile = from.read();
+  detail::copy_to_tensor(to.any().facing(tile.rows(), tile.columns()), tile.bundle(), std::nullopt,
+                         nullptr, options);
 }
 
 /// Combines each element into the tensor, once and atomically.
@@ -150,14 +153,16 @@ void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, const StoreOp
           Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.read().bundle(), reduce, nullptr, options);
+  const auto tile = from.read();
+  detail::copy_to_tensor(to.any().facing(tile.rows(), tile.columns()), tile.bundle(), reduce,
+                         nullptr, options);
 }
 
 template <Scalar T, Scalar U>
 void copy(const TensorTile<T>& to, const SharedTile<U>& from, AtomicOp reduce, Here here = {}) {
   detail::check_same_elements<T, U>();
   const CallSite site{here};
-  detail::copy_to_tensor(to.any(), from.any(), reduce);
+  detail::copy_to_tensor(to.any().facing(from.rows(), from.columns()), from.any(), reduce);
 }
 
 template <Scalar T>
@@ -179,7 +184,8 @@ template <Scalar T>
 RegisterTile<T> to_registers(const TensorTile<T>& from, TileExtent rows, TileExtent columns,
                              const LoadOptions<T>& options = {}, Here here = {}) {
   const CallSite site{here};
-  return RegisterTile<T>{detail::copy_to_registers(from.any(), rows, columns, options.any())};
+  return RegisterTile<T>{
+      detail::copy_to_registers(from.any().facing(rows, columns), rows, columns, options.any())};
 }
 
 template <Scalar T, Scalar U>

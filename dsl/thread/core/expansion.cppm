@@ -88,7 +88,15 @@ class KernelRecorder {
   [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
   [[nodiscard]] bool is_inside_loop() const;
   [[nodiscard]] ir::Region& block_operations() { return blocks_.back().operations; }
+
+  /// All that the current block holds, once nothing more will be recorded at its marks.
+  [[nodiscard]] ir::Region& finished_operations() {
+    return blocks_.back().operations = blocks_.back().take_operations();
+  }
+
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
+  [[nodiscard]] bool has_open_block(u32 serial) const;
+  [[nodiscard]] AnyValue loop_counter() const;  ///< of the innermost range; 0 outside any
   [[nodiscard]] bool is_blank() const { return grid.empty() && blocks_.front().operations.empty(); }
 
   /// `result`, a division by `divisor`; but 0 at a launch where that is 0 and no thread gets here.
@@ -109,7 +117,7 @@ class KernelRecorder {
   int named_barriers = 1;  ///< barrier 0 is the whole block's
   bool cluster_size_used = false;
   ir::LocationId last_shared_buffer{};
-  Activity activity;
+  std::function<void(const ir::Operation&)> observer;
   std::shared_ptr<void> tile_state;
 
  private:
