@@ -175,6 +175,7 @@ struct AnyRing::State {
       }
       if (options.teams_take_turns && team.count > 1) {
         turns.emplace(options.name, team);
+        detail::advise(options.name + " turns", barrier_advice);
       }
     }
   }
