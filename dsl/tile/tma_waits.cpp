@@ -26,6 +26,16 @@ bool is_loop(const ir::Operation& operation) {
   return operation.opcode == Opcode::for_loop || operation.opcode == Opcode::loop;
 }
 
+/// Whether it can make earlier stores known beyond the block, with a flag.
+bool publishes(const ir::Operation& operation) {
+  if (operation.opcode == Opcode::store) {
+    return operation.get<ir::MemoryAccess>().order >= MemoryOrder::release;
+  }
+  const auto* atomic = std::get_if<ir::Atomic>(&operation.attributes);
+  return atomic != nullptr ? atomic->access.order >= MemoryOrder::release
+                           : operation.opcode == Opcode::fence;
+}
+
 /// Each i32 as a term plus a constant, where the same pure computation gives the same term.
 class Sums {
  public:
@@ -167,14 +177,7 @@ class Waits {
         (origins_.is_ring(operands.front()) ? deeds.passes_slots : deeds.signals) = true;
         break;
       case Opcode::barrier_arrive:
-      case Opcode::fence:
         deeds.signals = true;
-        break;
-      case Opcode::store:
-        deeds.signals |= operation.get<ir::MemoryAccess>().order >= MemoryOrder::release;
-        break;
-      case Opcode::atomic:
-        deeds.signals |= operation.get<ir::Atomic>().access.order >= MemoryOrder::release;
         break;
       case Opcode::inline_ptx:
         deeds.signals |= operation.get<ir::InlinePtx>().has_effects;
@@ -184,6 +187,7 @@ class Waits {
         deeds.leaves = true;
         break;
       default:
+        deeds.signals |= publishes(operation);
         break;
     }
   }
@@ -210,6 +214,7 @@ class Waits {
       ++position_;
       Deeds deeds;
       note(operation, deeds);
+      has_flags_ |= publishes(operation);
       last_signal_ = deeds.signals ? position_ : last_signal_;
       last_slot_ = deeds.passes_slots ? position_ : last_slot_;
       if (const auto access = origins_.access_of(operation)) {
@@ -235,7 +240,7 @@ class Waits {
     // A ring hands over its slots, and does not order the stores of one role's loop among
     // themselves.
     const Uses& uses = uses_.at(store.memory);
-    const bool slots_order = uses.is_read || uses.places.size() > 1;
+    const bool slots_order = has_flags_ || uses.is_read || uses.places.size() > 1;
     if (deeds.accesses.contains(store.memory) || deeds.accesses.contains(Memory::unknown) ||
         deeds.signals || (deeds.passes_slots && slots_order)) {
       return true;
@@ -244,21 +249,19 @@ class Waits {
            std::max({uses.last, last_signal_, slots_order ? last_slot_ : 0}) >= reach;
   }
 
-  [[nodiscard]] bool lie_apart(const StoreSite& a, const StoreSite& b) {
-    if (!sums_) {
-      return false;
-    }
-    return std::ranges::any_of(a.spans, [&](const auto& entry) {
-      const auto other = b.spans.find(entry.first);
-      const auto distance = other == b.spans.end()
-                                ? std::nullopt
-                                : sums_->distance(entry.second.first, other->second.first);
-      return distance && (*distance >= entry.second.count || -*distance >= other->second.count);
-    });
+  [[nodiscard]] bool lie_apart(const StoreSite& a, const StoreSite& b) const {
+    return sums_ && std::ranges::any_of(a.spans, [&](const auto& entry) {
+             const auto other = b.spans.find(entry.first);
+             const auto distance = other == b.spans.end()
+                                       ? std::nullopt
+                                       : sums_->distance(entry.second.first, other->second.first);
+             return distance &&
+                    (*distance >= entry.second.count || -*distance >= other->second.count);
+           });
   }
 
   [[nodiscard]] bool must_wait(const Pending& pending, const ir::Operation& statement,
-                               const Deeds& deeds, std::size_t reach) {
+                               const Deeds& deeds, std::size_t reach) const {
     // Keeps the comparisons linear in the number of stores.
     constexpr std::size_t most_pending = 64;
     const StoreSite* next = sites_.store_at(statement);
@@ -321,6 +324,7 @@ class Waits {
       sites_.stores.size() > 1 ? std::optional<Sums>{std::in_place, kernel_} : std::nullopt;
   std::set<int> team_sizes_;
   bool cluster_meets_apart_ = false;
+  bool has_flags_ = false;
   std::map<Memory, Uses> uses_;
   std::size_t last_signal_ = 0;
   std::size_t last_slot_ = 0;
