@@ -75,6 +75,7 @@ class Sums {
       return;
     }
     std::vector<Sum> operands;
+    operands.reserve(operation.operands.size());
     for (const ir::ValueId id : operation.operands) {
       operands.push_back(sum_of(id));
     }
