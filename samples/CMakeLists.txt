@@ -29,7 +29,6 @@ cubist_add_lesson(07_tma_and_roles cubist::inspect cubist::sample_gemm)
 cubist_add_lesson(08_store_executor cubist::components)
 cubist_add_lesson(09_epilogue cubist::components)
 cubist_add_lesson(10_race_and_deadlock cubist::inspect)
-cubist_add_lesson(11_attention cubist::reference_attention)
 cubist_add_lesson(12_tuning cubist::dispatch)
 cubist_add_lesson(13_graph cubist::lowering)
 

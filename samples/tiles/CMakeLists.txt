@@ -11,5 +11,7 @@ endfunction()
 cubist_add_tile_lesson(14 softmax cubist::reference_memory)
 
 # With a ring.
+cubist_add_tile_lesson(21 matmul)
+cubist_add_tile_lesson(22 attention cubist::reference_attention)
 
 # With many products.
