@@ -19,10 +19,12 @@ constexpr int words_per_counter = 4;
 using Words = Line<u32, words_per_counter>;
 
 /// Box and Muller's transform, on each pair of words.
+template <bool Precise>
 Line<f32, words_per_counter> normal_from(const Words& words) {
   return Line<f32, words_per_counter>::generate([&](int i) {
     const Value<f32> uniform = fma(cast<f32>(words[i / 2 * 2]), 0x1p-32F, 0x1p-33F);
-    const Value<f32> square = max(log2(uniform) * (-2 * std::numbers::ln2_v<f32>), 0x1p-64F);
+    const Value<f32> logarithm = Precise ? log2(uniform) : fast::log2(uniform);
+    const Value<f32> square = max(logarithm * (-2 * std::numbers::ln2_v<f32>), 0x1p-64F);
     const Value<f32> radius = square * fast::rsqrt(square);
     const Value<f32> angle =
         cast<f32>(bit_cast<i32>(words[i / 2 * 2 + 1])) * (std::numbers::pi * 0x1p-31);
@@ -45,7 +47,8 @@ RegisterTile<T> random_tile(const RandomCorner& corner, int rows, int columns,
       const detail::StagedPosition at = placement.position(run.registers.front());
       const Value<u64> row = Value<u64>{corner.row.as(DType::u64)} + cast<u64>(at.row);
       const Value<u64> column = Value<u64>{corner.column.as(DType::u64)} + cast<u64>(at.column);
-      const auto numbers = transform(philox(corner.seed, row, column / words_per_counter));
+      const auto numbers =
+          transform(philox(corner.seed, row, corner.offset + column / words_per_counter));
       const Value<i32> first =
           length == words_per_counter ? Value<i32>{0} : cast<i32>(column % words_per_counter);
       for (int i = 0; i < length; ++i) {
@@ -92,7 +95,13 @@ RegisterTile<f32> random_uniform(const RandomCorner& corner, TileExtent rows, Ti
 RegisterTile<f32> random_normal(const RandomCorner& corner, TileExtent rows, TileExtent columns,
                                 Here here) {
   const CallSite site{here};
-  return random_tile<f32>(corner, rows, columns, normal_from);
+  return random_tile<f32>(corner, rows, columns, normal_from<true>);
+}
+
+RegisterTile<f32> fast::random_normal(const RandomCorner& corner, TileExtent rows,
+                                      TileExtent columns, Here here) {
+  const CallSite site{here};
+  return random_tile<f32>(corner, rows, columns, normal_from<false>);
 }
 
 }  // namespace cubist

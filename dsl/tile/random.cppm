@@ -14,11 +14,12 @@ export namespace cubist {
 Line<u32, 4> philox(const Value<u64>& seed, const Value<u64>& sequence, const Value<u64>& counter);
 
 /// Where a tile lies in the endless matrix of a seed's numbers. Element (r, c) of that comes from
-/// `philox(seed, r, c / 4)`, so no tiling, layout or device changes it.
+/// `philox(seed, r, offset + c / 4)`, so no tiling, layout or device changes it.
 struct RandomCorner {
   Value<u64> seed;
   Index row = 0;
   Index column = 0;
+  Value<u64> offset = 0;
 };
 
 RegisterTile<u32> random_bits(const RandomCorner& corner, TileExtent rows, TileExtent columns,
@@ -32,4 +33,11 @@ RegisterTile<f32> random_uniform(const RandomCorner& corner, TileExtent rows, Ti
 RegisterTile<f32> random_normal(const RandomCorner& corner, TileExtent rows, TileExtent columns,
                                 Here here = {});
 
+namespace fast {
+
+/// With an approximate logarithm, for results of 16 bits.
+RegisterTile<f32> random_normal(const RandomCorner& corner, TileExtent rows, TileExtent columns,
+                                Here here = {});
+
+}  // namespace fast
 }  // namespace cubist
