@@ -3,6 +3,7 @@ export module cubist.tile;
 
 export import cubist.thread;
 export import :async_copy;
+export import :cluster;
 export import :copy;
 export import :gather;
 export import :layout;
@@ -13,6 +14,7 @@ export import :reduce;
 export import :register_layout;
 export import :register_tile;
 export import :ring;
+export import :row_window;
 export import :schedule;
 export import :shared_tile;
 export import :sort;

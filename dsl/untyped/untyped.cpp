@@ -75,6 +75,15 @@ UntypedTensor UntypedTensor::transposed(Here here) const {
   return UntypedTensor{tensor_.transposed()};
 }
 
+UntypedTensorTile UntypedTensor::at(const Indices& corner, Here here) const {
+  const CallSite site{here};
+  tensor_.check_index_count(corner.size());
+  if (tensor_.axis_number(-1) == 0) {
+    return {{tensor_.broadcast(0, 1), {0, corner.front()}}};
+  }
+  return {{tensor_, corner}};
+}
+
 Value<bool> UntypedTensor::contains(const Indices& at, Here here) const {
   const CallSite site{here};
   return tensor_.contains(at);

@@ -1,80 +1,33 @@
-// Tensors and lines whose element type is a host value, so that a kernel that serves many types is
-// compiled by C++ once. The types are still settled at expansion, and cost the device nothing.
+// Tensors, lines and tiles whose element type is a host value, so that a kernel that serves many
+// types is compiled by C++ once. The types are still settled at expansion, and cost the device
+// nothing.
 module;
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
 export module cubist.untyped;
 
-export import cubist.thread;
+export import cubist.tile;
+export import :lines;
+export import :tiles;
 
 export namespace cubist {
-
-/// Like a `Line`, with its type and its length chosen at expansion. To compute, take its values.
-class UntypedLine : public detail::Handle<UntypedLine> {
- public:
-  UntypedLine(const UntypedLine&) = default;
-  UntypedLine(UntypedLine&&) noexcept = default;
-  using detail::Handle<UntypedLine>::operator=;
-
-  explicit UntypedLine(detail::Bundle bundle) : bundle_(std::move(bundle)) {}
-
-  template <Scalar T>
-  UntypedLine(const Value<T>& value) : bundle_(value.bundle()) {}
-
-  template <Scalar T>
-  UntypedLine(const std::vector<Value<T>>& values)
-      : UntypedLine(joined(std::vector<UntypedLine>(values.begin(), values.end()))) {}
-
-  static UntypedLine repeated(DType dtype, int count, f64 number);
-
-  /// One after the other. There is at least one, and all have the same type.
-  static UntypedLine joined(std::span<const UntypedLine> parts, Here here = {});
-
-  [[nodiscard]] DType dtype() const { return bundle_.type(); }
-  [[nodiscard]] int size() const { return bundle_.size(); }
-
-  /// A line of one element.
-  [[nodiscard]] UntypedLine at(int index, Here here = {}) const;
-
-  /// As `cast` and `bit_cast` do.
-  [[nodiscard]] UntypedLine converted(DType dtype, Here here = {}) const;
-  [[nodiscard]] UntypedLine reinterpreted(DType dtype, Here here = {}) const;
-
-  /// An element, or all of them, converted to `T`.
-  template <Scalar T>
-  [[nodiscard]] Value<T> value(int index = 0, Here here = {}) const {
-    return Value<T>{at(index, here).converted(dtype_of<T>, here).bundle()};
-  }
-
-  template <Scalar T>
-  [[nodiscard]] const std::vector<Value<T>> values(Here here = {}) const {
-    std::vector<Value<T>> all;
-    all.reserve(size());
-    for (int index = 0; index < size(); ++index) {
-      all.push_back(value<T>(index, here));
-    }
-    return all;
-  }
-
-  [[nodiscard]] const detail::Bundle& bundle() const { return bundle_; }
-
- private:
-  friend detail::Handle<UntypedLine>;
-  UntypedLine& operator=(const UntypedLine&) && = default;  // a line changes by joined()
-
-  detail::Bundle bundle_;
-};
 
 /// One index for each axis.
 using Indices = std::vector<Index>;
 
+/// Like a `TensorTile`.
+struct UntypedTensorTile {
+  detail::AnyTensorTile tile;
+};
+
 /// A tensor of any type and rank. Its accesses mean what those of an `In` or an `Out` do,
-/// and convert the lines that they are given to its type.
+/// and convert the lines and tiles that they are given to its type.
 class UntypedTensor : public detail::Handle<UntypedTensor> {
  public:
+  using Tile = UntypedTile;
+
   UntypedTensor(const UntypedTensor&) = default;
   UntypedTensor(UntypedTensor&&) noexcept = default;
   using detail::Handle<UntypedTensor>::operator=;
@@ -91,6 +44,9 @@ class UntypedTensor : public detail::Handle<UntypedTensor> {
 
   [[nodiscard]] UntypedTensor transposed(Here here = {}) const;
 
+  /// The tile over the last two axes whose first element is here. A tensor of one axis is a row.
+  [[nodiscard]] UntypedTensorTile at(const Indices& corner, Here here = {}) const;
+
   [[nodiscard]] Value<bool> contains(const Indices& at, Here here = {}) const;
   [[nodiscard]] UntypedLine load_or(const Indices& at, const UntypedLine& fallback,
                                     Here here = {}) const;
@@ -102,12 +58,23 @@ class UntypedTensor : public detail::Handle<UntypedTensor> {
   [[nodiscard]] UntypedLine load_vector(const Indices& at, int count, Here here = {}) const;
   void store_vector(const Indices& at, const UntypedLine& line, Here here = {}) const;
 
+  [[nodiscard]] const detail::AnyTensor& any() const { return tensor_; }
+
  private:
   friend detail::Handle<UntypedTensor>;
   UntypedTensor& operator=(const UntypedTensor&) && = default;  // to store, use store_if()
 
   detail::AnyTensor tensor_;
 };
+
+/// These do what their typed forms do. What is out of range reads as `other`.
+UntypedTile to_registers(const UntypedTensorTile& from, TileExtent rows, TileExtent columns,
+                         f64 other = 0, Here here = {});
+void copy(const UntypedTensorTile& to, const UntypedTile& from, Here here = {});
+UntypedTile gather(const UntypedTensor& from, const std::vector<IndexTile>& at, f64 other = 0,
+                   Here here = {});
+void scatter(const UntypedTensor& to, const UntypedTile& values, const std::vector<IndexTile>& at,
+             Here here = {});
 
 /// A kernel's parameter. It takes a `TypedSpec`; an optional or a vector of them takes an optional
 /// or a vector of specs.

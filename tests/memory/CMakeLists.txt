@@ -4,5 +4,5 @@ cubist_add_kernel_module(memory_harness
 
 cubist_add_test(memory
   SOURCES code_test.cpp folds_test.cpp map_test.cpp norms_test.cpp pool_test.cpp random_test.cpp
-          untyped_test.cpp
+          untyped_test.cpp window_test.cpp
   IMPORTS cubist::clang_cuda cubist::cuda cubist::memory_harness)

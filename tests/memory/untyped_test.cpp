@@ -20,6 +20,12 @@ void twice(Scope& s, UntypedIn x, UntypedOut y) {
   y.store_if(at, x.load_or(at, Value<f32>{0}).value<f32>() * 2);
 }
 
+void add_transpose(Scope& s, UntypedIn x, UntypedOut y) {
+  s.grid(1);
+  const auto tile = to_registers(x.at({0, 0}), 3, 3, 7).as<f32>();
+  copy(y.at({0, 0}), tile + tile.transposed());
+}
+
 void misuse(FunctionRef<void(const UntypedIn&)> mistake) {
   const auto kernel = [&](Scope& s, UntypedIn x) {
     s.grid(1, 32);
@@ -40,6 +46,15 @@ TEST_CASE("one untyped kernel serves any types, and checks them at launch") {
   kernel(x, y);
   expect(y, Numbers{2, -4, 200});
   CHECK_THROWS_WITH(kernel(y, x), ContainsSubstring("must be a rank-1 tensor of"));
+}
+
+TEST_CASE("untyped tensors go to and from register tiles") {
+  const auto [from, to] =
+      GENERATE(table<DType, DType>({{DType::i8, DType::f64}, {DType::bf16, DType::i32}}));
+  const Placed x{from, {{2, 3}}, {1, 2, 3, 4, 5, 6}};
+  const Placed y{to, {{3, 3}}};
+  compile(device(), add_transpose, TypedSpec{from, like(x)}, TypedSpec{to, like(y)})(x, y);
+  expect(y, Numbers{2, 6, 10, 6, 10, 13, 10, 13, 14});
 }
 
 TEST_CASE("what C++ cannot check of an untyped tensor is refused at expansion") {
