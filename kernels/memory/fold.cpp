@@ -1,56 +1,81 @@
 module;
 #include <algorithm>
-#include <concepts>
+#include <array>
+#include <cstddef>
 #include <functional>
 #include <limits>
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
 
 module cubist.kernels.memory;
 
-import :crew;
 import :fold;
-import :strip;
+import :partials;
 import :views;
 
 namespace cubist::memory {
 namespace {
 
 Fold plain(const Operator& op) {
-  const DType type = op.dtype();
-  return {.value_type = type,
-          .identity = [op] { return State::of(op.identity()); },
-          .combine = [op, type](
-                         const State& a,
-                         const State& b) { return State::of(op.combine(a.as(type), b.as(type))); },
-          .result = [type](const State& state) { return state.as(type); }};
+  const auto combine = [op](const Partial& a, const Partial& b) {
+    return Partial{{UntypedTile::zip(
+        std::array{a.parts[0], b.parts[0]},
+        [&](std::span<const UntypedLine> two) { return op.combine(two[0], two[1]); })}};
+  };
+  return {.value_type = op.dtype(),
+          .identity_parts = [op] { return std::vector{op.identity()}; },
+          .combine = combine,
+          .result = [](const Partial& total) { return total.parts[0]; }};
 }
 
-/// Keeps the position of the value that precedes all others, or of the first that none precedes.
-template <class Position>
-Fold with_position(const Operator& extreme, const Precedes& precedes) {
-  const DType type = extreme.dtype();
-  const int value_words = size_of(type) / 4;
-  const auto value = [=](const State& state) {
-    return State{{state.words.begin(), state.words.begin() + value_words}}.as(type);
+/// Keeps the position of the least or the greatest value, and of equal ones the first. Positions
+/// are unsigned, so that those of padding come last.
+template <class T, class Position>
+Fold with_position(const Operator& extreme, bool least) {
+  using Values = RegisterTile<T>;
+  using Positions = RegisterTile<Position>;
+  constexpr Position nowhere = std::numeric_limits<Position>::max();
+  const auto precedes = [least](const Values& a, const Values& b) {
+    return (!(least ? a >= b : a <= b)) & (!is_nan(b));
   };
-  const auto position = [=](const State& state) {
-    const State words{{state.words.begin() + value_words, state.words.end()}};
-    return words.as(dtype_of<Position>).template value<Position>();
+  Fold fold = plain(extreme);
+  fold.position_type = dtype_of<std::make_signed_t<Position>>;
+  fold.identity_parts = [=] {
+    return std::vector<UntypedLine>{extreme.identity(), Value{nowhere}};
   };
-  const auto identity = [extreme] {
-    const Value<Position> nowhere = std::numeric_limits<Position>::max();
-    return State::joined(std::vector{State::of(extreme.identity()), State::of(nowhere)});
+  fold.result = [](const Partial& total) { return total.parts[1]; };
+  fold.enter = [](const UntypedTile& values, const RowWindow& window) {
+    return Partial{{values, cast<Position>(window.column_index<std::make_signed_t<Position>>())}};
   };
-  const auto combine = [=](const State& a, const State& b) {
-    const Value<bool> ties_first = (!precedes(value(a), value(b))) & (position(b) < position(a));
-    return select(precedes(value(b), value(a)) | ties_first, b, a);
+  // Finding the best value, and then its first place, takes half the comparisons.
+  const auto best_of = [=, better = fold.combine](std::span<const Partial> all) {
+    const Values best = by_pairs(all, better).template get<T>(0);
+    std::vector<Positions> places;
+    for (const Partial& each : all) {
+      places.push_back(select(precedes(best, each.get<T>(0)), nowhere, each.get<Position>(1)));
+    }
+    const auto first = [](const Positions& a, const Positions& b) { return min(a, b); };
+    return Partial{{best, by_pairs<Positions>(places, first)}};
   };
-  return {type, dtype_of<Position>, identity, combine, position, precedes, plain(extreme).combine};
+  fold.combine_many = [=](std::span<const Partial> all) {
+    constexpr std::size_t group = 16;  // whose values are all in registers at once
+    std::vector<Partial> bests;
+    for (std::size_t first = 0; first < all.size(); first += group) {
+      bests.push_back(best_of(all.subspan(first, std::min(group, all.size() - first))));
+    }
+    return best_of(bests);
+  };
+  fold.combine = [=](const Partial& a, const Partial& b) {
+    const auto ties_first =
+        (!precedes(a.get<T>(0), b.get<T>(0))) & (b.get<Position>(1) < a.get<Position>(1));
+    return Partial{select(precedes(b.get<T>(0), a.get<T>(0)) | ties_first, b, a)};
+  };
+  return fold;
 }
 
 /// The least and the greatest of `elements`, as the `T` that they accumulate in.
@@ -70,28 +95,29 @@ std::pair<T, T> limits_of(DType elements) {
 
 template <class T>
 Fold sum_in() {
-  return plain({T{0}, [](const Value<T>& a, const Value<T>& b) { return a + b; }});
+  Fold fold = plain({T{0}, [](const Value<T>& a, const Value<T>& b) { return a + b; }});
+  fold.padding = 0;
+  return fold;
 }
 
 /// If the sum can overflow, a second one of far smaller terms stands in for it when it does.
 template <class T>
 Fold mean_in(i64 length, bool can_overflow) {
   constexpr T shrink = 0x1p-64;
-  const Fold sum = sum_in<T>();
-  Fold fold = sum;
-  fold.result = [=](const State& state) {
-    const std::vector<Value<T>> sums = state.as(dtype_of<T>).template values<T>();
-    const Value<T> mean = sums[0] / static_cast<T>(length);
-    return can_overflow
-               ? select(abs(mean) < infinity, mean, sums[1] / (static_cast<T>(length) * shrink))
-               : mean;
+  Fold fold = sum_in<T>();
+  fold.result = [=](const Partial& sums) -> UntypedTile {
+    const RegisterTile<T> mean = sums.get<T>(0) / static_cast<T>(length);
+    return can_overflow ? select(abs(mean) < infinity, mean,
+                                 sums.get<T>(1) / (static_cast<T>(length) * shrink))
+                        : mean;
   };
   if (can_overflow) {
-    fold.identity = [sum] { return sum.identities(2); };
-    fold.combine = side_by_side(sum.combine, 2);
-    fold.enter = [=](const UntypedLine& element) {
-      const Value<T> x = element.value<T>();
-      return State::of(std::vector{x, x * shrink});
+    fold.identity_parts = [] { return std::vector<UntypedLine>(2, Value<T>{0}); };
+    fold.combine = [](const Partial& a, const Partial& b) {
+      return Partial{{a.get<T>(0) + b.get<T>(0), a.get<T>(1) + b.get<T>(1)}};
+    };
+    fold.enter = [=](const UntypedTile& values, const RowWindow& /*window*/) {
+      return Partial{{values, values.as<T>() * shrink}};
     };
   }
   return fold;
@@ -104,16 +130,15 @@ Fold extreme_in(Reduction reduction, DType elements, i64 length) {
   const auto [bottom, top] = limits_of<T>(elements);
   const Operator extreme{least ? top : bottom,
                          [least](const V& a, const V& b) { return least ? min(a, b) : max(a, b); }};
-  if (reduction == Reduction::min || reduction == Reduction::max) {
-    return plain(extreme);
+  Fold fold = plain(extreme);
+  if (reduction == Reduction::argmin || reduction == Reduction::argmax) {
+    fold = length < std::numeric_limits<i32>::max() ? with_position<T, u32>(extreme, least)
+                                                    : with_position<T, u64>(extreme, least);
   }
-  const Precedes precedes = [least](const UntypedLine& first, const UntypedLine& second) {
-    const V a = first.value<T>();
-    const V b = second.value<T>();
-    return (!(least ? a >= b : a <= b)) & (!is_nan(b));
-  };
-  return length < std::numeric_limits<i32>::max() ? with_position<i32>(extreme, precedes)
-                                                  : with_position<i64>(extreme, precedes);
+  if (is_float(elements) && !is_storage_only(elements)) {
+    fold.padding = static_cast<f64>(least ? top : bottom);
+  }
+  return fold;
 }
 
 u64 top_of(DType integers) {
@@ -121,13 +146,13 @@ u64 top_of(DType integers) {
 }
 
 /// Whether the integer type `out` holds `x`, which is an integer.
-Value<bool> holds(DType out, const UntypedLine& x) {
+RegisterTile<bool> holds(DType out, const UntypedTile& x) {
   if (x.dtype() == DType::u64) {
-    return x.value<u64>() <= top_of(out);
+    return x.as<u64>() <= top_of(out);
   }
-  const Value<i64> value = x.value<i64>();
-  return (value >= limits_of<i64>(out).first) &
-         (out == DType::u64 ? Value<bool>{true} : value <= limits_of<i64>(out).second);
+  const RegisterTile<i64> value = x.as<i64>();
+  const auto [bottom, top] = limits_of<i64>(out);
+  return out == DType::u64 ? value >= 0 : (value >= bottom) & (value <= top);
 }
 
 /// Whether `out` holds the sum of any `count` of those integers.
@@ -141,34 +166,33 @@ bool always_holds(DType out, DType elements, i64 count) {
 
 /// A sum of integers in 128 bits: the low half, and then the high.
 Fold long_sum(DType elements, DType out) {
-  using Halves = std::vector<Value<u64>>;
-  const auto halves = [](const State& state) { return state.as(DType::u64).values<u64>(); };
-  const auto sign_of = [](const Value<u64>& x) { return cast<u64>(cast<i64>(x) >> 63); };
-  Fold fold{.value_type = is_signed_integer(elements) ? DType::i64 : DType::u64};
-  fold.identity = [] { return State::of(Halves{0, 0}); };
-  fold.enter = [=](const UntypedLine& element) {
-    const Value<u64> low = element.value<u64>();
-    return State::of(Halves{low, is_signed_integer(elements) ? sign_of(low) : Value<u64>{0}});
+  using Half = RegisterTile<u64>;
+  const auto sign_of = [](const Half& x) { return cast<u64>(cast<i64>(x) >> 63); };
+  Fold fold{.value_type = is_signed_integer(elements) ? DType::i64 : DType::u64, .padding = 0};
+  fold.identity_parts = [] { return std::vector<UntypedLine>(2, Value<u64>{0}); };
+  fold.enter = [=](const UntypedTile& values, const RowWindow& /*window*/) {
+    const Half low = values.as<u64>();
+    return Partial{{low, is_signed_integer(elements) ? sign_of(low)
+                                                     : Half::filled(low.rows(), low.columns(), 0)}};
   };
-  fold.combine = [=](const State& first, const State& second) {
-    const Halves a = halves(first);
-    const Halves b = halves(second);
-    const Value<u64> low = a[0] + b[0];
-    return State::of(Halves{low, a[1] + b[1] + cast<u64>(low < a[0])});
+  fold.combine = [](const Partial& a, const Partial& b) {
+    const Half low = a.get<u64>(0) + b.get<u64>(0);
+    return Partial{{low, a.get<u64>(1) + b.get<u64>(1) + cast<u64>(low < a.get<u64>(0))}};
   };
-  fold.result = [=](const State& state) -> UntypedLine {
-    const Halves sum = halves(state);
+  fold.result = [=](const Partial& sum) -> UntypedTile {
+    const Half low = sum.get<u64>(0);
     if (is_integer(out)) {
-      return sum[0];
+      return low;
     }
-    return select(sum[1] == sign_of(sum[0]), cast<f64>(cast<i64>(sum[0])),
-                  fma(cast<f64>(cast<i64>(sum[1])), 0x1p64, cast<f64>(sum[0])));
+    return select(sum.get<u64>(1) == sign_of(low), cast<f64>(cast<i64>(low)),
+                  fma(cast<f64>(sum.get<i64>(1)), 0x1p64, cast<f64>(low)));
   };
   if (is_integer(out)) {
-    fold.fits = [=](const State& state) {
-      const Halves sum = halves(state);
-      return is_signed_integer(out) ? (sum[1] == sign_of(sum[0])) & holds(out, cast<i64>(sum[0]))
-                                    : (sum[1] == 0) & holds(out, sum[0]);
+    fold.fits = [=](const Partial& sum) {
+      const Half low = sum.get<u64>(0);
+      const Half high = sum.get<u64>(1);
+      return is_signed_integer(out) ? (high == sign_of(low)) & holds(out, cast<i64>(low))
+                                    : (high == 0) & holds(out, low);
     };
   }
   return fold;
@@ -185,9 +209,7 @@ Fold of_integers(Reduction reduction, DType elements, DType out, i64 length) {
                                   : extreme_in<i64>(reduction, elements, length);
   }
   if (is_integer(out) && !fold.position_type && !always_holds(out, elements, adds ? length : 1)) {
-    fold.fits = [out, type = fold.value_type](const State& state) {
-      return holds(out, state.as(type));
-    };
+    fold.fits = [out](const Partial& total) { return holds(out, total.parts[0]); };
   }
   return fold;
 }
@@ -233,13 +255,13 @@ Fold guarded(const Operator& op, const TensorView& x, DType out) {
   }
   Fold fold = plain(op);
   if (is_integer(out) && is_float(type)) {
-    fold.fits = [=](const State& state) {
-      const Value<f64> value = state.as(type).value<f64>();
+    fold.fits = [=](const Partial& total) {
+      const RegisterTile<f64> value = total.get<f64>(0);
       return (value == floor(value)) & (value >= static_cast<f64>(limits_of<i64>(out).first)) &
              (value < static_cast<f64>(top_of(out)) + 1);
     };
   } else if (is_integer(out) && !always_holds(out, type, 1)) {
-    fold.fits = [=](const State& state) { return holds(out, state.as(type)); };
+    fold.fits = [=](const Partial& total) { return holds(out, total.parts[0]); };
   }
   return fold;
 }
@@ -277,60 +299,31 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
   return fold;
 }
 
-std::vector<State> Fold::lift(const Strip& strip, const Value<i64>& vector,
-                              const UntypedLine& line) const {
-  std::vector<State> states;
-  for (int element = 0; element < line.size(); ++element) {
-    const UntypedLine value = line.at(element).converted(value_type);
-    std::vector parts{enter ? enter(value) : State::of(value)};
-    if (position_type) {
-      parts.push_back(
-          State::of(UntypedLine{strip.position(vector, element)}.converted(*position_type)));
-    }
-    states.push_back(select(strip.holds(vector, element), State::joined(parts), identity()));
+Partial Fold::identity(int rows, int columns) const {
+  Partial partial;
+  for (const UntypedLine& part : identity_parts()) {
+    partial.parts.push_back(UntypedTile::filled(rows, columns, part));
   }
-  return states;
+  return partial;
 }
 
-State Fold::total(const Strip& strip, const Value<i64>& vector, const UntypedLine& line) const {
-  const std::vector<State> states = lift(strip, vector, line);
-  if (!position_type) {
-    return combine_all(states, combine);
-  }
-  // Finding the best value, and then its first place, takes half the comparisons.
-  std::vector<State> values;
-  values.reserve(states.size());
-  for (const State& state : states) {
-    values.push_back({{state.words.begin(), state.words.begin() + size_of(value_type) / 4}});
-  }
-  const State best = combine_all(values, combine_values);
-  Value<i32> first = -1;
-  for (int element = line.size() - 1; element >= 0; --element) {
-    const Value<bool> loses = precedes(best.as(value_type), line.at(element));
-    first = select(strip.holds(vector, element) & (!loses), element, first);
-  }
-  const UntypedLine position{strip.position(vector) + cast<i64>(first)};
-  return select(first >= 0,
-                State::joined(std::vector{best, State::of(position.converted(*position_type))}),
-                identity());
+Partial Fold::load(const RowWindow& window, const UntypedTensor& x, bool masked) const {
+  const UntypedTile values = window.load(x, padding.value_or(0)).converted(value_type);
+  const Partial each = enter ? enter(values, window) : Partial{{values}};
+  return masked || !padding ? select(window.has_column(), each, identity()) : each;
 }
 
-UntypedLine Fold::results(std::span<const State> states,
-                          FunctionRef<Value<bool>(int)> stored) const {
-  std::vector<UntypedLine> elements;
-  Value<bool> overflows = false;
-  for (int i = 0; i < std::ssize(states); ++i) {
-    elements.push_back(result(states[i]));
-    overflows = fits ? overflows | (stored(i) & (!fits(states[i]))) : overflows;
-  }
+void Fold::store(const RowWindow& window, const UntypedTensor& out, const Partial& totals) const {
   if (fits) {
-    Scope::current().assert_(
-        !overflows,
-        is_float(value_type)
-            ? "a result is not a whole number in the range of out's type; pass a float out"
-            : "an integer result passes the range of out's type; pass an out of i64 or f64");
+    (window.contains() & (!fits(totals))).for_each([&](const Value<bool>& overflows) {
+      Scope::current().assert_(
+          !overflows,
+          is_float(value_type)
+              ? "a result is not a whole number in the range of out's type; pass a float out"
+              : "an integer result passes the range of out's type; pass an out of i64 or f64");
+    });
   }
-  return UntypedLine::joined(elements);
+  window.store(out, result(totals));
 }
 
 }  // namespace cubist::memory

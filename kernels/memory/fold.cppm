@@ -1,3 +1,4 @@
+// The operators of reductions and scans.
 module;
 #include <functional>
 #include <optional>
@@ -8,55 +9,47 @@ module;
 module cubist.kernels.memory:fold;
 
 import cubist.untyped;
-import :crew;
 import :functions;
 import :job;
-import :strip;
+import :partials;
 
 namespace cubist::memory {
 
-using Precedes = std::function<Value<bool>(const UntypedLine&, const UntypedLine&)>;
-
-/// An operator, as reductions and scans apply it. A state is a value, and perhaps its position.
+/// A partial result is a value, and perhaps its position or a second sum.
 struct Fold {
   DType value_type;
+  std::function<std::vector<UntypedLine>()> identity_parts;
+  std::function<Partial(const Partial& earlier, const Partial& later)> combine;
+  std::function<UntypedTile(const Partial&)> result;
+
+  /// The partial result of each element, if it is more than the element itself.
+  std::function<Partial(const UntypedTile& values, const RowWindow&)> enter;
+
+  /// Combines many, if it can in fewer steps than by pairs.
+  std::function<Partial(std::span<const Partial>)> combine_many;
+
+  /// Whether the output's type holds a result, unless it holds them all.
+  std::function<RegisterTile<bool>(const Partial&)> fits;
+
   std::optional<DType> position_type;
-  std::function<State()> identity;
-  Combine combine;
-  std::function<UntypedLine(const State&)> result;
-  Precedes precedes;          ///< only with positions
-  Combine combine_values;     ///< the same, on values without them
-  std::vector<i64> settings;  ///< with the tensors' forms, they decide the kernel
-
-  /// The state of an element, if it is more than the element itself.
-  std::function<State(const UntypedLine&)> enter;
-
-  /// Whether the output's type holds a state's result, unless it holds them all.
-  std::function<Value<bool>(const State&)> fits;
+  std::optional<f64> padding;  ///< an element that changes no reduction, if its type has one
+  std::vector<i64> settings;   ///< with the tensors' forms, they decide the kernel
 
   /// For `MemoryJob::following`, with a user's operator.
   MemoryJob::Expand sample;
 
-  /// For strips of `length` elements, from `x` to `out`, whose types it checks.
+  /// For rows of `length` elements, from `x` to `out`, whose types it checks.
   static Fold of(const char* call, const AnyOperator& op, const TensorView& x,
                  const TensorView& out, i64 length);
 
-  /// A state for each element of a vector; the identity for those out of range.
-  [[nodiscard]] std::vector<State> lift(const Strip& strip, const Value<i64>& vector,
-                                        const UntypedLine& line) const;
+  [[nodiscard]] Partial identity(int rows = 1, int columns = 1) const;
 
-  /// Those states combined, for a vector that lies along a row.
-  [[nodiscard]] State total(const Strip& strip, const Value<i64>& vector,
-                            const UntypedLine& line) const;
+  /// The partial result of each element. Those of padding count for nothing in a reduction, and if
+  /// the load is `masked` they are the identity.
+  [[nodiscard]] Partial load(const RowWindow& window, const UntypedTensor& x, bool masked) const;
 
-  /// Where they are `stored`, a result that the output's type cannot hold is a fault.
-  [[nodiscard]] UntypedLine results(std::span<const State> states,
-                                    FunctionRef<Value<bool>(int)> stored) const;
-
-  /// The identity of `rows` states side by side.
-  [[nodiscard]] State identities(int rows) const {
-    return State::joined(std::vector(rows, identity()));
-  }
+  /// A result that the output's type cannot hold is a fault.
+  void store(const RowWindow& window, const UntypedTensor& out, const Partial& totals) const;
 };
 
 }  // namespace cubist::memory

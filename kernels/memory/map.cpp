@@ -87,16 +87,16 @@ MemoryJob named_map_job(const char* name, const Elementwise& function, const Vie
 
   const auto program = [=](const ExpandOptions& request, const MemoryTiling& tiling) {
     const auto kernel = [&](Scope& s, std::vector<UntypedIn> from, UntypedOut to) {
-      const auto spread = [&](std::span<const UntypedLine> elements) {
-        std::vector<UntypedLine> all;
+      const auto apply = [&](std::span<const UntypedTile> tiles) {
+        std::vector<UntypedTile> all;
         all.reserve(argument_of.size());
         for (const i64 argument : argument_of) {
-          all.push_back(elements[argument]);
+          all.push_back(tiles[argument]);
         }
-        return function.apply(all);
+        return UntypedTile::zip(
+            all, [&](std::span<const UntypedLine> elements) { return function.apply(elements); });
       };
-      map_elements(s, layout, {Elementwise{static_cast<int>(from.size()), spread}, from, to},
-                   tiling);
+      map_elements(s, layout, {apply, from, to}, tiling);
     };
     std::vector<TypedSpec> specs;
     for (std::size_t i = 1; i < layout.views.size(); ++i) {

@@ -1,11 +1,11 @@
 // The kernels that work element by element, in the order of the output's memory.
 module;
+#include <span>
 #include <vector>
 
 module cubist.kernels.memory:mapping;
 
 import cubist.untyped;
-import :functions;
 import :job;
 import :views;
 
@@ -18,7 +18,7 @@ struct MapLayout {
 };
 
 struct MapOperands {
-  const Elementwise& function;
+  FunctionRef<UntypedTile(std::span<const UntypedTile>)> function;
   std::vector<UntypedIn> inputs;
   UntypedOut out;
 };

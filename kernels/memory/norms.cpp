@@ -1,15 +1,16 @@
+// Safe softmax; and the norms by two passes over rows that are scaled by a power of two, so that no
+// square overflows or vanishes.
 module;
-#include <cstddef>
 #include <functional>
 #include <limits>
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
 module cubist.kernels.memory;
 
-import :crew;
 import :norms;
+import :partials;
 
 namespace cubist::memory {
 namespace {
@@ -18,263 +19,208 @@ constexpr f32 lowest = std::numeric_limits<f32>::lowest();
 constexpr f32 least_normal = std::numeric_limits<f32>::min();
 constexpr i32 bits_of_one = 0x3f800000;
 
-Floats floats_of(const State& state) {
-  return state.as(DType::f32).values<f32>();
+Floats constant(f32 number) {
+  return Floats::filled(1, 1, number);
 }
 
-Floats each(const Floats& values, FunctionRef<Value<f32>(const Value<f32>&, int)> function) {
-  Floats results;
-  for (int i = 0; i < std::ssize(values); ++i) {
-    results.push_back(function(values[i], i));
+/// `term` of all of a thread's elements, combined.
+Floats own_total(const RowPart& part, RowPart::Term term,
+                 Floats (*combine)(const Floats&, const Floats&)) {
+  std::vector<Floats> totals;
+  for (const auto& [window, read] : part.batches) {
+    totals.push_back(by_pairs<Floats>(window.slices(term(read(), window)), combine));
   }
-  return results;
+  return by_pairs<Floats>(totals, combine);
 }
 
-Value<f32> by_pairs(std::span<const Value<f32>> values,
-                    FunctionRef<Value<f32>(const Value<f32>&, const Value<f32>&)> combine) {
-  if (values.size() == 1) {
-    return values.front();
+/// Its statistics are the peak, and the sum of exp(x - peak).
+class Softmax final : public Norm {
+ public:
+  explicit Softmax(const NormSettings& settings) : is_precise_(settings.results == DType::f32) {}
+
+  [[nodiscard]] f64 padding() const override { return -infinity; }
+  [[nodiscard]] Partial of_nothing() const override { return {{constant(lowest), constant(0)}}; }
+
+  /// The peak is finite even for a part that is all -infinity, which then counts for nothing.
+  [[nodiscard]] Partial statistics(const RowPart& part) const override {
+    const Floats peak = max(part.max_of([](const Floats& x, const auto&) { return x; }), lowest);
+    return {{peak, part.sum_of([&](const Floats& x, const auto&) { return power(x - peak); })}};
   }
-  const Value<f32> first = by_pairs(values.first(values.size() / 2), combine);
-  return combine(first, by_pairs(values.subspan(values.size() / 2), combine));
-}
 
-Value<f32> total(const Floats& values) {
-  return by_pairs(values, std::plus{});
-}
+  [[nodiscard]] Partial merged(const Partial& parts) const override {
+    const Floats peak = row_max(parts.get(0));
+    return {{peak, row_sum(parts.get(1) * power(parts.get(0) - peak))}};
+  }
 
-Value<f32> total_of_squares(const Floats& values) {
-  constexpr std::size_t chain = 8;
-  Floats sums;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    if (i % chain == 0) {
-      sums.push_back(values[i] * values[i]);
-    } else {
-      sums.back() = fma(values[i], values[i], sums.back());
+  [[nodiscard]] Floats normalised(const Floats& x, const Partial& row) const override {
+    const Floats sum = row.get(1);
+    return power(x - row.get(0)) * (is_precise_ ? reciprocal(sum) : fast::reciprocal(sum));
+  }
+
+ private:
+  [[nodiscard]] Floats power(const Floats& x) const { return is_precise_ ? exp(x) : fast::exp(x); }
+
+  bool is_precise_;
+};
+
+/// The first two statistics of both norms: a scale, and a sum of squares after that scaling.
+class ScaledNorm : public Norm {
+ public:
+  explicit ScaledNorm(const NormSettings& settings) : settings_(settings) {}
+
+  [[nodiscard]] f64 padding() const override { return 0; }
+
+ protected:
+  enum Statistic : u8 { scale_at, squares_at, count_at, mean_at, rest_at };
+
+  [[nodiscard]] const NormSettings& settings() const { return settings_; }
+
+  /// Brings the greater of the part's magnitude and the root of eps near 1. f32 holds the squares
+  /// of any f16 as they are.
+  [[nodiscard]] Floats scale_for(const RowPart& part) const {
+    constexpr i32 exponent = 0x7f800000;
+    constexpr i32 one_step = 0x00800000;
+    if (settings_.elements == DType::f16) {
+      return Floats::filled(part.batches.front().window.has_column().rows(), 1, 1);
     }
+    const Floats magnitude = part.max_of([](const Floats& x, const auto&) { return abs(x); });
+    const Value<i32> root_of_eps =
+        select(settings_.eps > 0, (bit_cast<i32>(settings_.eps) >> 1) + bits_of_one / 2, one_step);
+    const RegisterTile<i32> level = min(
+        max(bit_cast<i32>(magnitude) & exponent, root_of_eps & exponent), exponent - 2 * one_step);
+    return bit_cast<f32>(2 * bits_of_one - level);
   }
-  return total(sums);
-}
 
-// ---- Softmax: the peak, and the sum of exp(x - peak) ----
-
-/// Finite for a share that is all -infinity, which then counts for nothing.
-Value<f32> peak_of(const Share& share) {
-  return max(by_pairs(share.values, [](const auto& a, const auto& b) { return max(a, b); }),
-             lowest);
-}
-
-Value<f32> exp_for(const Share& share, const Value<f32>& x) {
-  return share.precise ? exp(x) : fast::exp(x);
-}
-
-/// The summary and the result both ask for these, and the simplifier computes them once.
-Floats exponentials(const Share& share) {
-  const Value<f32> peak = peak_of(share);
-  return each(share.values, [&](const Value<f32>& x, int) { return exp_for(share, x - peak); });
-}
-
-State summarise_softmax(const Share& share) {
-  return State::of(Floats{peak_of(share), total(exponentials(share))});
-}
-
-State merge_softmax(const State& first, const State& second) {
-  const Floats a = floats_of(first);
-  const Floats b = floats_of(second);
-  const Value<f32> shrink = fast::exp(-abs(a[0] - b[0]));
-  const Value<bool> a_leads = a[0] > b[0];
-  return State::of(Floats{max(a[0], b[0]),
-                          fma(select(a_leads, b[1], a[1]), shrink, select(a_leads, a[1], b[1]))});
-}
-
-Floats finish_softmax(const Share& share, const State& row, f32 /*length*/) {
-  const Floats whole = floats_of(row);
-  const Value<f32> inverse = share.precise ? reciprocal(whole[1]) : fast::reciprocal(whole[1]);
-  if (!share.summarised) {
-    return each(share.values,
-                [&](const Value<f32>& x, int) { return exp_for(share, x - whole[0]) * inverse; });
+  /// What takes a part's numbers from its `own` scale to the row's, which is no larger.
+  static Floats ratio_of(const Floats& scale, const Floats& own) {
+    return bit_cast<f32>(max(bit_cast<i32>(scale) - bit_cast<i32>(own) + bits_of_one, 0));
   }
-  const Value<f32> scale = exp_for(share, peak_of(share) - whole[0]) * inverse;
-  return each(exponentials(share), [&](const Value<f32>& x, int) { return x * scale; });
-}
 
-// ---- What both norms share ----
+  /// Finite even for no spread and no eps, so that such a row becomes zeros.
+  [[nodiscard]] Floats inverse_spread(const Partial& row) const {
+    const Floats eps = max(settings_.eps * row.get(scale_at) * row.get(scale_at), least_normal);
+    return rsqrt(fma(row.get(squares_at), 1 / settings_.length, eps));
+  }
 
-/// `x` in the share's unit, less `origin`.
-Value<f32> measured(const Share& share, const Value<f32>& x, const Value<f32>& origin) {
-  return share.unit ? fma(x, *share.unit, -origin) : x - origin;
-}
+ private:
+  NormSettings settings_;
+};
 
-Value<f32> in_units(const Share& share, const Value<f32>& x) {
-  return share.unit ? x * *share.unit : x;
-}
+class RmsNorm final : public ScaledNorm {
+ public:
+  using ScaledNorm::ScaledNorm;
 
-/// Finite even for no spread and no eps, so that such a row becomes zeros.
-Value<f32> inverse_spread(const Share& share, const Value<f32>& squares, f32 length) {
-  const Value<f32> eps = max(in_units(share, in_units(share, share.eps)), least_normal);
-  return rsqrt(fma(squares, 1 / length, eps));
-}
+  [[nodiscard]] Partial of_nothing() const override {
+    return {{constant(1 / least_normal), constant(0)}};
+  }
 
-// ---- Layer norm: the count, the mean, and the sum of squared deviations. For f32 elements, whose
-// spread may be as small as the mean's last digit, also what the mean's rounding left out. ----
+  [[nodiscard]] Partial statistics(const RowPart& part) const override {
+    const Floats scale = scale_for(part);
+    return {{scale,
+             part.sum_of([&](const Floats& x, const auto&) { return (x * scale) * (x * scale); })}};
+  }
 
-/// Works from one of its own elements, so that a row far from zero loses no digits.
-State summarise_layer(const Share& share, bool keeps_rest) {
-  const Floats& x = share.values;
-  const auto from = [&](const Value<f32>& origin) {
-    return each(x, [&](const Value<f32>& value, int i) {
-      return select(share.inside[i], measured(share, value, origin), 0);
+  [[nodiscard]] Partial merged(const Partial& parts) const override {
+    const Floats scale = row_min(parts.get(scale_at));
+    const Floats ratio = ratio_of(scale, parts.get(scale_at));
+    return {{scale, row_sum(parts.get(squares_at) * ratio * ratio)}};
+  }
+
+  [[nodiscard]] Floats normalised(const Floats& x, const Partial& row) const override {
+    return x * row.get(scale_at) * inverse_spread(row);
+  }
+};
+
+/// The corrected two-pass algorithm: squared deviations from a first estimate of the mean, which
+/// the sum of those deviations then corrects. The mean's rounding is kept as a rest, since the
+/// spread of f32 elements may lie in its last digit.
+class LayerNorm final : public ScaledNorm {
+ public:
+  using ScaledNorm::ScaledNorm;
+
+  [[nodiscard]] Partial of_nothing() const override {
+    return {{constant(1 / least_normal), constant(0), constant(0), constant(0), constant(0)}};
+  }
+
+  [[nodiscard]] Partial statistics(const RowPart& part) const override {
+    const Floats scale = scale_for(part);
+    const Floats count = Floats::filled(scale.rows(), 1, part.count);
+    const Floats estimate =
+        quotient(part.sum_of([&](const Floats& x, const auto&) { return x * scale; }), count);
+    const auto deviations = [&](const Floats& x, const RowWindow& window) {
+      return select(window.has_column(), fma(x, scale, -estimate), 0);
+    };
+    const Floats squares = part.sum_of([&](const Floats& x, const RowWindow& window) {
+      const Floats deviation = deviations(x, window);
+      return deviation * deviation;
     });
-  };
-  const Value<f32> pivot = in_units(share, x.front());  // padding only follows the elements
-  const Value<f32> count =
-      total(each(x, [&](const auto&, int i) { return cast<f32>(share.inside[i]); }));
-  const Value<f32> offsets = total(from(pivot));
-  const Value<f32> each_share = fast::reciprocal(max(count, 1));
-  const Value<f32> mean = fma(offsets, each_share, pivot);
-  const Value<f32> squares = total_of_squares(from(mean));
-  if (!keeps_rest) {
-    return State::of(Floats{count, mean, squares});
-  }
-  const Value<f32> rest = fma(offsets, each_share, pivot - mean);
-  return State::of(Floats{count, mean, fma(-rest * count, rest, squares), rest});
-}
-
-/// Chan's formula.
-State merge_layer(const State& first, const State& second) {
-  const Floats a = floats_of(first);
-  const Floats b = floats_of(second);
-  const bool keeps_rest = a.size() > 3;
-  const Value<f32> count = a[0] + b[0];
-  const Value<f32> weight = select(a[0] == 0, 1.0F, b[0] * fast::reciprocal(count));
-  const Value<f32> gap = keeps_rest ? (b[1] - a[1]) + (b[3] - a[3]) : b[1] - a[1];
-  const Value<f32> step = gap * weight;
-  const Value<f32> squares = fma(step * a[0], gap, a[2] + b[2]);
-  if (!keeps_rest) {
-    return State::of(Floats{count, a[1] + step, squares});
-  }
-  const Value<f32> move = step + a[3];
-  const Value<f32> mean = a[1] + move;
-  return select(a[0] == 0, second, State::of(Floats{count, mean, squares, (a[1] - mean) + move}));
-}
-
-Floats finish_layer(const Share& share, const State& row, f32 length) {
-  const Floats whole = floats_of(row);
-  const Value<f32> scale = inverse_spread(share, whole[2], length);
-  return each(share.values, [&](const Value<f32>& x, int) {
-    const Value<f32> deviation = measured(share, x, whole[1]);
-    return whole.size() > 3 ? fma(deviation, scale, -whole[3] * scale) : deviation * scale;
-  });
-}
-
-// ---- RMS norm: the sum of squares ----
-
-State summarise_rms(const Share& share) {
-  return State::of(total_of_squares(
-      each(share.values, [&](const Value<f32>& x, int) { return in_units(share, x); })));
-}
-
-State merge_rms(const State& a, const State& b) {
-  return State::of(floats_of(a)[0] + floats_of(b)[0]);
-}
-
-Floats finish_rms(const Share& share, const State& row, f32 length) {
-  const Value<f32> scale = inverse_spread(share, floats_of(row)[0], length);
-  return each(share.values, [&](const Value<f32>& x, int) { return in_units(share, x) * scale; });
-}
-
-// ---- Summaries that end with their own unit ----
-
-/// Without its unit, in one that is no larger.
-State restated(const State& summary, const std::vector<int>& degrees, const Value<f32>& unit) {
-  Floats words = floats_of(summary);
-  const Value<f32> ratio =
-      bit_cast<f32>(max(bit_cast<i32>(unit) - bit_cast<i32>(words.back()) + bits_of_one, 0));
-  words.pop_back();
-  return State::of(each(words, [&](const Value<f32>& word, int i) {
-    if (degrees[i] == 0) {
-      return word;
+    // A sum of bf16 that lie close together is exact, so their estimate needs no correction.
+    if (settings().elements == DType::bf16) {
+      return {{scale, squares, count, estimate, Floats::filled(scale.rows(), 1, 0)}};
     }
-    return degrees[i] == 1 ? word * ratio : word * ratio * ratio;
-  }));
-}
+    return corrected(scale, count, estimate, part.sum_of(deviations), squares);
+  }
 
-State with_unit(const State& summary, const Value<f32>& unit) {
-  return State::joined(std::vector{summary, State::of(unit)});
-}
+  /// The same, with each part's mean for an element. Measured from the greatest of them, equal
+  /// means give exactly their own.
+  [[nodiscard]] Partial merged(const Partial& parts) const override {
+    const Floats scale = row_min(parts.get(scale_at));
+    const Floats ratio = ratio_of(scale, parts.get(scale_at));
+    const Floats counts = parts.get(count_at);
+    const Floats means = parts.get(mean_at) * ratio;
+    const Floats count = Floats::filled(scale.rows(), 1, settings().length);
+    const Floats top = row_max(select(counts > 0, means, lowest));
+    const Floats estimate = top + quotient(row_sum(counts * (means - top)), count);
+    const Floats deviations = fma(parts.get(rest_at), ratio, means - estimate);
+    const Floats drifts = counts * deviations;
+    const Floats squares = row_sum(fma(drifts, deviations, parts.get(squares_at) * ratio * ratio));
+    return corrected(scale, count, estimate, row_sum(drifts), squares);
+  }
 
-Share measured_in(const Share& share, const Value<f32>& unit) {
-  Share scaled = share;
-  scaled.unit.emplace(unit);
-  return scaled;
-}
+  [[nodiscard]] Floats normalised(const Floats& x, const Partial& row) const override {
+    const Floats factor = inverse_spread(row);
+    return fma(fma(x, row.get(scale_at), -row.get(mean_at)), factor, -row.get(rest_at) * factor);
+  }
+
+ private:
+  /// Exact wherever f32 holds it, by one step of Newton's method; and 0 for a count of 0.
+  static Floats quotient(const Floats& sum, const Floats& count) {
+    const Floats inverse = fast::reciprocal(max(count, 1));
+    const Floats first = sum * inverse;
+    return fma(fma(-first, count, sum), inverse, first);
+  }
+
+  /// `drift` is the sum of the deviations from `estimate`, and `squares` that of their squares.
+  static Partial corrected(const Floats& scale, const Floats& count, const Floats& estimate,
+                           const Floats& drift, const Floats& squares) {
+    const Floats move = quotient(drift, count);
+    const Floats mean = estimate + move;
+    const Floats spread = fma(-move, fma(-move, count, drift), fma(-move, drift, squares));
+    return {{scale, max(spread, 0), count, mean, (estimate - mean) + move}};
+  }
+};
 
 }  // namespace
 
-Norm softmax_norm() {
-  return {"softmax", -infinity, {lowest, 0}, summarise_softmax, merge_softmax, finish_softmax};
+Floats RowPart::sum_of(Term term) const {
+  return row_sum(own_total(*this, term, [](const Floats& a, const Floats& b) { return a + b; }));
 }
 
-// f32 holds the squares of any f16, which therefore need no unit.
-
-Norm layer_norm(DType elements) {
-  const bool keeps_rest = elements == DType::f32;
-  const std::vector degrees = keeps_rest ? std::vector{0, 1, 2, 1} : std::vector{0, 1, 2};
-  return {"layer_norm",
-          0,
-          std::vector<f32>(degrees.size()),
-          [keeps_rest](const Share& share) { return summarise_layer(share, keeps_rest); },
-          merge_layer,
-          finish_layer,
-          elements == DType::f16 ? std::vector<int>{} : degrees};
+Floats RowPart::max_of(Term term) const {
+  return row_max(
+      own_total(*this, term, [](const Floats& a, const Floats& b) { return max(a, b); }));
 }
 
-Norm rms_norm(DType elements) {
-  return {"rms_norm",
-          0,
-          {0},
-          summarise_rms,
-          merge_rms,
-          finish_rms,
-          elements == DType::f16 ? std::vector<int>{} : std::vector{2}};
+std::unique_ptr<Norm> make_softmax(const NormSettings& settings) {
+  return std::make_unique<Softmax>(settings);
 }
 
-Value<f32> magnitude_of(const Share& share) {
-  return by_pairs(each(share.values, [](const Value<f32>& x, int) { return abs(x); }),
-                  [](const auto& a, const auto& b) { return max(a, b); });
+std::unique_ptr<Norm> make_layer_norm(const NormSettings& settings) {
+  return std::make_unique<LayerNorm>(settings);
 }
 
-Value<f32> unit_for(const Value<f32>& magnitude, const Value<f32>& eps) {
-  constexpr i32 exponent = 0x7f800000;
-  constexpr i32 one_step = 0x00800000;
-  const Value<i32> root_of_eps =
-      select(eps > 0, (bit_cast<i32>(eps) >> 1) + bits_of_one / 2, one_step);
-  const Value<i32> level = min(max(bit_cast<i32>(magnitude) & exponent, root_of_eps & exponent),
-                               exponent - 2 * one_step);
-  return bit_cast<f32>(2 * bits_of_one - level);
-}
-
-Norm with_own_units(const Norm& norm) {
-  if (norm.degrees.empty()) {
-    return norm;
-  }
-  Norm own = norm;
-  own.degrees.clear();
-  own.of_nothing.push_back(1 / least_normal);
-  own.summarise = [norm](const Share& share) {
-    const Value<f32> unit = unit_for(magnitude_of(share), share.eps);
-    return with_unit(norm.summarise(measured_in(share, unit)), unit);
-  };
-  own.merge = [norm](const State& a, const State& b) {
-    const Value<f32> unit = min(floats_of(a).back(), floats_of(b).back());
-    return with_unit(norm.merge(restated(a, norm.degrees, unit), restated(b, norm.degrees, unit)),
-                     unit);
-  };
-  own.finish = [norm](const Share& share, const State& row, f32 length) {
-    const State summary{{row.words.begin(), row.words.end() - 1}};
-    return norm.finish(measured_in(share, floats_of(row).back()), summary, length);
-  };
-  return own;
+std::unique_ptr<Norm> make_rms_norm(const NormSettings& settings) {
+  return std::make_unique<RmsNorm>(settings);
 }
 
 }  // namespace cubist::memory

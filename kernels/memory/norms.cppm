@@ -1,54 +1,61 @@
-// The arithmetic of softmax and the norms. Each needs one exchange between a row's threads.
+// The arithmetic of softmax and the norms.
 module;
 #include <functional>
-#include <optional>
+#include <memory>
 #include <vector>
 
 module cubist.kernels.memory:norms;
 
 import cubist.untyped;
-import :crew;
+import :partials;
 
 namespace cubist::memory {
 
-using Floats = std::vector<Value<f32>>;
+using Floats = RegisterTile<f32>;
 
-/// What one thread holds of a row.
-struct Share {
-  Floats values;
-  std::vector<Value<bool>> inside;  ///< the others are padding
-  bool precise = false;             ///< whether the result keeps all of f32's digits
-  bool summarised = true;           ///< whether its summary was made from these very registers
-  Value<f32> eps = 0;
+/// The columns of its rows that one block holds.
+struct RowPart {
+  struct Batch {
+    RowWindow window;
+    std::function<Floats()> read;
+  };
 
-  /// The norms multiply elements by this first, so that no square overflows or vanishes.
-  std::optional<Value<f32>> unit;
+  std::vector<Batch> batches;
+  Value<f32> count;  ///< of the columns that lie in the tensor
+
+  using Term = FunctionRef<Floats(const Floats& x, const RowWindow& window)>;
+
+  /// For each row.
+  [[nodiscard]] Floats sum_of(Term term) const;
+  [[nodiscard]] Floats max_of(Term term) const;
 };
 
-struct Norm {
-  const char* name;
-  f64 padding;
-  std::vector<f32> of_nothing;  ///< the summary of no elements
-  std::function<State(const Share& share)> summarise;
-  Combine merge;
-  std::function<Floats(const Share& share, const State& row, f32 length)> finish;
+/// Statistics have a row for each row of the tensor.
+class Norm {
+ public:
+  virtual ~Norm() = default;
 
-  /// For each word of a summary, the power of the share's unit that it is in. Empty if the norm
-  /// needs no unit for its type.
-  std::vector<int> degrees;
+  /// An element that changes no statistics.
+  [[nodiscard]] virtual f64 padding() const = 0;
+  [[nodiscard]] virtual Partial of_nothing() const = 0;
+  [[nodiscard]] virtual Partial statistics(const RowPart& part) const = 0;
+
+  /// Those of whole rows, from a column for each part.
+  [[nodiscard]] virtual Partial merged(const Partial& parts) const = 0;
+  [[nodiscard]] virtual Floats normalised(const Floats& x, const Partial& row) const = 0;
 };
 
-Norm softmax_norm();
-Norm layer_norm(DType elements);
-Norm rms_norm(DType elements);
+struct NormSettings {
+  DType elements;
+  DType results;
+  f32 length;
+  Value<f32> eps;
+};
 
-/// The greatest magnitude in a share.
-Value<f32> magnitude_of(const Share& share);
+using MakeNorm = std::unique_ptr<Norm> (*)(const NormSettings&);
 
-/// A power of two that brings the greater of `magnitude` and the root of `eps` near 1.
-Value<f32> unit_for(const Value<f32>& magnitude, const Value<f32>& eps);
-
-/// For threads that cannot agree on a unit beforehand: each summary carries its own.
-Norm with_own_units(const Norm& norm);
+std::unique_ptr<Norm> make_softmax(const NormSettings& settings);
+std::unique_ptr<Norm> make_layer_norm(const NormSettings& settings);
+std::unique_ptr<Norm> make_rms_norm(const NormSettings& settings);
 
 }  // namespace cubist::memory

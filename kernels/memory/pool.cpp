@@ -1,4 +1,5 @@
-// A thread makes one vector of channels of one output pixel. The caches serve overlapping windows.
+// Direct pooling. A tile has a row of channels for each of its output pixels, and is combined with
+// one such tile for each tap. The caches serve overlapping windows.
 module;
 #include <algorithm>
 #include <array>
@@ -12,8 +13,7 @@ module;
 
 module cubist.kernels.memory;
 
-import :crew;
-import :strip;
+import :tiling;
 import :views;
 
 namespace cubist::memory {
@@ -21,52 +21,48 @@ namespace {
 
 constexpr int most_unrolled = 9;
 
-void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, int width, int threads,
+void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, const RowTiling& tiling,
                  const UntypedTensor& x, const UntypedTensor& out) {
-  const std::vector<i64> extents = extents_of(out);
-  const i64 lines = extents[0] * extents[1] * extents[2] * ceil_div(extents[3], width);
-  begin_kernel(s, ceil_div(lines, threads), threads);
-  const Value<i64> line = s.global_index<i64>();
-  const Indices pixel = unravel(line, extents, {width});
-  const Value<i64> place = line / ceil_div(extents[3], width);
-  const std::array position{cast<i32>(place / extents[2] % extents[1]),
-                            cast<i32>(place % extents[2])};
+  const int columns = tiling.columns(1);
+  const i64 across = ceil_div(tiling.length, columns);
+  begin_kernel(s, tiling.tiles_down() * across, tiling.threads);
+  const Value<i32> down = s.block_index() / across;
+  const RowWindow pixels = tiling.at(out, down, s.block_index() % across, columns);
 
   const std::array<int, 2> window = options.window;
   const std::array<int, 2> stride = options.stride.value_or(window);
-  const auto corner = [&](int axis) {
-    return position[axis] * stride[axis] - options.padding[axis];
+  const auto corner = [&](int axis, const auto& pixel) {
+    return pixel * stride[axis] - options.padding[axis];
   };
   const bool averages = pooling == Pooling::average;
-  const UntypedLine padding = UntypedLine::repeated(DType::f32, width, averages ? 0 : -infinity);
+  const f64 padding = averages ? 0 : -infinity;
   // Terms that shrink by a power of two keep their digits, and their sum cannot overflow.
   const f32 shrink = 1 / static_cast<f32>(std::bit_ceil(static_cast<u64>(window[0]) * window[1]));
-  Var<State> pooled{State::of(padding)};
+  Var pooled = RegisterTile<f32>::filled(tiling.rows, pixels.has_column().columns(), padding);
   for (const auto i : s.range(window[0]).unrolled(i64{window[0]} * window[1] <= most_unrolled)) {
     for (const auto j : s.range(window[1]).unroll(4).unrolled(window[1] <= most_unrolled)) {
-      const UntypedLine tap =
-          x.load_or({pixel[0], corner(0) + i, corner(1) + j, pixel[3]}, padding);
-      std::vector<Value<f32>> values = pooled.read().as(DType::f32).values<f32>();
-      for (int channel = 0; channel < width; ++channel) {
-        const Value<f32> more = tap.value<f32>(channel);
-        values[channel] =
-            averages ? fma(more, shrink, values[channel]) : max(values[channel], more);
-      }
-      pooled = State::of(values);
+      const RowWindow taps = pixels.rows_through([&](const Indices& at) {
+        return Indices{at[0], corner(0, Value<i32>{at[1].as(DType::i32)}) + i,
+                       corner(1, Value<i32>{at[2].as(DType::i32)}) + j};
+      });
+      const RegisterTile<f32> tap = taps.load(x, padding).as<f32>();
+      pooled = averages ? fma(tap, shrink, pooled) : max(pooled, tap);
     }
   }
 
-  std::vector<Value<f32>> results = pooled.read().as(DType::f32).values<f32>();
   if (averages) {
+    const RegisterTile<i64> pixel =
+        cast<i64>(pooled.read().row_index()) + cast<i64>(down) * tiling.rows;
     const auto taps = [&](int axis) {
-      const Value<i32> inside =
-          min(corner(axis) + window[axis], x.extent(axis + 1)) - max(corner(axis), 0);
-      return cast<f32>(options.counts_padding ? window[axis] : inside);
+      const auto place = axis == 0 ? pixel / out.extent(2) % out.extent(1) : pixel % out.extent(2);
+      const RegisterTile<i32> first = corner(axis, cast<i32>(place));
+      return cast<f32>(min(first + window[axis], x.extent(axis + 1)) - max(first, 0));
     };
-    const Value<f32> share = reciprocal(taps(0) * taps(1) * shrink);
-    std::ranges::for_each(results, [&](Value<f32>& result) { result *= share; });
+    const f32 all_taps = static_cast<f32>(window[0]) * static_cast<f32>(window[1]);
+    pooled = options.counts_padding ? pooled * (1 / (all_taps * shrink))
+                                    : pooled * reciprocal(taps(0) * taps(1) * shrink);
   }
-  out.store_if(pixel, results);
+  pixels.store(out, pooled.read());
 }
 
 }  // namespace
@@ -87,8 +83,7 @@ Extents pool_extents(const TensorView& x, const PoolOptions& options) {
     if (window < 1 || stride < 1 || padding < 0 || padding > window / 2) {
       reject(
           "pool needs a positive window and stride, and padding of up to half the window, but has "
-          "a "
-          "window of ",
+          "a window of ",
           window, ", a stride of ", stride, " and padding of ", padding);
     }
     const i64 padded = x.extent(axis + 1) + i64{2} * padding;
@@ -118,8 +113,11 @@ MemoryJob pool_job(Pooling pooling, const TensorView& x, const TensorView& out,
   }
   const auto program = [=](const ExpandOptions& request, const MemoryTiling& tiling) {
     const auto kernel = [&](Scope& s, UntypedIn from, UntypedOut to) {
-      pool_pixels(s, pooling, options, aligned_width({x}, full_width({x})),
-                  given_or(tiling.threads, 512), from, to);
+      const RowTiling vectors =
+          RowTiling::along({out, x}, aligned_width({out, x}, full_width({x, out})));
+      const int threads = given_or(tiling.threads, 512);
+      const int across = power_of_two(vectors.vectors(), 1, std::min(threads, warp_size));
+      pool_pixels(s, pooling, options, vectors.with_threads(threads, across), from, to);
     };
     return expand(request, kernel, spec_of(x, "x"), spec_of(out, "out"));
   };

@@ -1,9 +1,8 @@
-// Element `i` comes from word `i % 4` of Philox's counter `i / 4`.
+// Counter-based random numbers: element `i` comes from word `i % 4` of Philox's counter `i / 4`.
 module;
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <numbers>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,36 +10,13 @@ module;
 
 module cubist.kernels.memory;
 
-import :strip;
+import :tiling;
 import :views;
 
 namespace cubist::memory {
 namespace {
 
-using Floats = std::vector<Value<f32>>;
 constexpr int words_per_counter = 4;
-
-/// As many bits as the type holds, so that nothing rounds up to 1.
-void draw_uniform(const Line<u32, 4>& words, DType dtype, Floats& numbers) {
-  const int digits = dtype == DType::f32 ? 24 : (dtype == DType::f16 ? 11 : 8);
-  for (int word = 0; word < words_per_counter; ++word) {
-    numbers.push_back(cast<f32>(words[word] >> (32 - digits)) * std::ldexp(1.0F, -digits));
-  }
-}
-
-/// Box and Muller's transform, on each pair of words.
-void draw_normal(const Line<u32, 4>& words, DType dtype, Floats& numbers) {
-  for (int word = 0; word < words_per_counter; word += 2) {
-    const Value<f32> uniform = fma(cast<f32>(words[word]), 0x1p-32F, 0x1p-33F);
-    const Value<f32> log_uniform = dtype == DType::f32 ? log2(uniform) : fast::log2(uniform);
-    const Value<f32> square = max(log_uniform * (-2 * std::numbers::ln2_v<f32>), 0x1p-64F);
-    const Value<f32> radius = square * fast::rsqrt(square);
-    const Value<f32> angle =
-        cast<f32>(bit_cast<i32>(words[word + 1])) * (std::numbers::pi * 0x1p-31);
-    numbers.push_back(radius * fast::cos(angle));
-    numbers.push_back(radius * fast::sin(angle));
-  }
-}
 
 struct StagedKey {
   Value<u64> seed;
@@ -51,31 +27,42 @@ struct StagedKey {
       field_list(&StagedKey::seed, &StagedKey::sequence, &StagedKey::offset);
 };
 
+/// A uniform number has as many bits as its type holds, so that nothing rounds up to 1.
+RegisterTile<f32> draw(Distribution distribution, const RandomCorner& corner, int count,
+                       DType dtype) {
+  if (distribution == Distribution::normal) {
+    return dtype == DType::f32 ? random_normal(corner, 1, count)
+                               : fast::random_normal(corner, 1, count);
+  }
+  const int digits = dtype == DType::f32 ? 24 : (dtype == DType::f16 ? 11 : 8);
+  return cast<f32>(random_bits(corner, 1, count) >> (32 - digits)) * std::ldexp(1.0F, -digits);
+}
+
 void fill(Scope& s, Distribution distribution, const StagedKey& key, const UntypedTensor& out,
           const TensorView& layout, const MemoryTiling& tiling) {
   const int width = full_width({layout});
   const int threads = given_or(tiling.threads, 256);
-  const int depth = given_or(tiling.vectors, 4);
-  begin_kernel(s, ceil_div(layout.size(), i64{width} * threads * depth), threads);
-
-  const Value<u64> start = key.offset ? Value<u64>{(*key.offset)(0)} : Value<u64>{0};
-  const int stored = layout.rank() == 1 || layout.extent(-1) % width == 0 ? width : 1;
-  for (int step = 0; step < depth; ++step) {
-    const Value<i64> line =
-        (cast<i64>(s.block_index()) * depth + step) * threads + cast<i64>(s.thread_index());
-    const int counters = width / words_per_counter;
-    Floats numbers;
-    for (int counter = 0; counter < counters; ++counter) {
-      const Line<u32, 4> words =
-          philox(key.seed, key.sequence, start + cast<u64>(line * counters + counter));
-      (distribution == Distribution::uniform ? draw_uniform : draw_normal)(words, out.dtype(),
-                                                                           numbers);
-    }
-    for (int first = 0; first < width; first += stored) {
-      out.store_if(unravel(line * (width / stored) + first, extents_of(out), {stored}),
-                   Floats(numbers.begin() + first, numbers.begin() + first + stored));
-    }
+  const int count = given_or(tiling.vectors, 4) * threads * width;
+  begin_kernel(s, ceil_div(layout.size(), count), threads);
+  const Index first = position(s.block_index(), count, layout.size());
+  const RandomCorner corner{.seed = key.seed,
+                            .row = key.sequence,
+                            .column = first,
+                            .offset = key.offset ? Value<u64>{(*key.offset)(0)} : Value<u64>{0}};
+  const RegisterTile<f32> numbers =
+      draw(distribution, corner, count, out.dtype())
+          .with_layout(TileLayout::blocked(1, count, threads / warp_size, width, threads));
+  if (layout.rank() == 1) {
+    copy(out.at({first}), numbers);
+    return;
   }
+  RegisterTile<i64> rest = cast<i64>(arange(count)) + Value<i64>{first.as(DType::i64)};
+  std::vector<IndexTile> at;
+  for (int axis = layout.rank() - 1; axis >= 0; --axis) {
+    at.emplace_back(axis == 0 ? rest : rest % out.extent(axis));
+    rest /= out.extent(axis);
+  }
+  scatter(out, numbers, {at.rbegin(), at.rend()});
 }
 
 /// A kernel of its own, since every block of the draw must have read the offset first.
@@ -108,12 +95,12 @@ MemoryJob random_job(Distribution distribution, const RandomKey& key, const Tens
   const auto program = [distribution, layout, offset](const ExpandOptions& request,
                                                       const MemoryTiling& tiling) {
     const auto kernel = [&](Scope& s, const StagedKey& staged, UntypedOut to) {
-      const auto draw = [&] { fill(s, distribution, staged, to, layout, tiling); };
+      const auto fill_out = [&] { fill(s, distribution, staged, to, layout, tiling); };
       if (!staged.offset) {
-        draw();
+        fill_out();
         return;
       }
-      s.kernel("draw", draw);
+      s.kernel("draw", fill_out);
       s.kernel("advance", [&] { advance(s, *staged.offset, layout.size()); });
     };
     return expand(request, kernel, scalar("seed"), scalar("sequence"),

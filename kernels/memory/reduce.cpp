@@ -1,5 +1,6 @@
-// A crew reduces a strip. Where strips are too few to fill the device, each is cut into parts, and
-// a second kernel combines those.
+// Split reduction. Each thread accumulates its own elements of a row's tiles, and a `row_reduce`
+// ends the row. Where rows are too few to fill the device, each is split among several blocks, and
+// a second kernel combines their results.
 module;
 #include <algorithm>
 #include <functional>
@@ -11,150 +12,86 @@ module;
 
 module cubist.kernels.memory;
 
-import :crew;
 import :fold;
-import :strip;
+import :partials;
+import :tiling;
 import :views;
 
 namespace cubist::memory {
 namespace {
 
-struct Plan {
-  Vectors vectors;
-  CrewShape crew;
-  int depth = 1;  ///< the vectors that a thread loads in one trip
-  i64 strips = 0;
-  i64 parts = 1;  ///< of a strip
-  i64 trips = 0;  ///< over a part
-
-  [[nodiscard]] i64 blocks() const { return ceil_div(strips, crew.crews()); }
-};
-
-Plan make_plan(const Target& target, const TensorView& x, const MemoryTiling& tiling) {
-  Plan plan{.vectors = Vectors::along_or_across({x}, Vectors::Lie::trimmed)};
-  const int most_depth = given_or(tiling.vectors, 8);
-  const i64 count = std::max<i64>(plan.vectors.per_strip(x.extent(-1)), 1);
-  plan.crew = plan.vectors.crews(x, tiling, most_depth, 256);
-  plan.strips = plan.vectors.strips(x);
-  const i64 steps = ceil_div(count, plan.crew.members);
-  const i64 trips = ceil_div(steps, most_depth);
-  plan.depth = static_cast<int>(ceil_div(steps, trips));
-  if (plan.blocks() <= target.sm_count && trips >= 8) {
-    plan.parts = std::min(trips / 2, 2 * target.sm_count / plan.blocks());
+/// Of the block's rows, `count` tiles from the one that is `first` across.
+Partial reduce_tiles(Scope& s, const Fold& fold, const RowTiling& tiling, const UntypedTensor& x,
+                     const Value<i32>& down, const Value<i32>& first, int count, int columns) {
+  Var<Partial> own{fold.identity(tiling.rows, tiling.window.threads_across)};
+  for (const auto tile : s.range(count).unrolled(count == 1)) {
+    const RowWindow window = tiling.at(x, down, first + tile, columns);
+    const std::vector<Partial> slices = window.slices(fold.load(window, x, false));
+    const Partial more =
+        fold.combine_many ? fold.combine_many(slices) : by_pairs<Partial>(slices, fold.combine);
+    own = fold.combine(own.read(), more);
   }
-  plan.trips = ceil_div(trips, plan.parts);
-  plan.parts = ceil_div(trips, plan.trips);
-  return plan;
+  return row_reduce(own.read(), fold.combine);
 }
 
-class Reducer {
- public:
-  Reducer(const Fold& fold, const Plan& plan, const UntypedTensor& x, const UntypedTensor& out)
-      : fold_(fold), plan_(plan), x_(x), out_(out) {}
-
-  void expand(Scope& s) const {
-    if (plan_.parts == 1) {
-      reduce_parts(s, [&](const auto& strip, const auto& /*part*/, const State& total) {
-        store(strip, total);
-      });
-      return;
-    }
-    const int words = fold_.identities(rows()).size();
-    const auto partials = s.workspace<u32>("partials", plan_.strips, plan_.parts, words);
-    s.kernel("reduce_parts", [&] {
-      reduce_parts(s, [&](const auto& strip, const auto& part, const State& total) {
-        for (int word = 0; word < words; ++word) {
-          partials.store_if({strip, part, word}, total.words[word]);
-        }
-      });
-    });
-    s.kernel("combine_parts", [&] { combine_parts(s, partials); });
+/// `partials` is [words, rows, splits].
+void combine_splits(Scope& s, const Fold& fold, const In<u32, 3>& partials,
+                    const UntypedTensor& out) {
+  const int splits = partials.extent(2).fixed();
+  const RowTiling tiling =
+      RowTiling{.window = {.vector = 1}, .row_count = *partials.extent(1).known()}.with_threads(
+          256, power_of_two(splits, 1, 256));
+  begin_kernel(s, tiling.tiles_down(), tiling.threads);
+  const RowWindow window =
+      tiling.at(UntypedTensor{partials.select(0, 0).any()}, s.block_index(), 0, splits);
+  std::vector<RegisterTile<u32>> words;
+  for (int word = 0; word < partials.extent(0).fixed(); ++word) {
+    words.push_back(window.load(partials.select(0, word)));
   }
+  const Partial identity = fold.identity();
+  const Partial all = select(window.has_column(), identity.from_words(words), identity);
+  fold.store(tiling.at(out, s.block_index(), 0, 1), out, row_reduce(all, fold.combine));
+}
 
- private:
-  using Deliver = FunctionRef<void(const Value<i64>&, const Value<i64>&, const State&)>;
+/// `out` has one column.
+void reduce_rows(Scope& s, const Fold& fold, const TensorView& layout, const MemoryTiling& given,
+                 const UntypedTensor& x, const UntypedTensor& out) {
+  const int depth = given_or(given.vectors, 8);
+  const RowTiling tiling = RowTiling::along_or_down({layout}).spread({layout}, given, depth, 256);
+  const int columns = tiling.columns(depth);
+  const i64 tiles = std::max<i64>(ceil_div(tiling.length, columns), 1);
+  const i64 blocks = tiling.tiles_down();
+  const int sm_count = s.target().sm_count;
+  const i64 most_splits =
+      blocks <= sm_count && tiles >= 8 ? std::min(tiles / 2, 2 * sm_count / blocks) : 1;
+  const auto count = static_cast<int>(ceil_div(tiles, most_splits));
+  const i64 splits = ceil_div(tiles, count);
 
-  [[nodiscard]] int rows() const { return plan_.vectors.rows(); }
-  [[nodiscard]] Combine combine() const { return side_by_side(fold_.combine, rows()); }
-
-  /// Vectors that a thread has asked for.
-  struct Trip {
-    Strip strip;
-    Value<i64> first;
-    std::vector<UntypedLine> lines;
-  };
-
-  /// The crew's trips over a strip take `depth` vectors for each member.
-  [[nodiscard]] Trip load(const Strip& strip, const Crew& crew, const Value<i64>& number,
-                          i64 depth) const {
-    Trip trip{strip, number * (depth * plan_.crew.members) + cast<i64>(crew.member()), {}};
-    for (int step = 0; step < depth; ++step) {
-      trip.lines.push_back(strip.load(x_, trip.first + step * plan_.crew.members, 0));
-    }
-    return trip;
+  // Results lie in the threads as the rows that they come from do.
+  RowTiling of_results = tiling;
+  of_results.window.vector = tiling.window.column_major ? tiling.window.vector : 1;
+  if (splits == 1) {
+    begin_kernel(s, blocks, tiling.threads);
+    const Partial totals = reduce_tiles(s, fold, tiling, x, s.block_index(), 0, count, columns);
+    fold.store(of_results.at(out, s.block_index(), 0, 1), out, totals);
+    return;
   }
-
-  [[nodiscard]] State total_of(const Trip& trip) const {
-    std::vector<State> states;
-    for (int step = 0; step < std::ssize(trip.lines); ++step) {
-      const Value<i64> vector = trip.first + step * plan_.crew.members;
-      states.push_back(rows() > 1 ? State::joined(fold_.lift(trip.strip, vector, trip.lines[step]))
-                                  : fold_.total(trip.strip, vector, trip.lines[step]));
-    }
-    return combine_all(states, combine());
+  int words = 0;
+  for (const UntypedLine& part : fold.identity_parts()) {
+    words += size_of(part.dtype()) / 4;
   }
-
-  void reduce_parts(Scope& s, Deliver deliver) const {
-    begin_kernel(s, plan_.blocks() * plan_.parts, plan_.crew.threads);
-    const Crew crew{s, plan_.crew};
-    const Value<i64> part = cast<i64>(s.block_index() / plan_.blocks());
-    const Value<i64> number =
-        cast<i64>(s.block_index() % plan_.blocks()) * plan_.crew.crews() + cast<i64>(crew.index());
-    const Strip strip{x_, plan_.vectors, number};
-    std::optional<Trip> of_ends;  // used last, so that nothing waits for it alone
-    if (const std::optional<Strip> ends = strip.ends()) {
-      of_ends.emplace(load(*ends, crew, part, ceil_div(ends->count(), plan_.crew.members)));
+  const auto partials = s.workspace<u32>("partials", words, tiling.row_count, splits);
+  s.kernel("reduce_splits", [&] {
+    begin_kernel(s, blocks * splits, tiling.threads);
+    const Value<i32> split = s.block_index() / blocks;
+    const Value<i32> down = s.block_index() % blocks;
+    const Partial totals = reduce_tiles(s, fold, tiling, x, down, split * count, count, columns);
+    for (int word = 0; const RegisterTile<u32>& column : totals.words()) {
+      copy(partials.at(word++, tiling.first_row(down), split), column);
     }
-    Var<State> own{fold_.identities(rows())};
-    for (const auto trip : s.range(plan_.trips).unrolled(plan_.trips == 1)) {
-      const State more =
-          total_of(load(strip, crew, part * plan_.trips + cast<i64>(trip), plan_.depth));
-      own = combine()(own.read(), more);
-    }
-    if (of_ends) {
-      own = combine()(own.read(), total_of(*of_ends));
-    }
-    const State total = crew.reduce(own.read(), combine());
-    s.if_(crew.member() == 0, [&] { deliver(number, part, total); });
-  }
-
-  void combine_parts(Scope& s, const In<u32, 3>& partials) const {
-    const CrewShape shape{.members = power_of_two(plan_.parts, 1, 256)};
-    begin_kernel(s, ceil_div(plan_.strips, shape.crews()), shape.threads);
-    const Crew crew{s, shape};
-    const Value<i32> number = s.block_index() * shape.crews() + crew.index();
-    Var<State> own{fold_.identities(rows())};
-    for (const auto part : s.range(crew.member(), plan_.parts, shape.members)) {
-      State more;
-      for (int word = 0; word < *partials.extent(2).known(); ++word) {
-        more.words.push_back(partials.load_or({number, part, word}, 0));
-      }
-      own = combine()(own.read(), more);
-    }
-    const State total = crew.reduce(own.read(), combine());
-    s.if_(crew.member() == 0, [&] { store(cast<i64>(number), total); });
-  }
-
-  void store(const Value<i64>& strip, const State& total) const {
-    const Indices at = unravel(strip, extents_of(out_), {rows()});
-    out_.store_if(at, fold_.results(total.split(rows()), [&](int) { return out_.contains(at); }));
-  }
-
-  const Fold& fold_;
-  const Plan& plan_;
-  UntypedTensor x_;
-  UntypedTensor out_;
-};
+  });
+  s.kernel("combine_splits", [&] { combine_splits(s, fold, partials, out); });
+}
 
 /// `out` without the reduced axis.
 TensorView results_of(const TensorView& x, const TensorView& out, int axis) {
@@ -188,11 +125,10 @@ MemoryJob reduce_job(const AnyOperator& op, const TensorView& x, const TensorVie
   }
   const Views outer = sorted_and_merged({without_axis(x, axis), results});
   const TensorView from = with_axis_of(outer[0], x, axis);
-  const TensorView& to = outer[1];
+  const TensorView to = with_axis_of(outer[1], TensorView{nullptr, out.dtype(), {1}}, 0);
   const auto program = [fold, from, to](const ExpandOptions& request, const MemoryTiling& tiling) {
-    const Plan plan = make_plan(request.target, from, tiling);
     const auto kernel = [&](Scope& s, UntypedIn source, UntypedOut target) {
-      Reducer{fold, plan, source, target}.expand(s);
+      reduce_rows(s, fold, from, tiling, source, target);
     };
     return expand(request, kernel, spec_of(from, "x"), spec_of(to, "out"));
   };

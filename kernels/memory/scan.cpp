@@ -1,8 +1,9 @@
-// One pass. A crew holds a part of a strip in registers, and hears the totals of the parts before
-// it. Which totals those are never depends on timing, so neither does the rounding.
+// Single-pass scan with look-back. A block scans one tile of its rows, and reads the totals of the
+// tiles before it. Which totals those are never depends on timing, so neither does the rounding.
 module;
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -10,129 +11,94 @@ module;
 
 module cubist.kernels.memory;
 
-import :crew;
 import :fold;
-import :strip;
+import :partials;
+import :tiling;
 import :views;
 
 namespace cubist::memory {
 namespace {
 
-struct Plan {
-  Vectors vectors;
-  CrewShape crew;
-  int depth = 1;   ///< the vectors that a thread holds
-  i64 blocks = 0;  ///< that it takes to hold one part of every strip
-  i64 parts = 1;   ///< of a strip
-  bool exclusive = false;
+/// Of each row. A user's operator need not commute, as that of `row_reduce` must.
+Partial total_of(const Fold& fold, const Partial& tile) {
+  if (!fold.sample) {
+    return row_reduce(tile, fold.combine);
+  }
+  const UntypedTile scanned = row_scan(tile, fold.combine).parts[0];
+  return {{scanned.column(scanned.columns() - 1)}};
+}
 
-  [[nodiscard]] bool across() const { return vectors.lie == Vectors::Lie::across; }
+/// The tiles of a row form groups, with a tile for each of the row's threads. The last of a group
+/// publishes the total from the row's start, and the others only their own.
+class LookBack {
+ public:
+  LookBack(Scope& s, const Fold& fold, const RowTiling& tiling, i64 tiles, const Value<i32>& down,
+           const Value<i32>& across, const Partial& own)
+      : fold_(fold),
+        pitch_(tiling.tiles_down() * tiling.rows),
+        status_(s, tiles * pitch_, fold.identity()),
+        first_row_(cast<i64>(down) * tiling.rows),
+        across_(across),
+        place_(across % tiling.window.threads_across),
+        ends_group_(place_ == tiling.window.threads_across - 1),
+        own_(own) {
+    s.if_(!ends_group_, [&] { publish(own_); });
+  }
+
+  /// The total of all earlier tiles. In `layout`, each of a row's threads has one column.
+  [[nodiscard]] Partial prefix(Scope& s, const TileLayout& layout) const {
+    const RegisterTile<i32> source = arange(layout.columns) + (across_ - place_ - 1);
+    const RegisterTile<i64> row = cast<i64>(arange(layout.rows).transposed()) + first_row_;
+    const RegisterTile<i64> slots =
+        select((source >= 0) & (source < across_), cast<i64>(source) * pitch_ + row, -1);
+    Partial before = total_of(fold_, status_.wait(slots.with_layout(layout)));
+    s.if_(ends_group_, [&] { publish(fold_.combine(before, own_)); });
+    return before;
+  }
+
+ private:
+  void publish(const Partial& totals) const {
+    status_.publish(cast<i64>(across_) * pitch_ + first_row_, totals);
+  }
+
+  const Fold& fold_;
+  i64 pitch_;
+  StatusArray status_;
+  Value<i64> first_row_;
+  Value<i32> across_;
+  Value<i32> place_;
+  Value<bool> ends_group_;
+  Partial own_;
 };
 
-Plan make_plan(const Views& views, bool exclusive, const MemoryTiling& tiling) {
-  Plan plan{.vectors = Vectors::along_or_across(views, Vectors::Lie::shifted),
-            .exclusive = exclusive};
-  const TensorView& x = views.front();
-  const int most_depth =
-      given_or(tiling.vectors, plan.across() ? 8 : std::min(64 / plan.vectors.width, 8));
+void scan_rows(Scope& s, const Fold& fold, bool exclusive, const Views& layouts,
+               const MemoryTiling& given, const UntypedTensor& x, const UntypedTensor& out) {
+  const RowTiling vectors = RowTiling::along_or_down(layouts, true);
   // Blocks that look back spend time waiting, so they are small enough for several to share an SM.
-  const int threads = plan.vectors.per_strip(x.extent(-1)) * plan.vectors.width > 8192 ? 128 : 256;
-  plan.crew = plan.vectors.crews(x, tiling, given_or(tiling.vectors, 4), threads);
-  plan.blocks = ceil_div(plan.vectors.strips(x), plan.crew.crews());
-  const i64 steps = ceil_div(plan.vectors.per_strip(x.extent(-1)), plan.crew.members);
-  plan.parts = ceil_div(steps, most_depth);
-  plan.depth = static_cast<int>(ceil_div(steps, plan.parts));
-  return plan;
-}
+  const RowTiling tiling =
+      vectors.spread(layouts, given, given_or(given.vectors, 4),
+                     vectors.vectors() * vectors.window.vector > 8192 ? 128 : 256);
+  const int columns =
+      tiling.columns(given_or(given.vectors, std::min(64 / tiling.window.vector, 8)));
+  const i64 tiles = ceil_div(tiling.length, columns);
+  begin_kernel(s, tiling.tiles_down() * tiles, tiling.threads);
+  const Value<i32> across = s.block_index() / tiling.tiles_down();
+  const Value<i32> down = s.block_index() % tiling.tiles_down();
 
-/// The total of all parts before this one. Parts form groups as large as a crew. The last of a
-/// group posts the total from the strip's start, and the others only their own.
-State look_back(Scope& s, const Plan& plan, const Crew& crew, const Value<i64>& strip,
-                const Value<i64>& part, const State& own, const State& identity,
-                const Combine& combine) {
-  const Mailbox totals{s, plan.blocks * plan.crew.crews() * plan.parts, own.size()};
-  const auto slot = [&](const Value<i64>& of) {
-    return of * (plan.blocks * plan.crew.crews()) + strip;
-  };
-  const Value<i64> place = part % plan.crew.members;
-  const Value<bool> ends_group = place == plan.crew.members - 1;
-  const Value<bool> speaks = crew.member() == 0;
-  s.if_(speaks & (!ends_group), [&] { totals.post(slot(part), own); });
-
-  const Value<i64> source = part - place - 1 + cast<i64>(crew.member());
-  const State heard = s.if_((source >= 0) & (source < part),
-                            [&] { return totals.wait(slot(source)); }, [&] { return identity; });
-  State before = crew.scan(heard, identity, combine).total;
-  s.if_(speaks & ends_group, [&] { totals.post(slot(part), combine(before, own)); });
-  return before;
-}
-
-/// Elements that follow each other in one thread, each combined with those before it.
-using Run = std::vector<State>;
-
-void extend(Run& run, const State& element, const Combine& combine) {
-  run.push_back(run.empty() ? element : combine(run.back(), element));
-}
-
-void scan_strips(Scope& s, const Fold& fold, const Plan& plan, const UntypedTensor& x,
-                 const UntypedTensor& out) {
-  begin_kernel(s, plan.blocks * plan.parts, plan.crew.threads);
-  const Crew crew{s, plan.crew};
-  const Value<i64> part = cast<i64>(s.block_index() / plan.blocks);
-  const Value<i64> number =
-      cast<i64>(s.block_index() % plan.blocks) * plan.crew.crews() + cast<i64>(crew.index());
-  const Strip strip{x, plan.vectors, number};
-  const int rows = plan.vectors.rows();
-  const Combine combine = side_by_side(fold.combine, rows);
-  const State identity = fold.identities(rows);
-
-  // Along a row, members take vectors in turn, and each is a run. Across, a thread's are one run.
-  const auto vector = [&](int step) {
-    const Value<i32> within = plan.across() ? crew.member() * plan.depth + step
-                                            : crew.member() + step * plan.crew.members;
-    return part * (plan.depth * plan.crew.members) + cast<i64>(within);
-  };
-  std::vector<UntypedLine> lines;
-  lines.reserve(plan.depth);
-  for (int step = 0; step < plan.depth; ++step) {
-    lines.push_back(strip.load(x, vector(step), 0));
+  const RowWindow window = tiling.at(x, down, tiles == 1 ? 0 : across, columns);
+  const Partial elements = fold.load(window, x, true);
+  std::optional<LookBack> look_back;
+  if (tiles > 1) {
+    look_back.emplace(s, fold, tiling, tiles, down, across, total_of(fold, elements));
   }
-  const int run_count = plan.across() ? 1 : plan.depth;
-  std::vector<Run> runs(run_count);
-  for (int step = 0; step < plan.depth; ++step) {
-    const State elements = State::joined(fold.lift(strip, vector(step), lines[step]));
-    for (const State& element : elements.split(plan.vectors.positions())) {
-      extend(runs[step % run_count], element, combine);
-    }
+  const Partial scanned = exclusive ? row_exclusive_scan(elements, fold.identity(), fold.combine)
+                                    : row_scan(elements, fold.combine);
+  if (!look_back) {
+    fold.store(window, out, scanned);
+    return;
   }
-
-  std::vector<State> ends(run_count);
-  std::ranges::transform(runs, ends.begin(), [](const Run& run) { return run.back(); });
-  const Crew::Scanned scanned = crew.scan(State::joined(ends), fold.identities(rows * run_count),
-                                          side_by_side(combine, run_count));
-  const std::vector<State> before = scanned.before.split(run_count);
-  const std::vector<State> totals = scanned.total.split(run_count);
-  State carry = plan.parts == 1 ? identity
-                                : look_back(s, plan, crew, number, part,
-                                            combine_all(totals, combine), identity, combine);
-
-  std::vector<State> results;
-  for (int i = 0; i < run_count; ++i) {
-    const State start = combine(carry, before[i]);
-    if (plan.exclusive) {
-      results.push_back(start);
-      runs[i].pop_back();
-    }
-    for (const State& through : runs[i]) {
-      results.push_back(combine(start, through));
-    }
-    carry = combine(carry, totals[i]);
-  }
-  const std::vector<State> vectors = State::joined(results).split(plan.depth);
-  for (int step = 0; step < plan.depth; ++step) {
-    const auto stored = [&](int element) { return strip.holds(vector(step), element); };
-    strip.store(out, vector(step), fold.results(vectors[step].split(plan.vectors.width), stored));
-  }
+  const TileLayout layout = window.slices(window.has_column()).front().layout();
+  fold.store(window, out, fold.combine(look_back->prefix(s, layout), scanned));
 }
 
 }  // namespace
@@ -159,9 +125,8 @@ MemoryJob scan_job(const AnyOperator& op, const TensorView& x, const TensorView&
   const Views rows = as_rows({x, out}, axis);
   const bool in_place = is_in_place(x, out);
   const auto program = [=](const ExpandOptions& request, const MemoryTiling& tiling) {
-    const Plan plan = make_plan(rows, options.exclusive, tiling);
     const auto kernel = [&](Scope& s, UntypedIn from, UntypedOut to) {
-      scan_strips(s, fold, plan, from, to);
+      scan_rows(s, fold, options.exclusive, rows, tiling, from, to);
     };
     return expand(request, kernel, spec_of(rows[0], "x"),
                   spec_of(rows[1], "out", in_place ? "x" : ""));
