@@ -138,7 +138,8 @@ template <Scalar T, int Rank, Access Rights>
 TileSpec<T> tile_of(const TensorRef<T, Rank, Rights>& tensor, int rows, int columns,
                     Here here = {}) {
   const CallSite site{here};
-  return TileSpec<T>{rows, columns}.column_major(Rank > 1 && detail::is_column_major(tensor.any()));
+  return TileSpec<T>{rows, columns}.column_major(tensor.rank() > 1 &&
+                                                 detail::is_column_major(tensor.any()));
 }
 
 /// In a constant expression, a tile that breaks a rule or overflows the target does not compile.
@@ -211,6 +212,9 @@ struct AnySharedTile {
                                 int more_outer = 0, int more_inner = 0) const;
   [[nodiscard]] Address element(const Value<i32>& row, const Value<i32>& column, int more_rows = 0,
                                 int more_columns = 0) const;
+
+  /// An element's address for the user, which remembers where in the tile it lies.
+  [[nodiscard]] Address pointer(const Value<i32>& row, const Value<i32>& column) const;
 };
 
 }  // namespace detail
@@ -267,7 +271,7 @@ class SharedTile : public detail::Handle<SharedTile<T>> {
     const CallSite site{here};
     Scope::current().assert_((row >= 0) & (row < rows()) & (column >= 0) & (column < columns()),
                              "the position lies inside the shared tile");
-    return Pointer<T>{tile_.element(row, column)};
+    return Pointer<T>{tile_.pointer(row, column)};
   }
 
   [[nodiscard]] const detail::AnySharedTile& any() const { return tile_; }

@@ -27,6 +27,15 @@ struct Team {
 Team current_team(Here here = {});
 void sync_team(Here here = {});
 
+/// A barrier for all the teams of this role.
+void sync_role(Here here = {});
+
+/// A role's teams run what lies between these two calls one after another, in the order of their
+/// indices, and each takes as many turns. Start products there, and each team's other work runs
+/// under the next team's products.
+void take_turn(Here here = {});
+void pass_turn(Here here = {});
+
 /// Runs `body` in one thread of the team, always the same one.
 void in_leader(FunctionRef<void()> body, Here here = {});
 
@@ -38,6 +47,7 @@ struct RoleShape {
   int teams = 1;
   int warps = 4;      ///< of each team; the role is padded to whole warpgroups
   int registers = 0;  ///< for each thread; 0 takes an equal share of what the others leave
+  const char* kind = "custom";  ///< what a warning calls it
 };
 
 template <class Body>
@@ -70,13 +80,13 @@ struct Role {
 /// One warpgroup, with few registers.
 template <class Body>
 Role<Body> producer(Body body) {
-  return {{.registers = 40}, std::move(body)};
+  return {{.registers = 40, .kind = "producer"}, std::move(body)};
 }
 
 /// `count` warpgroups, each a team of its own.
 template <class Body>
 Role<Body> consumers(int count, Body body) {
-  return {{.teams = count}, std::move(body)};
+  return {{.teams = count, .kind = "consumers"}, std::move(body)};
 }
 
 namespace detail {
@@ -87,6 +97,9 @@ struct AnyRole {
 };
 
 void run_roles(std::span<const AnyRole> roles);
+
+/// Has the simulator report a tile operation that only some of the team's threads get to.
+void promise_whole_team();
 
 struct ScopeAt {
   Here here;
