@@ -8,5 +8,4 @@ cubist_add_kernel_module(components
     buffered/global_matmul.cppm buffered/loading_strategies.cppm buffered/stage.cppm
     buffered/tile_matmul.cppm
   SOURCES output/epilogues.cpp
-    buffered/copy_mechanisms.cpp buffered/fma_tile.cpp buffered/loading_strategies.cpp
   IMPORTS cubist::cubist)

@@ -8,7 +8,6 @@ module;
 #include <optional>
 #include <span>
 #include <string>
-#include <type_traits>
 #include <vector>
 
 module cubist.kernels.conv;
@@ -18,105 +17,66 @@ import :signature;
 namespace cubist::conv {
 namespace {
 
-/// One operand's buffers, which are filled in turn.
+/// A loading strategy for a matrix, of pixels or filters by K, whose vectors lie in `tensor`.
 template <Scalar T>
-class Buffers {
- public:
-  /// The indices of the run at a row of the tile and a place along K; out of range for zeros.
-  using Locate = FunctionRef<Coordinates<4>(const Value<i32>&, const Value<i32>&)>;
+struct Gathering {
+  using Layout = SwizzledTiling;
+  static constexpr bool zeroes_overhang = true;
 
-  Buffers(Scope& s, const char* name, int count, int rows, int depth)
-      : layout_(SwizzledTiling::of(dtype_of<T>, rows, depth)),
-        memory_(s.aligned_shared<T>(name, 1024, count, rows * depth).unchecked()) {}
+  In<T, 4> tensor;
 
-  [[nodiscard]] BufferReader<T> reader(const Value<i32>& step) const {
-    return {.buffer = {.start = memory_.pointer(step % memory_.extent(0), 0), .layout = layout_},
-            .depth = layout_.layout.columns.extent()};
-  }
+  /// The indices of the matrix's element; out of range for a zero.
+  std::function<Coordinates<4>(const Value<i32>& row, const Value<i32>& k)> locate;
 
-  void fill(const Value<i32>& step, const In<T, 4>& source, Locate locate) const {
-    const StageBuffer<T> buffer = reader(step).buffer;
-    const auto start = [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
-      const Coordinates<4> at = locate(outer + further, step * buffer.inner() + inner);
-      const std::vector<Index>& i = at.indices;
-      copy_async(buffer.at(outer, inner, further),
-                 source.unchecked().pointer(i[0], i[1], i[2], i[3]), 16,
-                 select(source.contains(at), 16U, 0U));
+  [[nodiscard]] In<T, 2> matrix(const Size& rows, const Size& depth) const {
+    const auto read = [*this](const Value<i32>& row, const Value<i32>& k) {
+      return tensor.load_or(locate(row, k), 0);
     };
-    for_each_run(buffer.outer(), buffer.inner(), StageBuffer<T>::run, 1, start);
+    return VirtualTensor<T, 2>{"gathered", {rows, depth}, read};
   }
 
- private:
-  SwizzledLayout layout_;
-  InOut<T, 2> memory_;
+  void fill(const BufferFill<T, T>& job, AsyncCopyGroups& /*mechanism*/) const {
+    const auto start = [&](const Pointer<T>& place, const Value<i32>& row, const Value<i32>& k) {
+      const Coordinates<4> at = locate(job.outer + row, max(job.inner, 0) + k);
+      const std::vector<Index>& i = at.indices;
+      copy_async(place, tensor.unchecked().pointer(i[0], i[1], i[2], i[3]), 16,
+                 select(tensor.contains(at), 16U, 0U));
+    };
+    // The fill past the last step is never read, and with few steps its arithmetic would count.
+    Scope::current().if_(job.inner < job.source.extent(1),
+                         [&] { for_each_vector(job.buffer, start); });
+  }
 };
 
-template <Scalar T>
-ProductTile<f32> multiply(Scope& s, const Conv2dProblem& problem, const Stage& stage,
-                          const In<T, 4>& x, const In<T, 4>& weight, const TilePosition& tile) {
-  using Level = WarpPerTile<std::conditional_t<std::same_as<T, f32>, FmaTile, TensorCoreTile>>;
+template <Scalar T, Scalar Result>
+void multiply(Scope& s, const Conv2dProblem& problem, const Stage& stage, const In<T, 4>& x,
+              const In<T, 4>& weight, const OutMatrices<Result>& out, const Epilogue<>& epilogue,
+              const TilePosition& tile) {
   const ConvWindow& window = problem.window;
   const int channels = padded_channels(problem);
-  const int rows = stage_extent(stage, InputIdent::lhs);
-  const int columns = stage_extent(stage, InputIdent::rhs);
-  const int halves = halves_of(problem.activation);
-  const int output_columns = problem.filters() / halves;
-  const int step_bytes = (rows + halves * columns) * stage.tile.k * static_cast<int>(sizeof(T));
-  const int depth = 6 * step_bytes < s.target().shared_bytes ? 3 : 2;  // for two blocks on an SM
-  const Buffers<T> patches{s, "patches", depth, rows, stage.tile.k};
-  std::deque<Buffers<T>> filters;
-  for (int half = 0; half < halves; ++half) {
-    filters.emplace_back(s, "filters", depth, columns, stage.tile.k);
-  }
-  const i64 steps = ceil_div(i64{window.taps()} * channels, stage.tile.k);
-
-  const auto fill = [&](const Value<i32>& step) {
-    s.if_(step < steps, [&] {
-      patches.fill(step, x, [&](const Value<i32>& row, const Value<i32>& k) {
-        const ConvWindow::Origin origin = window.origin(tile.row + row);
-        const Value<i32> tap = k / channels;
-        return Coordinates<4>{
-            origin.image,
-            select(tap < window.taps(),
-                   origin.row + tap / window.across.taps * window.down.dilation, -1),
-            origin.column + tap % window.across.taps * window.across.dilation,
-            tile.batch * channels + k % channels};
-      });
-      for (int half = 0; half < halves; ++half) {
-        const Value<i32> first =
-            tile.batch * problem.filters() + tile.column + half * output_columns;
-        filters[half].fill(step, weight, [&](const Value<i32>& row, const Value<i32>& k) {
-          const Value<i32> tap = k / channels;
-          return Coordinates<4>{first + row, tap / window.across.taps, tap % window.across.taps,
-                                k % channels};
-        });
-      }
-    });
-    copy_async_commit();
+  const auto in_image = [&](const Value<i32>& pixel, const Value<i32>& k) {
+    const ConvWindow::Origin origin = window.origin(pixel);
+    const Value<i32> tap = k / channels;
+    const Value<i32> row = origin.row + tap / window.across.taps * window.down.dilation;
+    return Coordinates<4>{origin.image, select(tap < window.taps(), row, -1),
+                          origin.column + tap % window.across.taps * window.across.dilation,
+                          tile.batch * channels + k % channels};
   };
-
-  std::deque<Accumulator<f32>> sums;
-  for (int half = 0; half < halves; ++half) {
-    sums.push_back(accumulator<f32>(stage.tile.m, stage.tile.n));
-  }
-  for (int step = 0; step < depth - 1; ++step) {
-    fill(step);
-  }
-  for (const auto step : s.range(steps)) {
-    copy_async_wait(depth - 2);
-    s.sync_block();
-    fill(step + (depth - 1));
-    for (int half = 0; half < halves; ++half) {
-      Level::multiply(stage, sums[half], patches.reader(step), filters[half].reader(step));
-    }
-  }
-  const GridPosition own = Level::corner(stage);
-  ProductTile<f32> product{.corner = detail::moved(tile, own.row, own.column),
-                           .output_columns = output_columns};
-  for (const Accumulator<f32>& sum : sums) {
-    product.halves.push_back(sum.read());
-  }
-  return product;
+  const auto in_weight = [&](const Value<i32>& filter, const Value<i32>& k) {
+    const Value<i32> tap = k / channels;
+    return Coordinates<4>{tile.batch * problem.filters() + filter, tap / window.across.taps,
+                          tap % window.across.taps, k % channels};
+  };
+  const Gathering<T> patches{x, in_image};
+  const Gathering<T> filters{weight, in_weight};
+  const i64 depth = i64{window.taps()} * channels;
+  DoubleBuffered<Precision<T, f32>, Stage, AsyncCopyGroups, Gathering<T>> global{s, stage, patches,
+                                                                                 filters};
+  multiply_tile<Precision<T, Result>>(
+      global,
+      {patches.matrix(out.extent(1), depth), filters.matrix(problem.filters(), depth).transposed(),
+       out, epilogue},
+      tile);
 }
 
 template <MatmulPrecision MP>
@@ -137,8 +97,7 @@ Program program_in(const Target& target, const Conv2dProblem& problem, const Sta
       s.wait_for_previous_kernel();
       const auto work = [&] {
         blocks.for_each_tile([&](const TilePosition& tile) {
-          finish_and_store(multiply(s, problem, stage, images, filters, tile), finishing.epilogue(),
-                           out);
+          multiply(s, problem, stage, images, filters, out, finishing.epilogue(), tile);
         });
       };
       roles(s, consumers(stage.warp_rows * stage.warp_columns, work).with_warps(1));

@@ -8,7 +8,6 @@ module;
 #include <optional>
 #include <span>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -37,8 +36,7 @@ class ChosenLoading {
  private:
   template <class CM, class L>
   static Run make(Scope& s, const Stage& stage) {
-    using Tile = std::conditional_t<is_exact, FmaTile, TensorCoreTile>;
-    auto global = std::make_shared<DoubleBuffered<MP, Stage, CM, L, WarpPerTile<Tile>>>(s, stage);
+    auto global = std::make_shared<DoubleBuffered<MP, Stage, CM, L>>(s, stage);
     return [global](const Job& job) { return global->run(job); };
   }
 

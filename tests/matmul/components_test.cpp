@@ -35,9 +35,10 @@ struct FixedStage {
   }
 };
 
-struct DenseRows {
-  static constexpr SwizzledLayout of(DType /*type*/, int outer, int inner) {
-    return {.layout = Layout::row_major(outer, inner)};
+struct NarrowSlabs {
+  template <Scalar T>
+  static constexpr TileSpec<T> of(const TileSpec<T>& spec) {
+    return spec.swizzled(SwizzleWidth::b32);
   }
 };
 
@@ -60,17 +61,18 @@ class BarrierCopies {
 
 /// Each thread takes whole rows, in pairs of elements, and leaves out what is out of range.
 struct RowPerThread {
-  using Layout = DenseRows;
+  using Layout = NarrowSlabs;
   static constexpr bool zeroes_overhang = false;
 
   static void fill(const BufferFill<f16, f16>& job, BarrierCopies& /*mechanism*/) {
     Scope& s = Scope::current();
-    for (const auto row : s.range(s.thread_index(), job.buffer.outer(), s.block_size())) {
-      for (const auto column : s.range(0, job.buffer.inner(), 2)) {
+    for (const auto row : s.range(s.thread_index(), job.buffer.rows(), s.block_size())) {
+      for (const auto column : s.range(0, job.buffer.columns(), 2)) {
         const Value<i32> outer = job.outer + row;
         const Value<i32> inner = job.inner + column;
-        s.if_(job.source.contains({outer, inner}),
-              [&] { copy_async(job.buffer.at(row, column), job.source.pointer(outer, inner), 4); });
+        s.if_(job.source.contains({outer, inner}), [&] {
+          copy_async(job.buffer.pointer(row, column), job.source.pointer(outer, inner), 4);
+        });
       }
     }
   }
@@ -91,7 +93,7 @@ struct ManyTilesPerBlock {
 };
 
 static_assert(MatmulPrecision<HalfInSingleOut> && !MatmulPrecision<FixedStage>);
-static_assert(StageConfig<FixedStage> && TilingLayout<DenseRows> && CopyMechanism<BarrierCopies>);
+static_assert(StageConfig<FixedStage> && TilingLayout<NarrowSlabs> && CopyMechanism<BarrierCopies>);
 static_assert(LoadingStrategy<RowPerThread, f16, f16, BarrierCopies>);
 static_assert(!LoadingStrategy<TmaLoading, f16, f16, AsyncCopyGroups>);
 
@@ -170,7 +172,7 @@ TEST_CASE("a loader stages a virtual tensor, advances along K and clears one buf
       const BufferReader<f32> reader = loader.reader(id);
       for (const auto i : s.range(s.lane(), 48 * 8, warp_size)) {
         staged(static_cast<int>(id), i / 8, i % 8) =
-            reader.at(i / 8, i % 8, 0, 0).load() * *reader.scale;
+            reader.pointer(i / 8, i % 8).load() * *reader.scale;
       }
     }
   };

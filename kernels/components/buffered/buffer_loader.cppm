@@ -2,6 +2,7 @@ module;
 #include <concepts>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 export module cubist.kernels.components:buffer_loader;
@@ -19,6 +20,12 @@ struct Quantization {
   Value<f32> scale;
 };
 
+/// One k-tile of one operand: M x K on the left, and K x N on the right.
+template <Scalar T>
+struct BufferReader : SharedTile<T> {
+  std::optional<Value<f32>> scale;  ///< that the product owes, if the operand is quantized
+};
+
 /// Owns one operand's stage, and a view of the operand that moves along K. It starts copies and
 /// never waits: that is the caller's part, through the mechanism and the block's barrier.
 template <MatmulPrecision MP, StageConfig S, CopyMechanism CM,
@@ -33,26 +40,31 @@ class AsyncBufferLoader {
   /// staged as it is, and its readers carry the scale.
   AsyncBufferLoader(const In<Input, 2>& tensor, const Value<i32>& x_offset,
                     const Value<i32>& y_offset, const std::optional<Quantization>& quantization,
-                    InputIdent ident, const S& config, Here here = {})
+                    InputIdent ident, const S& config, L strategy = {}, Here here = {})
       : by_depth_(ident == InputIdent::lhs ? tensor : tensor.transposed(here)),
         first_(ident == InputIdent::lhs ? x_offset : y_offset),
         k_(ident == InputIdent::lhs ? y_offset : x_offset, "view_k", here),
         quantization_(quantization),
-        major_(config.major(ident)),
-        depth_(config.tile_shape().k),
-        layout_(major_ == Major::k
-                    ? L::Layout::of(dtype_of<InStage>, stage_extent(config, ident), depth_)
-                    : L::Layout::of(dtype_of<InStage>, depth_, stage_extent(config, ident))),
-        memory_(Scope::current().aligned_shared<InStage>(
-            {ident == InputIdent::lhs ? "lhs stage" : "rhs stage", here}, alignment(), 2,
-            ceil_div(layout_.layout.span(), unit()) * unit())) {}
+        strategy_(std::move(strategy)),
+        is_left_(ident == InputIdent::lhs),
+        along_k_(config.major(ident) == Major::k),
+        depth_(config.tile_shape().k) {
+    const int extent = stage_extent(config, ident);
+    const TileSpec<InStage> spec{along_k_ ? extent : depth_, along_k_ ? depth_ : extent};
+    const auto allocate = [&] {
+      for (const char* name : {" buffer a", " buffer b"}) {
+        buffers_.emplace_back(Scope::current(),
+                              LocatedText{std::string{is_left_ ? "lhs" : "rhs"} + name, here},
+                              L::Layout::of(spec));
+      }
+    };
+    as_block(allocate, here);
+  }
 
   /// Records nothing.
   [[nodiscard]] BufferReader<InStage> reader(BufferId id) const {
-    return {.buffer = buffer(id),
-            .major = major_,
-            .depth = depth_,
-            .scale = quantization_ ? std::optional{quantization_->scale} : std::nullopt};
+    return {along_k_ == is_left_ ? buffer(id) : buffer(id).transposed(),
+            quantization_ ? std::optional{quantization_->scale} : std::nullopt};
   }
 
   /// Once for each pair of buffers, by twice the tile's K.
@@ -63,39 +75,38 @@ class AsyncBufferLoader {
     const CallSite site{here};
     const Value<i32> k = k_ + static_cast<int>(id) * depth_;
     using Job = BufferFill<Input, InStage>;
-    L::fill(major_ == Major::k ? Job{by_depth_, first_, k, buffer(id)}
-                               : Job{by_depth_.transposed(), k, first_, buffer(id)},
-            mechanism);
+    const auto fill = [&] {
+      strategy_.fill(along_k_ ? Job{by_depth_, first_, k, buffer(id)}
+                              : Job{by_depth_.transposed(), k, first_, buffer(id)},
+                     mechanism);
+    };
+    as_block(fill);
   }
 
   /// Zeroes one buffer with ordinary stores. The block must meet before it is filled.
   void clear_stage(BufferId id, Here here = {}) const {
     const CallSite site{here};
-    const StageBuffer<InStage> cleared = buffer(id);
-    const Line<InStage, StageBuffer<InStage>::run> zeros{InStage{}};
-    const auto clear_run = [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
-      cleared.at(outer, inner, further).store(zeros);
+    const auto clear_vector = [](const Pointer<InStage>& place, const auto&... /*position*/) {
+      place.store(Line<InStage, 16 / sizeof(InStage)>{InStage{}});
     };
-    for_each_run(cleared.outer(), cleared.inner(), zeros.size, 1, clear_run);
+    const auto clear = [&] { for_each_vector(buffer(id), clear_vector); };
+    as_block(clear);
   }
 
  private:
-  /// A swizzle's pattern starts at a multiple of 8 of its rows.
-  [[nodiscard]] int alignment() const { return 128 << layout_.swizzle.bits; }
-  [[nodiscard]] int unit() const { return alignment() / static_cast<int>(sizeof(InStage)); }
-
-  [[nodiscard]] StageBuffer<InStage> buffer(BufferId id) const {
-    return {.start = memory_.pointer(static_cast<int>(id), 0), .layout = layout_};
+  [[nodiscard]] const SharedTile<InStage>& buffer(BufferId id) const {
+    return buffers_[static_cast<int>(id)];
   }
 
   In<Input, 2> by_depth_;
   Value<i32> first_;
   Var<i32> k_;
   std::optional<Quantization> quantization_;
-  Major major_;
+  L strategy_;
+  bool is_left_;
+  bool along_k_;
   int depth_;
-  SwizzledLayout layout_;
-  InOut<InStage, 2> memory_;
+  std::vector<SharedTile<InStage>> buffers_;  ///< row-major, so M x K or N x K if `along_k_`
 };
 
 }  // namespace cubist

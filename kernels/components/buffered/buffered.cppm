@@ -59,11 +59,8 @@ struct BufferedOperands {
   std::optional<In<f32>> b_scale;
 };
 
-}  // namespace cubist
-
-namespace cubist {
-
-template <class Global, MatmulPrecision MP>
+/// One of a block's tiles, from the operands to the output. Each warp is a team.
+template <MatmulPrecision MP, class Global>
 void multiply_tile(Global& global, const BufferedOperands<MP>& operands, const TilePosition& tile) {
   using C = EpilogueType<MP>;
   const auto quantization = [](const std::optional<In<f32>>& scale) {
@@ -89,7 +86,7 @@ void multiply_tile(Global& global, const BufferedOperands<MP>& operands, const T
 }
 
 /// Adds to the program a kernel for `out = epilogue(a * b)`. Call it outside any `s.kernel()`.
-export template <MatmulPrecision MP, class Global, BatchMatmul Batch = BlockPerTile, StageConfig S>
+template <MatmulPrecision MP, class Global, BatchMatmul Batch = BlockPerTile, StageConfig S>
   requires GlobalMatmul<Global, MP, S>
 void buffered_matmul(Scope& s, const S& config, const BufferedOperands<MP>& operands,
                      Here here = {}) {

@@ -32,8 +32,10 @@ struct DirectStores {
 struct AsyncCopyGroups {
   explicit AsyncCopyGroups(Scope& /*s*/) {}
 
-  /// 16 bytes, of which those past `valid_bytes` become zero.
-  void copy(const Address& to, const Address& from, const Value<u32>& valid_bytes, Here here = {});
+  template <Scalar T>
+  void copy(const SharedTile<T>& to, const TensorTile<T>& from, Here here = {}) {
+    copy_async(to, from, here);
+  }
 
   void commit(Here here = {}) { copy_async_commit(here); }
   void wait(Here here = {}) { copy_async_wait(0, here); }
@@ -43,15 +45,19 @@ struct AsyncCopyGroups {
 /// Copies whose bytes an mbarrier counts. Every thread arrives on it, so any may start some.
 class CountedCopies {
  public:
-  explicit CountedCopies(Scope& s);
+  explicit CountedCopies(Scope& s)
+      : landed_(s.mbarrier("buffer landed", s.block_size())), parity_(0U, "buffer_parity") {}
 
-  void commit(Here here = {});
-  void wait(Here here = {});
-  void release(Here here = {});
+  void commit(Here here = {}) { landed_.arrive(MemoryScope::block, here); }
+  void release(Here here = {}) { proxy_fence(here); }
+
+  void wait(Here here = {}) {
+    landed_.wait(parity_, MemoryScope::block, here);
+    parity_ ^= 1;
+  }
 
  protected:
-  /// The barrier, told of `bytes` more.
-  [[nodiscard]] const MBarrier& expecting(const Value<u32>& bytes) const;
+  [[nodiscard]] const MBarrier& landed() const { return landed_; }
 
  private:
   MBarrier landed_;
@@ -62,15 +68,21 @@ class CountedCopies {
 struct BulkCopies : CountedCopies {
   using CountedCopies::CountedCopies;
 
-  void copy(const Address& to, const Address& from, const Value<u32>& bytes, Here here = {});
+  void copy(const Address& to, const Address& from, const Value<u32>& bytes, Here here = {}) {
+    const CallSite site{here};
+    landed().expect(bytes);
+    bulk_load(to, from, bytes, landed());
+  }
 };
 
 /// TMA boxes.
 struct TensorCopies : CountedCopies {
   using CountedCopies::CountedCopies;
 
-  void copy(const Address& to, const TensorMap& map, const Value<i32>& outer,
-            const Value<i32>& inner, Here here = {});
+  template <Scalar T>
+  void copy(const SharedTile<T>& to, const TensorTile<T>& from, Here here = {}) {
+    copy_async(to, from, landed(), here);
+  }
 };
 
 }  // namespace cubist

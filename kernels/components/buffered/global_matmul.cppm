@@ -4,6 +4,8 @@ module;
 #include <cstddef>
 #include <deque>
 #include <optional>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 export module cubist.kernels.components:global_matmul;
@@ -47,7 +49,8 @@ concept GlobalMatmul = std::constructible_from<Level, Scope&, S> &&
 /// Fills one buffer while the other is multiplied, with one barrier for each k-tile.
 template <MatmulPrecision MP, StageConfig S, CopyMechanism CM,
           LoadingStrategy<typename MP::Input, typename MP::Stage, CM> L,
-          StageMatmul<typename MP::Stage, S> StageLevel = WarpPerTile<TensorCoreTile>>
+          StageMatmul<typename MP::Stage, S> StageLevel = WarpPerTile<
+              std::conditional_t<std::same_as<typename MP::Stage, f32>, FmaTile, TensorCoreTile>>>
 class DoubleBuffered {
   using InStage = MP::Stage;
   using Sum = MP::Accumulator;
@@ -55,7 +58,8 @@ class DoubleBuffered {
   using Loader = AsyncBufferLoader<MP, S, CM, L>;
 
  public:
-  DoubleBuffered(Scope& s, const S& config) : config_(config), first_(s), second_(s) {}
+  DoubleBuffered(Scope& s, const S& config, L lhs = {}, L rhs = {})
+      : config_(config), lhs_(std::move(lhs)), rhs_(std::move(rhs)), first_(s), second_(s) {}
 
   WarpSums<Sum> run(const Job& job) {
     Scope& s = Scope::current();
@@ -89,10 +93,12 @@ class DoubleBuffered {
   void start(const Job& job) {
     const MatmulShape tile = config_.tile_shape();
     depth_.emplace(job.lhs.extent(1));
-    loaders_.emplace_back(job.lhs, job.row, 0, job.lhs_quantization, InputIdent::lhs, config_);
+    loaders_.emplace_back(job.lhs, job.row, 0, job.lhs_quantization, InputIdent::lhs, config_,
+                          lhs_);
     for (const Value<i32>& column : job.columns) {
-      loaders_.emplace_back(job.rhs, 0, column, job.rhs_quantization, InputIdent::rhs, config_);
-      sums_.emplace_back(RegisterTile<Sum>::filled(tile.m, tile.n, 0), "acc");
+      loaders_.emplace_back(job.rhs, 0, column, job.rhs_quantization, InputIdent::rhs, config_,
+                            rhs_);
+      sums_.push_back(accumulator<Sum>(tile.m, tile.n));
     }
   }
 
@@ -142,8 +148,8 @@ class DoubleBuffered {
 
   void multiply(BufferId id, int first_k, int count) {
     for (std::size_t i = 0; count > 0 && i < sums_.size(); ++i) {
-      StageLevel::multiply(config_, sums_[i], loaders_.front().reader(id).along_k(first_k, count),
-                           loaders_[i + 1].reader(id).along_k(first_k, count));
+      StageLevel::multiply(config_, sums_[i], loaders_.front().reader(id).columns(first_k, count),
+                           loaders_[i + 1].reader(id).rows(first_k, count));
     }
   }
 
@@ -161,6 +167,8 @@ class DoubleBuffered {
   }
 
   S config_;
+  L lhs_;
+  L rhs_;
   CM first_;
   CM second_;
 

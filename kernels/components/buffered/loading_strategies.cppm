@@ -1,6 +1,5 @@
 // Which thread moves which part of a buffer.
 module;
-#include <algorithm>
 #include <concepts>
 #include <vector>
 
@@ -19,48 +18,47 @@ struct BufferFill {
   In<Input, 2> source;
   Value<i32> outer;  ///< where the buffer starts in the source
   Value<i32> inner;
-  StageBuffer<InStage> buffer;
+  SharedTile<InStage> buffer;
 };
 
-/// `L::fill(job, mechanism)` starts a thread's share of the copies. Unless it `zeroes_overhang`,
-/// what lies out of range keeps the buffer's old contents.
+/// `strategy.fill(job, mechanism)` starts a thread's share of the copies, with the block as its
+/// team. Unless it `zeroes_overhang`, what lies out of range keeps the buffer's old contents.
 template <class L, class Input, class InStage, class CM>
-concept LoadingStrategy = TilingLayout<typename L::Layout> && CopyMechanism<CM> &&
-                          requires(const BufferFill<Input, InStage>& job, CM& mechanism) {
-                            L::fill(job, mechanism);
-                            { L::zeroes_overhang } -> std::convertible_to<bool>;
-                          };
-
-/// Deals a buffer's runs of 16 bytes to the block's threads: `down` neighbours take rows one below
-/// the other, and the next ones the next run. `visit(outer, inner, further)` is for the run that is
-/// `further` rows below (outer, inner).
-void for_each_run(int outer, int inner, int run, int down,
-                  FunctionRef<void(const Value<i32>&, const Value<i32>&, int)> visit);
+concept LoadingStrategy =
+    TilingLayout<typename L::Layout> && CopyMechanism<CM> &&
+    requires(const L& strategy, const BufferFill<Input, InStage>& job, CM& mechanism) {
+      strategy.fill(job, mechanism);
+      { L::zeroes_overhang } -> std::convertible_to<bool>;
+    };
 
 /// Through registers, so it converts, and takes any strides and any `VirtualTensor`.
-template <TilingLayout Tiling, int Down>
+template <TilingLayout Tiling>
 struct SyncLoading {
   using Layout = Tiling;
   static constexpr bool zeroes_overhang = true;
 
   template <Scalar Input, Scalar InStage>
   static void fill(const BufferFill<Input, InStage>& job, DirectStores& /*mechanism*/) {
-    constexpr int run = StageBuffer<InStage>::run;
-    const auto move = [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
-      const auto line = job.source.template load_or<run>(
-          {job.outer + outer + further, job.inner + inner}, Line<Input, run>{Input{}});
-      job.buffer.at(outer, inner, further).store(cast<InStage>(line));
+    constexpr int run = 16 / sizeof(InStage);
+    const auto move = [&](const Pointer<InStage>& place, const Value<i32>& row,
+                          const Value<i32>& column) {
+      place.store(cast<InStage>(job.source.template load_or<run>(
+          {job.outer + row, job.inner + column}, Line<Input, run>{Input{}})));
     };
-    for_each_run(job.buffer.outer(), job.buffer.inner(), run, Down, move);
+    for_each_vector(job.buffer, move);
   }
 };
 
-/// Walks the buffer in the order of its memory. Neighbouring threads take different rows, which
-/// also suits a source that is contiguous the other way.
-using SyncCyclicLoading = SyncLoading<ContiguousTiling, 8>;
+/// Neighbouring threads take different rows, which also suits a source that is contiguous the
+/// other way.
+using SyncCyclicLoading = SyncLoading<ContiguousTiling>;
 
 /// Walks the buffer row by row.
-using SyncStridedLoading = SyncLoading<StridedTiling, 1>;
+using SyncStridedLoading = SyncLoading<StridedTiling>;
+
+}  // namespace cubist
+
+namespace cubist {
 
 /// Refuses a source that asynchronous copies cannot move as it is.
 template <Scalar Input, Scalar InStage>
@@ -75,6 +73,17 @@ void require_plain_copy(const BufferFill<Input, InStage>& job) {
   }
 }
 
+template <Scalar Input, Scalar InStage, class CM>
+void copy_whole(const BufferFill<Input, InStage>& job, CM& mechanism) {
+  require_plain_copy(job);
+  mechanism.copy(bit_cast<Input>(job.buffer),
+                 job.source.at(job.outer, job.inner.assume_multiple_of(16 / sizeof(Input))));
+}
+
+}  // namespace cubist
+
+export namespace cubist {
+
 /// Each thread copies 16 bytes at a time, row by row.
 struct AsyncCyclicLoading {
   using Layout = SwizzledTiling;
@@ -82,19 +91,7 @@ struct AsyncCyclicLoading {
 
   template <Scalar Input, Scalar InStage>
   static void fill(const BufferFill<Input, InStage>& job, AsyncCopyGroups& mechanism) {
-    constexpr int run = StageBuffer<InStage>::run;
-    require_plain_copy(job);
-    const auto start = [&](const Value<i32>& outer, const Value<i32>& inner, int further) {
-      const Value<i32> row = job.outer + outer + further;
-      const Value<i32> column = job.inner + inner;
-      const Size width = job.source.extent(1);
-      const Value<i32> count =
-          width.is_multiple_of(run) ? Value<i32>{run} : min(width - column, run);
-      const Value<i32> valid = select(job.source.contains({row, column}), count, 0);
-      mechanism.copy(job.buffer.at(outer, inner, further),
-                     job.source.unchecked().pointer(row, column), cast<u32>(valid * sizeof(Input)));
-    };
-    for_each_run(job.buffer.outer(), job.buffer.inner(), run, 1, start);
+    copy_whole(job, mechanism);
   }
 };
 
@@ -107,14 +104,14 @@ struct AsyncSliceLoading {
   static void fill(const BufferFill<Input, InStage>& job, BulkCopies& mechanism) {
     Scope& s = Scope::current();
     require_plain_copy(job);
-    s.require(job.source.extent(1) % StageBuffer<InStage>::run == 0,
+    s.require(job.source.extent(1) * size_of(dtype_of<Input>) % 16 == 0,
               "bulk copies need rows of whole 16-byte runs, but these have {} elements",
               job.source.extent(1));
-    const Value<i32> count = min(job.source.extent(1) - job.inner, job.buffer.inner());
-    for (const auto slice : s.range(s.thread_index(), job.buffer.outer(), s.block_size())) {
+    const Value<i32> count = min(job.source.extent(1) - job.inner, job.buffer.columns());
+    for (const auto slice : s.range(s.thread_index(), job.buffer.rows(), s.block_size())) {
       const Value<i32> row = job.outer + slice;
       const auto copy_row = [&] {
-        mechanism.copy(job.buffer.at(slice, 0), job.source.unchecked().pointer(row, job.inner),
+        mechanism.copy(job.buffer.pointer(slice, 0), job.source.unchecked().pointer(row, job.inner),
                        cast<u32>(count * sizeof(Input)));
       };
       s.if_(job.source.contains({row, job.inner}), copy_row);
@@ -129,18 +126,8 @@ struct TmaLoading {
 
   template <Scalar Input, Scalar InStage>
   static void fill(const BufferFill<Input, InStage>& job, TensorCopies& mechanism) {
-    Scope& s = Scope::current();
-    require_plain_copy(job);
-    const TileFormat format{
-        .type = dtype_of<InStage>, .rows = job.buffer.outer(), .columns = job.buffer.inner()};
-    const TensorMap map{
-        job.source, {format.rows, format.slab_width()}, {.swizzle = format.swizzle()}};
-    const auto start_copy = [&] {
-      for (int first = 0; first < format.columns; first += format.slab_width()) {
-        mechanism.copy(job.buffer.at(0, first), map, job.outer, job.inner + first);
-      }
-    };
-    s.if_(s.thread_index() == 0, start_copy);
+    const auto start = [&] { copy_whole(job, mechanism); };
+    in_leader(start);
   }
 };
 

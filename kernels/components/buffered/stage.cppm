@@ -1,7 +1,6 @@
 // A stage: two k-tiles of each operand in shared memory, and how their elements lie there.
 module;
 #include <concepts>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -87,83 +86,33 @@ constexpr const char* Stage::validate(const Target& target, DType type, int halv
   return validate_stage(*this, target, type, halves);
 }
 
-/// Maps a buffer's (outer, inner) to an offset in elements. Each 16 bytes of the inner axis stay
-/// together, and the pattern repeats every 8 rows.
+/// How a buffer lies in shared memory: `L::of(spec)` is a row-major tile's spec, arranged its way.
 template <class L>
-concept TilingLayout = requires(int extent) {
-  { L::of(DType::f16, extent, extent) } -> std::same_as<SwizzledLayout>;
+concept TilingLayout = requires(const TileSpec<f16>& spec) {
+  { L::of(spec) } -> std::same_as<TileSpec<f16>>;
 };
 
 /// Whole rows, padded by 16 bytes so that 8 of them start in different banks.
 struct StridedTiling {
-  static constexpr SwizzledLayout of(DType type, int outer, int inner) {
-    return {
-        .layout = {.rows = {Mode{outer, inner + 16 / size_of(type)}}, .columns = {Mode{inner, 1}}}};
+  template <Scalar T>
+  static constexpr TileSpec<T> of(const TileSpec<T>& spec) {
+    return spec.padded();
   }
 };
 
-/// Tiles of 8 rows by 16 bytes, each dense, in row-major order.
+/// Tiles of 8 rows by 16 bytes, each dense.
 struct ContiguousTiling {
-  static constexpr SwizzledLayout of(DType type, int outer, int inner) {
-    const int run = 16 / size_of(type);
-    return {.layout = tiled(Layout::row_major(8, run), Layout::row_major(outer / 8, inner / run))};
+  template <Scalar T>
+  static constexpr TileSpec<T> of(const TileSpec<T>& spec) {
+    return spec.swizzled(SwizzleWidth::none);
   }
 };
 
 /// As TMA writes it: slabs of up to 128 bytes, swizzled.
 struct SwizzledTiling {
-  static constexpr SwizzledLayout of(DType type, int outer, int inner) {
-    return TileFormat{.type = type, .rows = outer, .columns = inner}.layout();
-  }
-};
-
-/// One k-tile of one operand in shared memory. Its inner axis is the contiguous one.
-template <Scalar T>
-struct StageBuffer {
-  Pointer<T> start;
-  SwizzledLayout layout;
-
-  /// Elements in 16 bytes.
-  static constexpr int run = 16 / sizeof(T);
-
-  [[nodiscard]] int outer() const { return layout.layout.rows.extent(); }
-  [[nodiscard]] int inner() const { return layout.layout.columns.extent(); }
-
-  /// A constant number of further rows is given apart, so that it can fold into the instruction.
-  [[nodiscard]] Pointer<T> at(const Value<i32>& outer_index, const Value<i32>& inner_index,
-                              int further = 0) const {
-    constexpr int size = sizeof(T);
-    const Value<u32> row = cast<u32>(outer_index + further % 8);
-    const Address near = start.plus_bytes(layout(row, cast<u32>(inner_index)) * size);
-    return Pointer<T>{near.plus_bytes(layout.layout(further - further % 8, 0) * size)};
-  }
-};
-
-/// A part of a buffer as the MMAs see it: rows of the left operand, or columns of the right, by K.
-template <Scalar T>
-struct BufferReader {
-  StageBuffer<T> buffer;
-  Major major = Major::k;
-  Value<i32> first_mn = 0;
-  int first_k = 0;
-  int depth = 0;
-
-  /// What the product is to be multiplied by, for an operand that is quantized.
-  std::optional<Value<f32>> scale;
-
-  [[nodiscard]] BufferReader from(const Value<i32>& mn) const {
-    return {buffer, major, first_mn + mn, first_k, depth, scale};
-  }
-
-  [[nodiscard]] BufferReader along_k(int first, int count) const {
-    return {buffer, major, first_mn, first_k + first, count, scale};
-  }
-
-  /// At (`mn + further_mn`, `k + further_k`).
-  [[nodiscard]] Pointer<T> at(const Value<i32>& mn, const Value<i32>& k, int further_mn,
-                              int further_k) const {
-    return major == Major::k ? buffer.at(first_mn + mn, k + (first_k + further_k), further_mn)
-                             : buffer.at(k, first_mn + mn + further_mn, first_k + further_k);
+  template <Scalar T>
+  static constexpr TileSpec<T> of(const TileSpec<T>& spec) {
+    return spec;
   }
 };
 
