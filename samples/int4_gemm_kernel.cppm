@@ -20,36 +20,33 @@ constexpr int step_words = step_depth / 8;
 constexpr int tile_rows = 64;
 constexpr int tile_tokens = 16;
 
-/// Packs one row of weights from -8 to 7. Each of a quad's lanes gets 16 bytes for each group, with
-/// its own columns in the order of a register tile, and the halves of a pair 16 bits apart.
+constexpr int quarter = group / 4;
+
+/// Packs one row of weights from -8 to 7. A group takes 32 halves of words, and its quarters take
+/// one nibble of each.
 export void pack_row(const std::vector<f64>& weights, u32* words) {
   for (int k = 0; k < std::ssize(weights); ++k) {
-    const int lane = k % 8 / 2;
-    const int pair = k % group / 8;
-    const int word = (k / step_depth * step_words) + (lane * 8) + (k / group % 2 * 4) + (pair / 4);
-    words[word] |= static_cast<u32>(weights[k] + 8) << ((pair % 4 * 4) + (k % 2 * 16));
+    const int nibble = (k % 2 * 4) + (k % group / quarter);
+    words[((k / group * quarter) + (k % quarter)) / 2] |= static_cast<u32>(weights[k] + 8)
+                                                          << (nibble * 4);
   }
 }
 
 /// One of a step's two groups, at 1/64 of its value.
-RegisterTile<bf16> unpack(Scope& s, const SharedTile<u32>& packed, int half) {
-  const auto row = (current_team().warp * 16) + (s.lane() / 4);
-  const auto column = (s.lane() % 4 * 8) + (half * 4);
-  const auto upper = packed.pointer(row, column).load<4>();
-  const auto lower = packed.pointer(row + 8, column).load<4>();
-  std::vector<Value<bf16>> elements;
-  for (int pair = 0; pair < group / 8; ++pair) {
-    for (const Line<u32, 4>& words : {upper, lower}) {
-      // A bf16 whose high byte is zero is its low byte times 2^-133, so one fma converts a pair.
-      const bool is_low = pair % 2 == 0;
-      const auto bits =
-          (words[pair / 4] >> (pair % 4 / 2 * 8)) & (is_low ? 0x000f000f : 0x00f000f0);
-      const auto two = fma(bit_cast<Line<bf16, 2>>(bits), is_low ? 0x1p127F : 0x1p123F, -0.125F);
-      elements.push_back(two[0]);
-      elements.push_back(two[1]);
-    }
-  }
-  return RegisterTile<bf16>::from_elements(tile_rows, group, elements);
+RegisterTile<bf16> unpack(const SharedTile<u32>& packed, int half) {
+  const auto both = packed.reused_as(TileSpec<u16>{tile_rows, 2 * quarter});
+  const auto nibbles = to_registers(both.columns(half * quarter, quarter))
+.with_layout(TileLayout::fragment(tile_rows, quarter, current_team().warps));
+  const auto weights = [&](int nibble) {
+    // A bf16 whose high byte is zero is its low byte times 2^-133, so one fma converts a pair.
+    const bool is_low = nibble % 2 == 0;
+    return map_lines<2>(nibbles, [&](const Line<u16, 2>& pair) {
+      const auto bits = (bit_cast<u32>(pair) >> (nibble / 2 * 8)) & (is_low ? 0xf000f : 0xf000f0);
+      return fma(bit_cast<Line<bf16, 2>>(bits), is_low ? 0x1p127F : 0x1p123F, -0.125F);
+    });
+  };
+  return concat_columns(concat_columns(weights(0), weights(1)),
+                        concat_columns(weights(2), weights(3)));
 }
 
 /// `x` is [M, K], `packed` [N, K / 8], `scales` [N, K / 128] and `out` [M, N].
@@ -91,7 +88,7 @@ export void int4_gemm(Scope& s, TmaIn<bf16> x, TmaIn<u32> packed, In<bf16, 2> sc
         const auto scale = cast<f32>(early[half]);
         early[half] = scales_of(((step + 1) * 2) + half);
         auto product = accumulator(tile_rows, tile_tokens);
-        mma(product, unpack(s, weights, half), tokens.columns(half * group, group).transposed(),
+        mma(product, unpack(weights, half), tokens.columns(half * group, group).transposed(),
             {.accumulate = false});
         sum = fma(product, scale, sum);
       }

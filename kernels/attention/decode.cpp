@@ -202,7 +202,7 @@ void attend_to_keys(Scope& s, const Plan& plan, const Operands<T>& x, const Rows
       const Value<i32> later = plan.problem.causal ? plan.sizes.queries - 1 - rows.query(row) : 0;
       return select(has_page, min(range.keys_from(place), range.length() - later - first_key), 0);
     });
-    softmax.rescale(sum, softmax.absorb(hide_from(scores, seen), weights));
+    softmax.rescale(sum, softmax.absorb(mask_columns(scores, seen, -infinity), weights));
     if (x.lengths) {
       clear_rows_from(s, values.rows(warp * share, share), range.keys_from(place));
     }

@@ -132,9 +132,6 @@ class Scoring {
   bool defers_scale_;
 };
 
-/// `scores` with -infinity in each row from the column `limits` on.
-Tile hide_from(const Tile& scores, const RegisterTile<i32>& limits);
-
 /// Softmax over keys that come a tile at a time. A weight is 2 to the power of its score less the
 /// row's level, which rises with the scores.
 class OnlineSoftmax {

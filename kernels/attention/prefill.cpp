@@ -159,7 +159,7 @@ class TeamPass {
       const auto seen = plan_.problem.causal
                             ? scores.row_index() + (row_ + (sizes.keys - sizes.queries + 1))
                             : RegisterTile<i32>::filled(team_rows, 1, sizes.keys);
-      scores = hide_from(scores, seen - first_key);
+      scores = mask_columns(scores, seen - first_key, -infinity);
     }
     return softmax_.absorb(scores, scores_);
   }

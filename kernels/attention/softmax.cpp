@@ -1,6 +1,5 @@
 // From products to weights.
 module;
-#include <cstddef>
 #include <functional>
 #include <limits>
 #include <numbers>
@@ -33,34 +32,16 @@ Tile Scoring::apply(const Tile& products,
   if (defers_scale_) {
     return products;
   }
-  std::vector<Value<f32>> scores = (products * scale_).elements();
+  Tile scores = products * scale_;
   if (score_) {
-    const auto zeros = RegisterTile<i32>::filled(products.rows(), products.columns(), 0);
-    const std::vector<Value<i32>> rows = (zeros + products.row_index()).elements();
-    const std::vector<Value<i32>> columns = (zeros + products.column_index()).elements();
-    for (std::size_t i = 0; i < scores.size(); ++i) {
-      scores[i] = score_(scores[i], locate(rows[i], columns[i]));
-    }
+    scores = scores.map([&](const Value<f32>& score, const Value<i32>& row,
+                            const Value<i32>& column) { return score_(score, locate(row, column)); });
   }
-  for (Value<f32>& score : scores) {
-    score = fma(clamp(score, -most_converted, most_converted), std::numbers::log2e - 1, score);
-  }
-  return Tile::from_elements(products.rows(), products.columns(), scores);
+  return fma(clamp(scores, -most_converted, most_converted), std::numbers::log2e - 1, scores);
 }
 
 Value<f32> Scoring::unit() const {
   return defers_scale_ ? scale_ * std::numbers::log2e_v<f32> : Value<f32>{1};
-}
-
-Tile hide_from(const Tile& scores, const RegisterTile<i32>& limits) {
-  // Against these, each comparison is with a constant.
-  const RegisterTile<i32> margins = limits - scores.columns(0, 8).column_index();
-  Tile shown = scores;
-  for (int column = 0; column < scores.columns(); column += 8) {
-    shown =
-        shown.with_columns(column, select(margins > column, scores.columns(column, 8), -infinity));
-  }
-  return shown;
 }
 
 // A finite first level gives hidden keys a weight of 0 with no special case.
@@ -87,7 +68,7 @@ Tile OnlineSoftmax::absorb(const Tile& scores, Accumulator<f32>& weights) {
 
 void OnlineSoftmax::rescale(Accumulator<f32>& sum, const Tile& factor) const {
   Value<bool> changed = slack_ == 0;
-  for (const Value<f32>& element : factor.elements()) {
+  for (const Value<f32>& element : factor.elements(factor.layout())) {
     changed = changed | (element != 1);
   }
   Scope::current().if_(slack_ == 0 ? Value<bool>{true} : warp_any(changed), [&] { sum *= factor; });

@@ -90,33 +90,26 @@ void add_row(const Conv2dProblem& problem, const In<T, 2>& line, const In<f32, 2
   }
 }
 
-/// An epilogue works element by element, so any elements of a thread can pose as a tile.
-RegisterTile<f32> as_tile(const Vector& line) {
-  std::vector<Value<f32>> elements;
-  elements.reserve(width);
-  for (int i = 0; i < width; ++i) {
-    elements.push_back(line[i]);
-  }
-  return RegisterTile<f32>::from_elements(16 * threads / warp_size, 2 * width, elements);
-}
-
+/// Finishes one output of each of the block's spans. They are the rows of a tile, of which this
+/// thread has the vector at `at`.
 template <Scalar T>
-void finish(const Vector& sum, const Finishing<T>& finishing, const OutMatrices<T>& out,
-            const Coordinates<any_rank>& at) {
+void finish(const TileLayout& layout, const Vector& sum, const Finishing<T>& finishing,
+            const OutMatrices<T>& out, const Coordinates<any_rank>& at) {
+  const auto tile_of_all = [&](const Vector& own) {
+    return generate_lines<width>(layout, [&](const auto&... /*position*/) { return own; });
+  };
   const auto is_one_pixel = [](const auto& tensor) {
     return tensor.extent(0).is(1) && tensor.extent(1).is(1) && tensor.extent(2).is(1);
   };
   std::vector<RegisterTile<f32>> inputs;
-  const auto load = [&](const auto& tensor) {
+  finishing.for_each_tensor([&](const auto& tensor) {
     // An input like the output may be the output, which only its own thread may read.
     const bool is_shared = is_one_pixel(tensor) && !is_one_pixel(out);
     const Coordinates<any_rank> source =
         is_shared ? Coordinates<any_rank>{0, 0, 0, at.indices.back()} : at;
-    inputs.push_back(as_tile(cast<f32>(tensor.template load_or<width>(source, 0))));
-  };
-  finishing.for_each_tensor(load);
-  const std::vector<Value<f32>> results =
-      finishing.epilogue().apply(as_tile(sum), inputs).elements();
+    inputs.push_back(tile_of_all(cast<f32>(tensor.template load_or<width>(source, 0))));
+  });
+  const auto results = finishing.epilogue().apply(tile_of_all(sum), inputs).elements(layout);
   out.store_if(at, cast<T>(Vector::generate([&](int i) { return results[i]; })));
 }
 
@@ -151,8 +144,10 @@ void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config
       add_row(problem, line, weights.select(0, tap), column, first_filter + own, own, sums);
     }
   }
+  const auto layout =
+      TileLayout::blocked(threads / lanes, lanes * width, threads / warp_size, width, lanes);
   for (int output = 0; output < config.pixels; ++output) {
-    finish(sums[output].read(), finishing, out, {image, row, column + output, first_filter + own});
+    finish(layout, sums[output].read(), finishing, out, {image, row, column + output, first_filter + own});
   }
 }
 

@@ -73,34 +73,26 @@ class Halo {
   }
 
   /// Of one row of the tile's outputs.
-  [[nodiscard]] RegisterTile<T> patches(Scope& s, const Value<i32>& row) const {
+  [[nodiscard]] RegisterTile<T> patches(const Value<i32>& row) const {
     const int pixel_pitch = window_.across.stride * channels_;
-    const int used = window_.across.taps * channels_;
-    const Value<i32> pixel = s.thread_index() / warp_size * 16 + s.lane() / 4;
-    const Value<i32> pair = s.lane() % 4 * 2;
-    const Pointer<T> corner =
-        input_.unchecked().pointer(row * window_.down.stride, pixel * pixel_pitch + pair);
-
-    // In the order of `fragment_layout`. What pads K belongs to other windows, and may be NaN.
-    std::vector<Value<T>> elements;
-    for (i64 k = 0; k < shape_.depth; k += 8) {
-      const i64 tap_row = k / shape_.run;
-      for (const int further : {0, 8}) {
-        Value<u32> word = 0;
-        if (tap_row < window_.down.taps) {
-          const Pointer<T> from = corner + (tap_row * window_.down.dilation * shape_.pitch +
-                                            further * pixel_pitch + k % shape_.run);
-          const Value<i32> left = used - k % shape_.run - pair;
-          word = bit_cast<u32>(pixel_pitch % 2 == 0 ? from.template load<2>()
-                                                    : Line<T, 2>{from.load(), (from + 1).load()}) &
-                 select(left > 1, 0xffffffffU, select(left == 1, 0xffffU, 0U));
-        }
-        const auto both = bit_cast<Line<T, 2>>(word);
-        elements.push_back(both[0]);
-        elements.push_back(both[1]);
-      }
+    const auto run = static_cast<int>(shape_.run);
+    auto all = RegisterTile<T>::filled(tile_columns, static_cast<int>(shape_.depth), 0);
+    for (int tap = 0; tap < window_.down.taps; ++tap) {
+      const Pointer<T> line =
+          input_.unchecked().pointer(row * window_.down.stride + tap * window_.down.dilation, 0);
+      const auto pair_at = [&](const Value<i32>& pixel, const Value<i32>& k) {
+        const Pointer<T> from = line + (pixel * pixel_pitch + k);
+        const Line<T, 2> pair = pixel_pitch % 2 == 0 ? from.template load<2>()
+                                                     : Line<T, 2>{from.load(), (from + 1).load()};
+        // What pads K belongs to other windows, and may be NaN.
+        const Value<i32> left = window_.across.taps * channels_ - k;
+        return bit_cast<Line<T, 2>>(bit_cast<u32>(pair) &
+                                    select(left > 1, 0xffffffffU, select(left == 1, 0xffffU, 0U)));
+      };
+      const auto layout = TileLayout::fragment(tile_columns, run, threads / warp_size);
+      all = all.with_columns(tap * run, generate_lines<2>(layout, pair_at));
     }
-    return RegisterTile<T>::from_elements(tile_columns, static_cast<int>(shape_.depth), elements);
+    return all;
   }
 
  private:
@@ -138,7 +130,7 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
     const Value<i32> left = tile % tiles_across * tile_columns;
     halo.load_input(s, x, image, top, left);
     for (const auto row : s.range(min(height - top, config.rows))) {
-      mma(sum, halo.patches(s, row), filters.transposed(), {.accumulate = false});
+      mma(sum, halo.patches(row), filters.transposed(), {.accumulate = false});
       const TilePosition corner{
           .batch = image * height + top + row, .row = left, .column = first_filter};
       const ProductTile<f32> product{.corner = corner,

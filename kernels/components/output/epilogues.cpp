@@ -18,7 +18,7 @@ cubist::RegisterTile<cubist::i32> cubist::detail::multiply_add_exactly(
   // Only the extremes are multiplied in 64 bits, which would not fit in registers for all.
   Value<i32> least = 0;
   Value<i32> greatest = 0;
-  for (const Value<i32>& element : x.elements()) {
+  for (const Value<i32>& element : x.elements(x.layout())) {
     least = min(least, element);
     greatest = max(greatest, element);
   }
@@ -30,7 +30,7 @@ cubist::RegisterTile<cubist::i32> cubist::detail::multiply_add_exactly(
   const RegisterTile<i32> product = x * factor;
   RegisterTile<i32> sum = product + addend;
   Value<i32> signs = 0;
-  for (const Value<i32>& element : ((sum ^ product) & (sum ^ addend)).elements()) {
+  for (const Value<i32>& element : ((sum ^ product) & (sum ^ addend)).elements(sum.layout())) {
     signs = signs | element;
   }
   Scope::current().assert_(

@@ -49,23 +49,6 @@ struct RoutedInput {
   std::function<RegisterTile<C>(const Chunk&)> read;
 };
 
-namespace detail {
-
-/// `tile`, with zeros outside its first `rows` and `columns`.
-template <Scalar C>
-RegisterTile<C> zero_beyond(RegisterTile<C> tile, const Value<i32>& rows,
-                            const Value<i32>& columns) {
-  // Against these, each comparison is with a constant, and so takes no register of its own.
-  const RegisterTile<i32> margins =
-      select(tile.row_index() < rows, columns - tile.columns(0, 8).column_index(), 0);
-  for (int first = 0; first < tile.columns(); first += 8) {
-    tile = tile.with_columns(first, select(margins > first, tile.columns(first, 8), 0));
-  }
-  return tile;
-}
-
-}  // namespace detail
-
 /// Calls `put(i, result)` for each of `chunks` in turn. So few registers hold the epilogue's
 /// inputs, which are requested one chunk ahead.
 template <Scalar C>
@@ -107,9 +90,9 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
     if constexpr (Integer<C>) {
       // Sums that overhang the output may be anything, and must not fail a check for overflow.
       if (!product.output_rows.is(0)) {
-        sums =
-            detail::zero_beyond(sums, product.output_rows - product.corner.row,
-                                product.output_columns - product.corner.column - chunks[i].first);
+        const auto is_inside = sums.row_index() < product.output_rows - product.corner.row;
+        const Value<i32> columns = product.output_columns - product.corner.column - chunks[i].first;
+        sums = mask_columns(sums, select(is_inside, columns, 0), 0);
       }
     }
     return epilogue.apply(sums, inputs);

@@ -1,6 +1,7 @@
 // Adds up the sums of several parts of K. The order is fixed, so results are the same in every run,
 // and no block waits for one outside its own cluster.
 module;
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <optional>
@@ -23,15 +24,18 @@ RegisterTile<T> add_across_cluster(Scope& s, const RegisterTile<T>& sums) {
   const Team team = current_team();
   const int blocks = s.cluster_size();
   const int columns = sums.columns() / blocks;
-  const int lines = sums.rows() * columns / (4 * team.size());
+  // Each thread sends its elements to the thread of the same number, so any layout will do.
+  const TileLayout layout = sums.columns(0, columns).layout();
+  const int last = layout.registers() - 1;
+  const int lines = last / 4 + 1;
   const auto inbox =
       s.shared<T>("cluster sums", blocks, team.count, lines, team.size() * 4).unchecked();
   const MBarrier delivered = s.mbarriers("cluster sums delivered", team.count, blocks)[team.index];
 
   for (int owner = 0; owner < blocks; ++owner) {
-    const std::vector<Value<T>> share = sums.columns(owner * columns, columns).elements();
+    const std::vector<Value<T>> share = sums.columns(owner * columns, columns).elements(layout);
     for (int line = 0; line < lines; ++line) {
-      const auto element_at = [&](int i) { return share[4 * line + i]; };
+      const auto element_at = [&](int i) { return share[std::min(4 * line + i, last)]; };
       inbox.on_peer(owner).store({s.cluster_rank(), team.index, line, team.thread * 4},
                                  Line<T, 4>::generate(element_at));
     }
@@ -47,11 +51,11 @@ RegisterTile<T> add_across_cluster(Scope& s, const RegisterTile<T>& sums) {
     for (int sender = 1; sender < blocks; ++sender) {
       added = added + inbox.template load<4>({sender, team.index, line, team.thread * 4});
     }
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 && 4 * line + i <= last; ++i) {
       total.push_back(added[i]);
     }
   }
-  return RegisterTile<T>::from_elements(sums.rows(), columns, total);
+  return RegisterTile<T>::from_elements(layout, total);
 }
 
 /// A kernel that adds up `parts` [batches * splits, M, N], and finishes and stores the totals.
