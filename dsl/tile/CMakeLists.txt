@@ -4,7 +4,9 @@ cubist_add_module(tile
     mma_token.cppm node.cppm partials.cppm random.cppm reduce.cppm register_layout.cppm
     register_tile.cppm ring.cppm schedule.cppm shared_tile.cppm sort.cppm state.cppm team.cppm
     tile.cppm transfer.cppm
+    product.cppm
   SOURCES
+    product_fma.cpp product_mma_sync.cpp product_operands.cpp product_wgmma.cpp
     async_copy.cpp convert.cpp copy_fragments.cpp copy_registers.cpp copy_shared.cpp digits.cpp
     gather.cpp layout.cpp mma.cpp node.cpp partials.cpp random.cpp reduce.cpp register_elements.cpp
     register_layout.cpp register_parts.cpp ring.cpp scan.cpp schedule.cpp shared_tile.cpp sort.cpp

@@ -19,21 +19,6 @@ import :transfer;
 namespace cubist::detail {
 namespace {
 
-/// The address that this lane gives to ldmatrix or stmatrix, for a fragment of `rows` x `width`
-/// whose 8 x 8 matrices go down first, unless `across_first`.
-Address matrix_row(const AnySharedTile& tile, const Value<i32>& staged_row, int row, int column,
-                   int rows, int width, bool across_first = false) {
-  const Value<i32> lane = Scope::current().lane();
-  const int unit = 16 / tile.element_bytes();
-  const int per_row = width / unit;
-  const Value<i32> matrix = lane / 8;
-  const Value<i32> down = staged_row + (across_first ? matrix / per_row : matrix) % (rows / 8) * 8;
-  const Value<i32> across = (across_first ? matrix : matrix / (rows / 8)) % per_row * unit;
-  const Value<i32> line = lane % 8;
-  return tile.storage.column_major ? tile.element(down, across + line, row, column)
-                                   : tile.element(down + line, across, row, column);
-}
-
 bool moves_as_matrices(const AnySharedTile& tile, const TileLayout& layout,
                        const StagedPosition& corner) {
   return tile.element_bytes() == 2 && tile.is_whole_matrices() && corner.row.known() == 0 &&
@@ -127,16 +112,17 @@ Preference preference_of(const AnySharedTile& tile) {
 
 }  // namespace
 
-Bundle load_fragment(const AnySharedTile& from, const Value<i32>& staged_row, int row, int column,
-                     int rows) {
-  const Address address =
-      matrix_row(from, staged_row, row, column, rows, 32 / from.element_bytes());
-  return Bundle::line(load_matrix(address, rows / 4, from.storage.column_major));
-}
-
-Bundle load_right_fragments(const AnySharedTile& from, int row, int column, int rows) {
-  const Address address = matrix_row(from, 0, row, column, rows, 32 / from.element_bytes(), true);
-  return Bundle::line(load_matrix(address, rows / 4, from.storage.column_major));
+Address matrix_row(const AnySharedTile& tile, const Value<i32>& staged_row, int row, int column,
+                   int rows, int width, bool across_first) {
+  const Value<i32> lane = Scope::current().lane();
+  const int unit = 16 / tile.element_bytes();
+  const int per_row = width / unit;
+  const Value<i32> matrix = lane / 8;
+  const Value<i32> down = staged_row + (across_first ? matrix / per_row : matrix) % (rows / 8) * 8;
+  const Value<i32> across = (across_first ? matrix : matrix / (rows / 8)) % per_row * unit;
+  const Value<i32> line = lane % 8;
+  return tile.storage.column_major ? tile.element(down, across + line, row, column)
+                                   : tile.element(down + line, across, row, column);
 }
 
 std::string read_shared(const AnySharedTile& from, Registers& to, const StagedPosition& corner) {

@@ -14,6 +14,7 @@ module cubist.tile;
 import :convert;
 import :digits;
 import :node;
+import :product;
 import :state;
 
 namespace cubist::detail {
@@ -67,9 +68,8 @@ Bundle accumulator_tile(int rows, int columns, DType type) {
     Scope::current().set_block_size(rows % 128 == 0 ? 2 * warpgroup_size : warpgroup_size);
   }
   const int warps = warps_for(rows, columns);
-  return rows > 1 && columns > 1 && fits_fragment(rows, columns, warps)
-             ? accumulator_tile(TileLayout::fragment(rows, columns, warps), type)
-             : filled_tile(rows, columns, zero_of(type));
+  return rows >= 16 && columns >= 8 ? accumulator_tile(product_layout(rows, columns, warps), type)
+                                    : filled_tile(rows, columns, zero_of(type));
 }
 
 Bundle accumulator_tile(const TileLayout& layout, DType type) {

@@ -71,10 +71,9 @@ void store_by_threads(const Window& to, const AnySharedTile& from, Path path);
 std::optional<std::string> try_store_by_tma(const AnyTensorTile& to, const Bundle& tile,
                                             std::optional<AtomicOp> reduce);
 
-/// ldmatrix of `rows` (16 or 8) rows x 32 bytes. The words come in the order of an MMA's left
-/// operand, or as one pair for each right operand.
-Bundle load_fragment(const AnySharedTile& from, const Value<i32>& staged_row, int row, int column,
-                     int rows);
-Bundle load_right_fragments(const AnySharedTile& from, int row, int column, int rows);
+/// The address that this lane gives to ldmatrix or stmatrix, for a fragment of `rows` x `width`
+/// whose 8 x 8 matrices go down first, unless `across_first`.
+Address matrix_row(const AnySharedTile& tile, const Value<i32>& staged_row, int row, int column,
+                   int rows, int width, bool across_first = false);
 
 }  // namespace cubist::detail

@@ -147,11 +147,10 @@ void tiles(Scope& s, In<bf16, 2> x, Accumulator<f32>& sum) {
 #else
   copy(narrow, x.at(0, 0));
 #endif
-#ifdef AN_MMA_ON_F32
-  mma(sum, wide, wide.transposed());
+#ifdef INTEGERS_SUMMED_IN_F32
+  const SharedTile<i8> bytes{s, "bytes", {64, 64}};
+  mma(sum, bytes, bytes.transposed());
 #else
-  const SharedTile<tf32> rounded{s, "rounded", {64, 64}};
-  copy(rounded, cast<tf32>(to_registers(wide)));
-  mma(sum, rounded, rounded.transposed());
+  mma(sum, wide, wide.transposed());
 #endif
 }

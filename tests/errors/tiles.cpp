@@ -54,17 +54,32 @@ TEST_CASE("a product's shapes must agree") {
     blame_next_line();
     mma(sum, a, b);
   };
-  refusal(kernel).says({"64 x 32 by 128 x 32", "accumulator of 64 x 128", "transposed()"});
+  refusal(kernel).says({"64 x 32", "one of 128 x 32", "transposed()"});
 }
 
-TEST_CASE("a product's depth is whole instructions") {
-  const auto kernel = [](Scope& s, Matrix) {
+TEST_CASE("a product must fit what it is added to") {
+  const auto into_accumulator = [](Scope& s, Matrix) {
     const SharedTile<bf16> a{s, "a", {64, 8}};
-    auto sum = accumulator(64, 64);
+    auto sum = accumulator(64, 32);
     blame_next_line();
     mma(sum, a, a.transposed());
   };
-  refusal(kernel).says({"steps of 16", "8 will not do"});
+  refusal(into_accumulator).says({"64 x 8 by 8 x 64", "accumulator of 64 x 32"});
+  const auto onto_tile = [](Scope& s, Matrix) {
+    const SharedTile<bf16> a{s, "a", {64, 8}};
+    blame_next_line();
+    static_cast<void>(dot(a, a.transposed(), RegisterTile<f32>::filled(2, 64, 0)));
+  };
+  refusal(onto_tile).says({"2 x 64", "product of 64 x 64"});
+}
+
+TEST_CASE("a product's operands are of one kind") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> b{s, "b", {64, 64}};
+    blame_next_line();
+    static_cast<void>(dot(dot(b, b), b));
+  };
+  refusal(kernel).says({"f32 by bf16", "cast<T>()"});
 }
 
 TEST_CASE("a ring that is too deep is refused with a table of the buffers") {

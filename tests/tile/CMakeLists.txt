@@ -5,6 +5,7 @@ cubist_add_module(tile_cases INTERFACES cases.cppm IMPORTS cubist::tile_harness)
 
 cubist_add_test(tile LABEL conformance
   SOURCES arrays_test.cpp copy_test.cpp layout_test.cpp mma_test.cpp names_test.cpp
+          product_test.cpp
           promises_test.cpp residency_test.cpp ring_test.cpp schedule_test.cpp size_test.cpp
           window_test.cpp
           async_copy_test.cpp
