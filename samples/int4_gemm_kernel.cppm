@@ -35,8 +35,9 @@ export void pack_row(const std::vector<f64>& weights, u32* words) {
 /// One of a step's two groups, at 1/64 of its value.
 RegisterTile<bf16> unpack(const SharedTile<u32>& packed, int half) {
   const auto both = packed.reused_as(TileSpec<u16>{tile_rows, 2 * quarter});
-  const auto nibbles = to_registers(both.columns(half * quarter, quarter))
-.with_layout(TileLayout::fragment(tile_rows, quarter, current_team().warps));
+  const auto nibbles =
+      to_registers(both.columns(half * quarter, quarter))
+          .with_layout(TileLayout::fragment(tile_rows, quarter, current_team().warps));
   const auto weights = [&](int nibble) {
     // A bf16 whose high byte is zero is its low byte times 2^-133, so one fma converts a pair.
     const bool is_low = nibble % 2 == 0;

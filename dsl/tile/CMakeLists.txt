@@ -5,7 +5,9 @@ cubist_add_module(tile
     register_tile.cppm ring.cppm schedule.cppm shared_tile.cppm sort.cppm state.cppm team.cppm
     tile.cppm transfer.cppm
     product.cppm
+    lines.cppm
   SOURCES
+    lines.cpp
     product_fma.cpp product_mma_sync.cpp product_operands.cpp product_wgmma.cpp
     async_copy.cpp convert.cpp copy_fragments.cpp copy_registers.cpp copy_shared.cpp digits.cpp
     gather.cpp layout.cpp mma.cpp node.cpp partials.cpp random.cpp reduce.cpp register_elements.cpp

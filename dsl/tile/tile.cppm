@@ -6,6 +6,7 @@ export import :async_copy;
 export import :copy;
 export import :gather;
 export import :layout;
+export import :lines;
 export import :mma;
 export import :mma_token;
 export import :random;

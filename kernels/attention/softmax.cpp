@@ -34,8 +34,10 @@ Tile Scoring::apply(const Tile& products,
   }
   Tile scores = products * scale_;
   if (score_) {
-    scores = scores.map([&](const Value<f32>& score, const Value<i32>& row,
-                            const Value<i32>& column) { return score_(score, locate(row, column)); });
+    scores =
+        scores.map([&](const Value<f32>& score, const Value<i32>& row, const Value<i32>& column) {
+          return score_(score, locate(row, column));
+        });
   }
   return fma(clamp(scores, -most_converted, most_converted), std::numbers::log2e - 1, scores);
 }

@@ -147,7 +147,8 @@ void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config
   const auto layout =
       TileLayout::blocked(threads / lanes, lanes * width, threads / warp_size, width, lanes);
   for (int output = 0; output < config.pixels; ++output) {
-    finish(layout, sums[output].read(), finishing, out, {image, row, column + output, first_filter + own});
+    finish(layout, sums[output].read(), finishing, out,
+           {image, row, column + output, first_filter + own});
   }
 }
 

@@ -8,6 +8,6 @@ cubist_add_test(tile LABEL conformance
           product_test.cpp
           promises_test.cpp residency_test.cpp ring_test.cpp schedule_test.cpp size_test.cpp
           window_test.cpp
-          async_copy_test.cpp
+          async_copy_test.cpp lines_test.cpp
           register_tile_test.cpp reduce_test.cpp gather_test.cpp
   IMPORTS cubist::inspect cubist::tile_cases cubist::tile_harness)

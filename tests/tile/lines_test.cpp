@@ -23,7 +23,9 @@ TEST_CASE("lines are neighbours in a row, in any layout") {
       GENERATE(TileLayout::fragment(64, 32, 4), TileLayout::blocked(64, 32, 4, 8));
   const auto kernel = [&](Scope& s, Out<i32, 2> y) {
     s.grid(1, 128);
-    const auto reversed = [](const Line<i32, 4>& x) { return Line<i32, 4>{x[3], x[2], x[1], x[0]}; };
+    const auto reversed = [](const Line<i32, 4>& x) {
+      return Line<i32, 4>{x[3], x[2], x[1], x[0]};
+    };
     copy(y.at(0, 0), map_lines<4>(generate_lines<2>(layout, numbers_from), reversed));
   };
   const Device device = testing::test_device();
@@ -48,7 +50,8 @@ TEST_CASE("lines that do not fit a tile or its layout are refused") {
 }
 
 TEST_CASE("mask_columns keeps each row's columns below its limit, however far off that is") {
-  const TileLayout layout = GENERATE(TileLayout::fragment(4, 21, 4), TileLayout::blocked(4, 21, 4, 4));
+  const TileLayout layout =
+      GENERATE(TileLayout::fragment(4, 21, 4), TileLayout::blocked(4, 21, 4, 4));
   const auto kernel = [&](Scope& s, In<i32, 2> limits, Out<i32, 2> y) {
     s.grid(1, 128);
     const auto ones = RegisterTile<i32>::filled(4, 21, 1).with_layout(layout);
