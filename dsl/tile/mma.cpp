@@ -82,11 +82,13 @@ Bundle multiply_apart(const Factor& a, const Factor& b, const Bundle* c, MmaOpti
 
   // A fragment of one row or column is that of a reduction, so such a product gets a second one.
   TileLayout layout = product_layout(std::max(rows, 2), std::max(columns, 2), warps);
-  if (const TileLayout* own = c != nullptr ? node_of(*c)->first_layout() : nullptr) {
-    layout = own->rows == rows && own->columns == columns && grid_of(*own) ? *own : layout;
+  const Preference own = c != nullptr ? common_preference({c, 1}, {rows, columns}) : Preference{};
+  if (own.strength == Preference::Strength::fixed && own.layout && grid_of(*own.layout)) {
+    layout = *own.layout;
   }
   const DType type = is_float(type_of(a)) ? DType::f32 : DType::i32;
-  const Bundle initial = registers_in(c != nullptr ? *c : Bundle::of(AnyValue::constant(type, 0)), layout);
+  const Bundle initial =
+      registers_in(c != nullptr ? *c : Bundle::of(AnyValue::constant(type, 0)), layout);
   const AnyVariable sum{initial, "product"};
   sum.write(initial);
   multiply(sum, grid_of(layout).value(), a, b, options, true);
@@ -152,7 +154,8 @@ void mma(const AnyVariable& accumulator, const Factor& a, const Factor& b,
   const Node shape = node_of(accumulator.shape());
   if (rows_of(a) != shape->rows() || columns_of(b) != shape->columns()) {
     refuse("a product of ", rows_of(a), " x ", columns_of(a), " by ", rows_of(b), " x ",
-           columns_of(b), " does not fit an accumulator of ", shape->rows(), " x ", shape->columns());
+           columns_of(b), " does not fit an accumulator of ", shape->rows(), " x ",
+           shape->columns());
   }
   if (shape->warps() != current_team().warps) {
     refuse("the accumulator is spread over ", shape->warps(), " warps, but the team here has ",
@@ -173,9 +176,10 @@ void mma(const AnyVariable& accumulator, const Factor& a, const Factor& b,
 Bundle dot(const Factor& a, const Factor& b, const Bundle* c) {
   check_factors(a, b);
   const auto fits = [](int extent, int whole) { return extent == 1 || extent == whole; };
-  if (c != nullptr && (!fits(tile_rows(*c), rows_of(a)) || !fits(tile_columns(*c), columns_of(b)))) {
-    refuse("a tile of ", tile_rows(*c), " x ", tile_columns(*c), " cannot be added to a product of ",
-           rows_of(a), " x ", columns_of(b));
+  if (c != nullptr &&
+      (!fits(tile_rows(*c), rows_of(a)) || !fits(tile_columns(*c), columns_of(b)))) {
+    refuse("a tile of ", tile_rows(*c), " x ", tile_columns(*c),
+           " cannot be added to a product of ", rows_of(a), " x ", columns_of(b));
   }
   return multiply_apart(a, b, c, {.accumulate = c != nullptr});
 }

@@ -63,7 +63,8 @@ DType type_of(const Factor& factor);
 bool team_has_wgmma();
 
 /// Picks the instruction, and moves the operands to where it can read them.
-Product prepare_product(const WarpGrid& grid, const Factor& a, const Factor& b, bool rounds_to_tf32);
+Product prepare_product(const WarpGrid& grid, const Factor& a, const Factor& b,
+                        bool rounds_to_tf32);
 
 /// Why wgmma cannot read an MN x K operand that ldmatrix can, or null.
 const char* wgmma_obstacle(const AnySharedTile& operand);

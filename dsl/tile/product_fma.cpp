@@ -1,4 +1,5 @@
-// A product of f32 that is not rounded to tf32: each thread adds to its own sums, in the order of K.
+// A product of f32 that is not rounded to tf32: each thread adds to its own sums, in the order of
+// K.
 module;
 #include <optional>
 #include <string>
@@ -28,8 +29,9 @@ std::vector<Bundle> load_quads(const AnySharedTile& tile, const Value<i32>& own,
       runs.push_back(load(offset, k + i, run));
     }
     for (int row = 0; row < run; ++row) {
-      quads.push_back(runs.empty() ? load(offset + row, k, quad)
-                                   : Bundle::generate(quad, [&](int i) { return runs[i].at(row); }));
+      quads.push_back(runs.empty()
+                          ? load(offset + row, k, quad)
+                          : Bundle::generate(quad, [&](int i) { return runs[i].at(row); }));
     }
   }
   return quads;

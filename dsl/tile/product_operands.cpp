@@ -121,10 +121,11 @@ struct Restaged {
 /// `part` rows of `rows` go to each warp. The operand keeps its contiguous axis if it may.
 Restaged restaged(const Product& product, Registers registers, int rows, int part,
                   std::optional<AnySharedTile>& destination) {
-  const DType type = registers.values.type() == DType::f32 ? product.types.b : registers.values.type();
+  const DType type =
+      registers.values.type() == DType::f32 ? product.types.b : registers.values.type();
   const bool takes_either = size_of(type) == 2 || product.instruction == Instruction::fma;
-  const bool mn_major =
-      takes_either && vector_length(registers.layout.transposed()) > vector_length(registers.layout);
+  const bool mn_major = takes_either && vector_length(registers.layout.transposed()) >
+                                            vector_length(registers.layout);
   registers.values = convert(registers.values, type);
   return {.registers = std::move(registers),
           .format = {.type = type,
@@ -186,7 +187,8 @@ std::pair<Instruction, const char*> best_instruction(const WarpGrid& grid, DType
     return {Instruction::mma_sync, "by mma.sync"};
   }
   if (!team_has_wgmma()) {
-    return {Instruction::mma_sync, "by mma.sync; not by wgmma, as the team is not whole warpgroups"};
+    return {Instruction::mma_sync,
+            "by mma.sync; not by wgmma, as the team is not whole warpgroups"};
   }
   if (grid.down % 4 != 0) {
     return {Instruction::mma_sync, "by mma.sync; not by wgmma, which takes 64 rows at a time"};

@@ -63,8 +63,8 @@ const char* wgmma_obstacle(const AnySharedTile& operand) {
   }
   const bool straddles = operand.inner_offset + operand.inner > operand.storage.slab_width();
   const int offset_bytes = operand.inner_offset * operand.element_bytes();
-  const bool is_askew =
-      major_of(operand) == Major::k ? offset_bytes % step_bytes != 0 : offset_bytes != 0 && straddles;
+  const bool is_askew = major_of(operand) == Major::k ? offset_bytes % step_bytes != 0
+                                                      : offset_bytes != 0 && straddles;
   return operand.is_shifted() || is_askew
              ? "is not known to start at a multiple of 8 rows and of its swizzle's width"
              : nullptr;

@@ -28,7 +28,7 @@ enum class Place : u8 {
 
 enum class Use : u8 { dot, dot_with_addend, mma, mma_into_blocked, mma_side_by_side, count };
 
-struct Case {
+struct Trial {
   int m;
   int n;
   int k;
@@ -73,7 +73,7 @@ Operand<T> placed(Scope& s, const In<T, 2>& x, int rows, int columns, Place plac
 }
 
 template <class T, class Sum = AccumulatorOf<T>>
-void product(Scope& s, Case c, In<T, 2> a, In<T, 2> b, In<Sum, 2> addend, Out<Sum, 2> d) {
+void product(Scope& s, Trial c, In<T, 2> a, In<T, 2> b, In<Sum, 2> addend, Out<Sum, 2> d) {
   s.grid(1, c.warps * warp_size);
   const Operand<T> lhs = placed(s, a, c.m, c.k, c.a);
   const Operand<T> rhs = placed(s, b, c.k, c.n, c.b);
@@ -95,7 +95,7 @@ void product(Scope& s, Case c, In<T, 2> a, In<T, 2> b, In<Sum, 2> addend, Out<Su
   copy(d.at(0, 0), std::visit(multiply, lhs, rhs));
 }
 
-Case draw_case(std::mt19937& random) {
+Trial draw_trial(std::mt19937& random) {
   const auto among = [&](const std::vector<int>& all) { return all[random() % all.size()]; };
   const auto place = [&] { return static_cast<Place>(random() % static_cast<u32>(Place::count)); };
   // Half of the cases have extents at which shared operands are read in place.
@@ -119,7 +119,7 @@ TEMPLATE_TEST_CASE("a product is exact for any extents, team and places of its o
   const DType sum_type = dtype_of<AccumulatorOf<TestType>>;
   std::mt19937 random{static_cast<u32>(type)};
   for (int round = 0; round < (device.is_simulator() ? 40 : 6); ++round) {
-    const Case c = draw_case(random);
+    const Trial c = draw_trial(random);
     const Target target = round % 3 != 2 ? sm_90a : (type == DType::e4m3 ? sm_89 : sm_80);
     CAPTURE(round, name_of(target), c.m, c.n, c.k, c.warps, c.a, c.b, c.use);
     const Tensor a = testing::integers_on(device, type, {c.m, c.k}, 1);
