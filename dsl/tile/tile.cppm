@@ -7,6 +7,7 @@ export import :cluster;
 export import :copy;
 export import :gather;
 export import :layout;
+export import :lines;
 export import :mma;
 export import :mma_token;
 export import :random;
