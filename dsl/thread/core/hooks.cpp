@@ -133,6 +133,14 @@ void let_handles_out() {
   recorder().let_handles_out();
 }
 
+Recording recording() {
+  return {Expansion::current().program, recorder().kernel, recorder().launch};
+}
+
+void once_recorded(std::function<void()> pass) {
+  recorder().passes.push_back(std::move(pass));
+}
+
 void mark_role(const char* kind, int registers) {
   constexpr int most_registers = 255;
   const ir::LocationId site = Expansion::current().location();
