@@ -21,6 +21,7 @@ import samples.softmax;
 // Samples with a ring.
 
 // Samples with many products.
+import samples.gated_delta_rule;
 
 namespace bench {
 
@@ -99,6 +100,15 @@ Program expand_sample(const std::string& name, const Request& request) {
   // With a ring.
 
   // With many products.
+  if (name == "gated_delta_rule") {
+    samples::DeltaConfig config;
+    config.teams = request.number("teams", config.teams);
+    config.stages = request.number("stages", config.stages);
+    config.cluster = request.number("cluster", config.cluster);
+    config.blocks = request.number("blocks", config.blocks);
+    return expand(options, samples::gated_delta_rule_kernel, t(0), t(1), t(2), t(3), t(4), t(5),
+                  t(6), config);
+  }
 
   throw InputError("there is no sample " + name);
 }

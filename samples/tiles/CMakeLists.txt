@@ -19,3 +19,4 @@ cubist_add_tile_lesson(20 router)
 # With a ring.
 
 # With many products.
+cubist_add_tile_lesson(23 gated_delta_rule)

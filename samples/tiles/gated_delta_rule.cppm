@@ -1,0 +1,163 @@
+// The gated delta rule of Gated DeltaNet, forward. Each head has a state S of 128 x 128, and each
+// token decays it, corrects what it recalls for the token's key, and reads it with the query:
+//
+//   S = exp(g) S;   S += beta k (v - S^T k)^T;   out = S^T q / sqrt(128)
+//
+// For a chunk of 64 tokens that becomes products. With d the decay since the chunk began, and
+// E = V - d K S the errors of the state that it began with,
+//
+//   out = d Q S / sqrt(128) + to_out E;   S = d[63] S + K^T (to_state E)
+//
+// The two mixing matrices, of 64 x 64, do not depend on S. So one kernel finds them for all chunks
+// at once, and a second walks along the sequence. No other intermediate passes through memory.
+module;
+#include <cmath>
+#include <numbers>
+#include <utility>
+
+export module samples.gated_delta_rule;
+
+import cubist;
+
+using namespace cubist;
+
+namespace samples {
+
+constexpr int chunk = 64;
+constexpr int head_size = 128;
+constexpr int team_values = 64;
+constexpr f32 scale = std::numbers::sqrt2_v<f32> / 16;
+
+// (I + lower)^-1 for a strictly lower triangle, by blocks that double. Two diagonal blocks with the
+// inverses X and Y, and L below the first, have -Y L X there. Every step is a true inverse, so
+// keys that are alike do no harm, as they would to a series in powers of `lower`.
+RegisterTile<f16> unit_inverse(Scope& s, const RegisterTile<f16>& lower) {
+  const auto row = lower.row_index();
+  const auto column = lower.column_index();
+  // dot() is tl.dot, with operands in registers or in shared memory. The tensor cores read B from
+  // shared memory, so one that several products use is worth copying there once.
+  const SharedTile<f16> shared{s, "lower", {chunk, chunk}};
+  copy(shared, lower);
+  auto inverse = cast<f16>(row == column) - select(row / 2 == column / 2, lower, 0);
+  for (int side = 2; side < chunk; side *= 2) {
+    const auto below = select((row / side ^ 1) == column / side, dot(inverse, shared), 0);
+    inverse = inverse - cast<f16>(dot(cast<f16>(below), inverse));
+  }
+  return inverse;
+}
+
+export struct DeltaConfig {
+  int teams = 1;
+  int stages = 3;
+  int cluster = 1;
+  int blocks = 3;
+};
+
+// q, k, v and out are [batch, heads, tokens, 128], with any strides; g and beta lack the last axis.
+export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k, TmaIn<bf16, 4> v,
+                                    In<f32, 3> g, In<bf16, 3> beta, TmaOut<bf16, 4> out,
+                                    Out<f32, 4> final_state, DeltaConfig config) {
+  const Size chunks = ceil_div(q.extent(2), chunk);
+  const auto mixes = s.workspace<bf16>("mixes", q.extent(0), q.extent(1), chunks * chunk, 2 * chunk);
+  const auto decays = s.workspace<f32>("decays", q.extent(0), q.extent(1), chunks, chunk);
+  const auto tokens = tile_of(q, chunk, head_size);
+
+  s.kernel("mix", [&] {
+    s.grid({q.extent(1), chunks, q.extent(0)}, 128);
+    s.set_blocks_per_sm(config.blocks);
+    const auto head = s.block_index(0);
+    const auto first = s.block_index(1) * chunk;
+    const auto batch = s.block_index(2);
+    // A ring of one slot starts both loads, which land while the gates are summed.
+    const Ring ring{s, 1, tokens, tokens};
+    ring.load(q.at(batch, head, first, 0), k.at(batch, head, first, 0));
+
+    // Tokens past the end read as zeros, so they neither decay the state nor add to it.
+    const auto gates = row_cumsum(to_registers(g.select(0, batch).at(head, first), 1, chunk));
+    const auto rates = cast<f32>(to_registers(beta.select(0, batch).at(head, first), 1, chunk));
+    copy(decays.at(batch, head, s.block_index(1), 0), fast::exp(gates));
+    const auto to_end = (fast::exp(gates.column(chunk - 1) - gates) * rates).transposed();
+
+    ring.consume(1, [&](auto queries, auto keys) {
+      const auto alike = dot(keys, keys.transposed());
+      const auto row = alike.row_index();
+      const auto column = alike.column_index();
+      const auto weights = select(column <= row, fast::exp(gates.transposed() - gates) * rates, 0);
+      const auto lower = cast<f16>(select(column < row, alike * weights, 0));
+      const auto scores = cast<bf16>(dot(queries, keys.transposed()) * weights * scale);
+      const auto inverse = cast<f32>(unit_inverse(s, lower));
+      copy(mixes.at(batch, head, first, 0), cast<bf16>(inverse * to_end));
+      copy(mixes.at(batch, head, first, chunk), cast<bf16>(dot(scores, cast<bf16>(inverse))));
+    });
+  });
+
+  // The columns of S are independent, so each team takes 64. It holds them transposed, since then
+  // every tile that it computes is the left operand of the next product, and stays in registers.
+  s.kernel("walk", [&] {
+    const int width = config.teams * team_values;
+    s.grid({head_size / width, q.extent(1), q.extent(0)});
+    s.set_cluster_size(config.cluster);
+    const auto head = s.block_index(1);
+    const auto batch = s.block_index(2);
+    const Ring ring{s, config.stages, tokens.multicast(), tokens.multicast(), tile_of(v, chunk, width),
+                    tile_of(mixes, chunk, 2 * chunk).multicast(), tile_of(decays, 1, chunk)};
+
+    const auto load = [&] {
+      for (const auto step : s.range(chunks)) {
+        ring.load(q.at(batch, head, step * chunk, 0), k.at(batch, head, step * chunk, 0),
+                  v.at(batch, head, step * chunk, s.block_index(0) * width),
+                  mixes.at(batch, head, step * chunk, 0), decays.at(batch, head, step, 0));
+      }
+    };
+
+    const auto walk = [&](Value<i32> team) {
+      const auto first_value = s.block_index(0) * width + team * team_values;
+      auto state = accumulator(team_values, head_size);
+      ring.consume(chunks, [&](Value<i32> step, auto queries, auto keys, auto values, auto mix,
+                               auto decay_tile) {
+        // Where Triton schedules for you, mma_async() and mma_wait() say what runs under what.
+        auto recalled = accumulator(team_values, chunk);
+        auto read = accumulator(team_values, chunk);
+        auto update = accumulator(team_values, chunk);
+        const auto before = cast<bf16>(state);
+        const auto recalling = mma_async(recalled, before, keys.transposed(), {.accumulate = false});
+        const auto reading = mma_async(read, before, queries.transposed(), {.accumulate = false});
+        const auto decay = to_registers(decay_tile);
+        const auto own = to_registers(values.columns(team * team_values, team_values).transposed());
+        state *= decay_tile.pointer(0, chunk - 1).load();
+
+        mma_wait(recalling);
+        const auto errors = cast<bf16>(cast<f32>(own) - recalled * decay);
+        const auto updating =
+            mma_async(update, errors, mix.columns(0, chunk).transposed(), {.accumulate = false});
+        mma_wait(reading);
+        read *= decay * scale;
+        const auto mixing = mma_async(read, errors, mix.columns(chunk, chunk).transposed());
+        mma_wait(updating);
+        mma_async(state, cast<bf16>(update), keys);
+        mma_wait(mixing);
+        copy(out.at(batch, head, step * chunk, first_value), cast<bf16>(read).transposed());
+      });
+      copy(final_state.at(batch, head, 0, first_value), state.read().transposed());
+    };
+    roles(s, producer(load), consumers(config.teams, walk));
+  });
+}
+
+// The output, and the final state [batch, heads, 128, 128]. q, k and v are [batch, tokens, heads,
+// 128], and the keys have length 1.
+export std::pair<Tensor, Tensor> gated_delta_rule(const Device& device, const TensorView& q,
+                                                  const TensorView& k, const TensorView& v,
+                                                  const TensorView& g, const TensorView& beta) {
+  Tensor out = device.allocate(DType::bf16, v.extents());
+  Tensor state = device.allocate(DType::f32, {q.extent(0), q.extent(2), head_size, head_size});
+  const auto run = [&](const auto&... tensors) {
+    compile(device, gated_delta_rule_kernel, tensors..., DeltaConfig{})(tensors...);
+  };
+  const Extents by_head{0, 2, 1, 3};
+  run(q.permuted(by_head), k.permuted(by_head), v.permuted(by_head), g.transposed(),
+      beta.transposed(), out.permuted(by_head), state);
+  return {std::move(out), std::move(state)};
+}
+
+}  // namespace samples
