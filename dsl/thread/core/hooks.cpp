@@ -80,7 +80,9 @@ void Mark::record(FunctionRef<void()> body) const {
   check_is_open();
   Expansion& expansion = Expansion::current();
   const ir::LocationId outer = std::exchange(expansion.call_site, ir::LocationId{location});
-  expansion.kernel().record_at(*this, body);
+  const int shared_reads = recorder().activity.shared_reads;
+  recorder().record_at(*this, body);
+  recorder().activity.shared_reads = shared_reads;
   expansion.call_site = outer;
 }
 
@@ -92,7 +94,7 @@ SideEffects side_effects_of(FunctionRef<void()> body) {
   body();
   kernel.close();
   SideEffects found = SideEffects::none;
-  ir::walk(kernel.last_operation().regions.front(), [&](const ir::Operation& operation) {
+  ir::walk(kernel.block_operations().back().regions.front(), [&](const ir::Operation& operation) {
     found = std::max(found, side_effects_of(operation, outer_variables));
   });
   return found;
@@ -126,6 +128,21 @@ void advise(const std::string& buffer, const char* remedy) {
 
 void let_handles_out() {
   recorder().let_handles_out();
+}
+
+void mark_role(const char* kind, int registers) {
+  constexpr int most_registers = 255;
+  const ir::LocationId site = Expansion::current().location();
+  std::vector<ir::Role>& roles = recorder().kernel.roles;
+  ir::Role& role = roles.emplace_back(kind, std::min(registers, most_registers), site);
+  for (ir::Operation& operation : recorder().block_operations()) {
+    if (operation.opcode != ir::Opcode::set_registers) {
+      operation.role = static_cast<int>(roles.size());
+    }
+  }
+  ir::walk(recorder().block_operations(), [&](const ir::Operation& operation) {
+    role.location = role.location == site ? operation.location : role.location;
+  });
 }
 
 u32 current_block() {

@@ -42,6 +42,7 @@ struct Mark {
   void check_is_open(bool is_variable = false) const;
 
   /// `body` must use no staged value that was made after the mark, and must make no mark.
+  /// Its reads of shared memory are not counted: see `count_shared_read`.
   void record(FunctionRef<void()> body) const;
 };
 
@@ -77,6 +78,9 @@ void advise(const std::string& buffer, const char* remedy);
 
 /// Lets the handles that the current block makes outlive it, as those of a role may.
 void let_handles_out();
+
+/// Says that all that the current block has recorded is one role's body, for a warning to name.
+void mark_role(const char* kind, int registers);
 
 /// Tells staged blocks apart.
 u32 current_block();
