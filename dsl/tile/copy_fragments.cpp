@@ -14,6 +14,7 @@ module cubist.tile;
 import :convert;
 import :digits;
 import :node;
+import :product;
 import :transfer;
 
 namespace cubist::detail {
@@ -24,20 +25,21 @@ bool moves_as_matrices(const AnySharedTile& tile, const TileLayout& layout,
   return tile.element_bytes() == 2 && tile.is_whole_matrices() && corner.row.known() == 0 &&
          corner.column.known() == 0 && layout.rows == tile.rows() &&
          layout.columns == tile.columns() && layout.rows > 1 && layout.columns > 1 &&
-         !is_padded(layout) &&
-         layout == TileLayout::fragment(layout.rows, layout.columns, layout.warps());
+         !is_padded(layout) && is_fragment(layout);
 }
 
 /// Visits each block of 16 rows and 16 columns (at the end, 8) that a warp holds of a fragment,
 /// with its lane's address and its first register.
 void for_each_block(const AnySharedTile& tile, const TileLayout& layout,
                     FunctionRef<void(const Address&, int, int)> visit) {
-  const Value<i32> warp_row = layout.warps() == 1 ? Value<i32>{0} : current_team().warp * 16;
+  const WarpGrid grid = grid_of(layout).value();
+  const Value<i32> warp_row = grid.down == 1 ? Value<i32>{0} : grid.warp_down() * 16;
+  const AnySharedTile own = tile.part_of_columns(grid.first_column(), grid.columns);
   int place = 0;
-  for (int row = 0; row < layout.rows; row += 16 * layout.warps()) {
-    for (int column = 0; column < layout.columns; column += 16) {
-      const int width = layout.columns - column >= 16 ? 16 : 8;
-      visit(matrix_row(tile, warp_row, row, column, 16, width), width, place);
+  for (int band = 0; band < grid.bands; ++band) {
+    for (int column = 0; column < grid.columns; column += 16) {
+      const int width = grid.columns - column >= 16 ? 16 : 8;
+      visit(matrix_row(own, warp_row, grid.row_of(band), column, 16, width), width, place);
       place += width / 2;
     }
   }
@@ -126,6 +128,12 @@ Address matrix_row(const AnySharedTile& tile, const Value<i32>& staged_row, int 
 }
 
 std::string read_shared(const AnySharedTile& from, Registers& to, const StagedPosition& corner) {
+  if (Registers turned{to.layout.transposed()};
+      moves_as_matrices(from.transposed(), turned.layout, corner)) {
+    const std::string mechanism = read_shared(from.transposed(), turned);
+    to.values = turned.values;
+    return mechanism;
+  }
   const DType type = from.storage.type;
   to.values = Bundle::of(AnyValue::constant(type, 0)).broadcast_to(to.layout.registers());
   std::vector<AnyValue>& values = to.values.values;
@@ -150,6 +158,9 @@ std::string read_shared(const AnySharedTile& from, Registers& to, const StagedPo
 std::string write_shared(const AnySharedTile& to, const Registers& from,
                          const StagedPosition& corner) {
   Scope& s = Scope::current();
+  if (moves_as_matrices(to.transposed(), from.layout.transposed(), corner)) {
+    return write_shared(to.transposed(), Registers{from.layout.transposed(), from.values});
+  }
   if (moves_as_matrices(to, from.layout, corner) && s.target().has(Feature::stmatrix)) {
     for_each_block(to, from.layout, [&](const Address& address, int width, int place) {
       const auto words =

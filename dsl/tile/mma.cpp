@@ -39,18 +39,6 @@ void check_factors(const Factor& a, const Factor& b) {
   }
 }
 
-/// The grid of a layout that MMAs can add to.
-std::optional<WarpGrid> grid_of(const TileLayout& layout) {
-  const int warps = layout.warps();
-  for (int across = 1; across <= warps && layout.rows > 1 && layout.columns > 1; ++across) {
-    if (warps % across == 0 &&
-        layout == TileLayout::fragment(layout.rows, layout.columns, warps, across)) {
-      return WarpGrid{layout.rows, layout.columns, warps, across};
-    }
-  }
-  return std::nullopt;
-}
-
 void multiply(const AnyVariable& sum, const WarpGrid& grid, const Factor& a, const Factor& b,
               const MmaOptions& options, bool waits) {
   const Product product = prepare_product(grid, a, b, options.tf32);
@@ -113,6 +101,17 @@ Value<i32> WarpGrid::warp_down() const {
 
 Value<i32> WarpGrid::first_column() const {
   return across == 1 ? Value<i32>{0} : current_team().warp / down * columns;
+}
+
+std::optional<WarpGrid> grid_of(const TileLayout& layout) {
+  const int warps = layout.warps();
+  for (int across = 1; across <= warps && layout.rows > 1 && layout.columns > 1; ++across) {
+    if (warps % across == 0 &&
+        layout == TileLayout::fragment(layout.rows, layout.columns, warps, across)) {
+      return WarpGrid{layout.rows, layout.columns, warps, across};
+    }
+  }
+  return std::nullopt;
 }
 
 TileLayout product_layout(int rows, int columns, int warps) {

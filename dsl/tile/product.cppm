@@ -35,6 +35,9 @@ struct WarpGrid {
   [[nodiscard]] Value<i32> first_column() const;
 };
 
+/// Absent unless MMAs can add to this layout.
+std::optional<WarpGrid> grid_of(const TileLayout& layout);
+
 /// The fragment that leaves each warp of a team the least work.
 TileLayout product_layout(int rows, int columns, int warps);
 
