@@ -50,7 +50,8 @@ export struct DeltaConfig {
   int teams = 1;
   int stages = 3;
   int cluster = 1;
-  int blocks = 3;
+  int blocks = 4;
+  int store = 1;
 };
 
 // q, k, v and out are [batch, heads, tokens, 128], with any strides; g and beta lack the last axis.
@@ -58,7 +59,8 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
                                     In<f32, 3> g, In<bf16, 3> beta, TmaOut<bf16, 4> out,
                                     Out<f32, 4> final_state, DeltaConfig config) {
   const Size chunks = ceil_div(q.extent(2), chunk);
-  const auto mixes = s.workspace<bf16>("mixes", q.extent(0), q.extent(1), chunks * chunk, 2 * chunk);
+  const auto mixes =
+      s.workspace<bf16>("mixes", q.extent(0), q.extent(1), chunks * chunk, 2 * chunk);
   const auto decays = s.workspace<f32>("decays", q.extent(0), q.extent(1), chunks, chunk);
   const auto tokens = tile_of(q, chunk, head_size);
 
@@ -77,17 +79,20 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
     const auto rates = cast<f32>(to_registers(beta.select(0, batch).at(head, first), 1, chunk));
     copy(decays.at(batch, head, s.block_index(1), 0), fast::exp(gates));
     const auto to_end = (fast::exp(gates.column(chunk - 1) - gates) * rates).transposed();
+    const auto column = arange(chunk);
+    const auto row = column.transposed();
+    const auto weights = select(column <= row, fast::exp(gates.transposed() - gates) * rates, 0);
 
     ring.consume(1, [&](auto queries, auto keys) {
-      const auto alike = dot(keys, keys.transposed());
-      const auto row = alike.row_index();
-      const auto column = alike.column_index();
-      const auto weights = select(column <= row, fast::exp(gates.transposed() - gates) * rates, 0);
-      const auto lower = cast<f16>(select(column < row, alike * weights, 0));
-      const auto scores = cast<bf16>(dot(queries, keys.transposed()) * weights * scale);
+      // The scores wait where the queries were, which leaves the registers to the inverse.
+      const auto scores = queries.columns(0, chunk);
+      copy(scores, cast<bf16>(dot(queries, keys.transposed()) * weights));
+      const auto lower =
+          cast<f16>(select(column == row, 0, dot(keys, keys.transposed()) * weights));
       const auto inverse = cast<f32>(unit_inverse(s, lower));
-      copy(mixes.at(batch, head, first, 0), cast<bf16>(inverse * to_end));
-      copy(mixes.at(batch, head, first, chunk), cast<bf16>(dot(scores, cast<bf16>(inverse))));
+      const auto to_out = dot(scores, cast<bf16>(inverse)) * scale;
+      copy(queries, concat_columns(cast<bf16>(inverse * to_end), cast<bf16>(to_out)));
+      copy(mixes.at(batch, head, first, 0), queries);
     });
   });
 
@@ -99,8 +104,13 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
     s.set_cluster_size(config.cluster);
     const auto head = s.block_index(1);
     const auto batch = s.block_index(2);
-    const Ring ring{s, config.stages, tokens.multicast(), tokens.multicast(), tile_of(v, chunk, width),
-                    tile_of(mixes, chunk, 2 * chunk).multicast(), tile_of(decays, 1, chunk)};
+    const Ring ring{s,
+                    config.stages,
+                    tokens.multicast(),
+                    tokens.multicast(),
+                    tile_of(v, chunk, width),
+                    tile_of(mixes, chunk, 2 * chunk).multicast(),
+                    tile_of(decays, 1, chunk)};
 
     const auto load = [&] {
       for (const auto step : s.range(chunks)) {
@@ -120,23 +130,30 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
         auto read = accumulator(team_values, chunk);
         auto update = accumulator(team_values, chunk);
         const auto before = cast<bf16>(state);
-        const auto recalling = mma_async(recalled, before, keys.transposed(), {.accumulate = false});
+        const auto recalling =
+            mma_async(recalled, before, keys.transposed(), {.accumulate = false});
         const auto reading = mma_async(read, before, queries.transposed(), {.accumulate = false});
         const auto decay = to_registers(decay_tile);
         const auto own = to_registers(values.columns(team * team_values, team_values).transposed());
-        state *= decay_tile.pointer(0, chunk - 1).load();
+        const auto last_decay = decay_tile.pointer(0, chunk - 1).load();
 
         mma_wait(recalling);
-        const auto errors = cast<bf16>(cast<f32>(own) - recalled * decay);
+        const auto errors = cast<bf16>(fma(recalled, -decay, cast<f32>(own)));
         const auto updating =
             mma_async(update, errors, mix.columns(0, chunk).transposed(), {.accumulate = false});
         mma_wait(reading);
         read *= decay * scale;
         const auto mixing = mma_async(read, errors, mix.columns(chunk, chunk).transposed());
+        state *= last_decay;
         mma_wait(updating);
         mma_async(state, cast<bf16>(update), keys);
         mma_wait(mixing);
-        copy(out.at(batch, head, step * chunk, first_value), cast<bf16>(read).transposed());
+        auto result = cast<bf16>(read).transposed();
+        if (config.store > 0) {
+          result = result.with_layout(config.store == 1 ? TileLayout::fragment(64, 64, 4)
+                                                        : TileLayout::blocked(64, 64, 4, 8));
+        }
+        copy(out.at(batch, head, step * chunk, first_value), result);
       });
       copy(final_state.at(batch, head, 0, first_value), state.read().transposed());
     };
