@@ -20,9 +20,9 @@ PLAIN: dict[str, object] = {
 }
 
 # What its launcher calls those, and the kernel's variables that serve only them.
-OTHER_NAMES = """weight return_z_loss return_token_accuracy return_predicted_tokens loss_dtype z_loss
-z_loss_1d token_accuracy token_accuracy_1d predicted_tokens predicted_tokens_1d argmax_idx eps
-scaled_x_sum lse softmax_X_y check_loss_dtype is_hip is_blackwell .contiguous"""
+OTHER_NAMES = """weight return_z_loss return_token_accuracy return_predicted_tokens loss_dtype
+z_loss z_loss_1d token_accuracy token_accuracy_1d predicted_tokens predicted_tokens_1d argmax_idx
+eps scaled_x_sum lse softmax_X_y check_loss_dtype is_hip is_blackwell .contiguous"""
 
 
 def inputs(rows: int, vocabulary: int) -> Tensors:
@@ -77,14 +77,5 @@ CASE = Case(
     peer="Liger",
     twin_source=[liger.liger_cross_entropy_kernel, liger.cross_entropy_forward],
     lacks=PLAIN | dict.fromkeys(OTHER_NAMES.split()),
-    sweep=[
-        {"overlap": 1},
-        {"reverse": 0},
-        {"piece": 32768, "team": 1024},
-        {"piece": 16384, "team": 1024},
-        {"piece": 16384, "team": 1024, "resident": 2048},
-        {"piece": 8192, "team": 512, "resident": 1536},
-        {"piece": 8192, "team": 256},
-        {"piece": 32768, "team": 512},
-    ],
+    sweep=[{"policy": bits} for bits in (1, 2, 3, 7)],
 )
