@@ -42,6 +42,13 @@ Bundle as_register_tile(const Factor& factor) {
   return shared != nullptr ? copy_to_registers(*shared) : std::get<Bundle>(factor);
 }
 
+/// A load that has no layout yet gets the coalesced one, since it only passes through.
+Registers registers_to_restage(const Factor& factor) {
+  const Node node = node_of(as_register_tile(factor));
+  const TileLayout layout = layout_for(node->shape(), node->preference());
+  return {.layout = layout, .values = node->in(layout)};
+}
+
 /// The word of an A operand that holds the `half`th 16 bytes of one step, from a thread's elements
 /// of that step and row. Only 16-bit elements lie in a fragment as the instruction wants them;
 /// others come from the quad's lanes.
@@ -241,7 +248,7 @@ Product prepare_product(const WarpGrid& grid, const Factor& a, const Factor& b,
   if (a_moves == nullptr) {
     product.a.emplace(*shared_a);
   } else if (by_fma) {
-    moved.push_back(restaged(product, registers_of(as_register_tile(a)), rows, rows, product.a));
+    moved.push_back(restaged(product, registers_to_restage(a), rows, rows, product.a));
     product.description += concat("; A goes through scratch memory, as it ", a_moves);
   } else {
     product.a_words = left_words(product, as_register_tile(a));
@@ -251,7 +258,7 @@ Product prepare_product(const WarpGrid& grid, const Factor& a, const Factor& b,
   }
   std::optional<AnySharedTile> whole_b;
   if (b_moves != nullptr) {
-    const Registers registers = registers_of(as_register_tile(b));
+    const Registers registers = registers_to_restage(b);
     moved.push_back(restaged(product, {registers.layout.transposed(), registers.values}, columns,
                              grid.columns, whole_b));
     product.description += concat("; B goes through scratch memory, as it ", b_moves);

@@ -118,7 +118,7 @@ TEMPLATE_TEST_CASE("a product is exact for any extents, team and places of its o
   const DType type = dtype_of<TestType>;
   const DType sum_type = dtype_of<AccumulatorOf<TestType>>;
   std::mt19937 random{static_cast<u32>(type)};
-  for (int round = 0; round < (device.is_simulator() ? 40 : 6); ++round) {
+  for (int round = 0; round < (device.is_simulator() ? 100 : 6); ++round) {
     const Trial c = draw_trial(random);
     const Target target = round % 3 != 2 ? sm_90a : (type == DType::e4m3 ? sm_89 : sm_80);
     CAPTURE(round, name_of(target), c.m, c.n, c.k, c.warps, c.a, c.b, c.use);
@@ -184,6 +184,37 @@ TEST_CASE("a chain of products shares one buffer, and says how each runs", "[pro
   CHECK(std::ranges::any_of(single.kernels.front().remarks, [](const auto& remark) {
     return remark.text.ends_with("by wgmma; B goes through scratch memory, as it is in registers");
   }));
+}
+
+TEST_CASE("a result is either operand of the next product, also transposed", "[products]") {
+  const int side = GENERATE(16, 32, 64);
+  const int warps = GENERATE(1, 4, 8);
+  CAPTURE(side, warps);
+  const auto kernel = [&](Scope& s, In<f16, 2> x, Out<f32, 2> y) {
+    s.grid(1, warps * warp_size);
+    const auto loaded = to_registers(x.at(0, 0), side, side);
+    const auto square = cast<f16>(dot(loaded, loaded));
+    const auto with_bias = dot(square, square.transposed(), cast<f32>(loaded.row(0)));
+    copy(y.at(0, 0), dot(square.transposed(), square, with_bias));
+  };
+  const Device device = testing::test_device();
+  const Tensor x = testing::integers_on(device, DType::f16, {side, side}, 1);
+  const Tensor y = device.allocate(DType::f32, {side, side});
+  device.load(expand(sm_90a, kernel, x, y))(x, y);
+
+  const std::vector<f64> values = testing::values_on(device, x);
+  const std::vector<f64> square = testing::product_of(values, values, side);
+  std::vector<f64> exact;
+  for (int row = 0; row < side; ++row) {
+    for (int column = 0; column < side; ++column) {
+      f64& sum = exact.emplace_back(values[column]);
+      for (int k = 0; k < side; ++k) {
+        sum += square[row * side + k] * square[column * side + k] +
+               square[k * side + row] * square[k * side + column];
+      }
+    }
+  }
+  CHECK((testing::values_on(device, y) == exact));
 }
 
 TEST_CASE("a wait counts a product that wgmma could not take", "[products]") {
