@@ -244,8 +244,13 @@ Bundle convert_through_shared(const Registers& from, const TileLayout& to, bool 
                                          [&](int i) { return from.values.at(sources[i]); });
     const Bundle moved = convert_through_shared({resized(from.layout, to.rows, count), part},
                                                 resized(to, to.rows, count), may_turn);
-    for (int i = 0; const int place : registers_of_columns(to, first, count)) {
-      result.values[place] = moved.values[i++];
+    // A piece's padding may wrap round to the registers of an earlier piece.
+    const std::vector<int> places = registers_of_columns(to, first, count);
+    for (int i = 0; const Position& offset : register_offsets(resized(to, to.rows, count))) {
+      if (offset.column < count) {
+        result.values[places[i]] = moved.values[i];
+      }
+      ++i;
     }
   }
   return result;

@@ -50,6 +50,20 @@ TEST_CASE("a tile of any extents survives every conversion between layouts") {
          Matrix::of(c.rows, c.columns, expected).values));
 }
 
+TEST_CASE("a large tile is converted in pieces that cut a fragment's bands") {
+  const auto kernel = [](Scope& s, In<f32, 2> x, Out<f32, 2> y) {
+    s.grid(1, 5 * warp_size);
+    const Tile loaded = to_registers(x.at(0, 0), 64, 100);
+    const Tile blocked = loaded.with_layout(TileLayout::blocked(64, 100, 5, 2));
+    copy(y.at(0, 0), blocked.with_layout(TileLayout::fragment(64, 100, 5, 5)));
+  };
+  const Device device = testing::test_device();
+  const Tensor x = testing::integers_on(device, DType::f32, {64, 100}, 1, 1000);
+  const Tensor y = device.allocate(DType::f32, {64, 100});
+  testing::run_on(device, sm_90a, kernel, x, y);
+  CHECK((testing::values_on(device, y) == testing::values_on(device, x)));
+}
+
 TEST_CASE("any block of a tile can be taken, and replaced") {
   TileCase c{GENERATE(range(0, testing::case_count(120)))};
   const int rows = 1 + c.pick(c.rows);
