@@ -12,12 +12,11 @@ import :parts;
 namespace cubist::attend {
 namespace {
 
-/// Combines each group of eight columns with the next, within each thread.
-template <class Combine>
-Tile fold_columns(const Tile& tile, const Combine& combine) {
-  Tile folded = tile.columns(0, 8);
-  for (int column = 8; column < tile.columns(); column += 8) {
-    folded = combine(folded, tile.columns(column, 8));
+/// Adds up the groups of `width` columns.
+Tile fold_columns(const Tile& tile, int width) {
+  Tile folded = tile.columns(0, width);
+  for (int column = width; column < tile.columns(); column += width) {
+    folded = folded + tile.columns(column, width);
   }
   return folded;
 }
@@ -54,8 +53,7 @@ OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& unit, int slack)
       totals_(Tile::filled(rows, 8, 0), "totals") {}
 
 Tile OnlineSoftmax::absorb(const Tile& scores, Accumulator<f32>& weights) {
-  const Tile top =
-      row_max(fold_columns(scores, [](const Tile& a, const Tile& b) { return max(a, b); }));
+  const Tile top = row_max(scores);
   const Tile scaled = top * unit_;
   const Tile wanted = select(abs(scaled) < huge_level, scaled, top);
   const Tile old = level_.read();
@@ -63,7 +61,7 @@ Tile OnlineSoftmax::absorb(const Tile& scores, Accumulator<f32>& weights) {
   const Tile factor = fast::exp2(old - level);
   const Tile fresh = fast::exp2(fma(scores, select(abs(level) < huge_level, unit_, 1), -level));
   level_ = level;
-  totals_ = fma(totals_, factor, fold_columns(fresh, std::plus{}));
+  totals_ = fma(totals_, factor, fold_columns(fresh, totals_.read().columns()));
   weights = fresh;
   return factor;
 }
