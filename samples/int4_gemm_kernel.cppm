@@ -34,14 +34,15 @@ export void pack_row(const std::vector<f64>& weights, u32* words) {
 
 /// One of a step's two groups, at 1/64 of its value.
 RegisterTile<bf16> unpack(const SharedTile<u32>& packed, int half) {
-  const auto both = packed.reused_as(TileSpec<u16>{tile_rows, 2 * quarter});
+  // The halves of words move as if they were bf16, whose pairs stay packed.
+  const auto both = packed.reused_as(TileSpec<bf16>{tile_rows, 2 * quarter});
   const auto nibbles =
       to_registers(both.columns(half * quarter, quarter))
           .with_layout(TileLayout::fragment(tile_rows, quarter, current_team().warps));
   const auto weights = [&](int nibble) {
     // A bf16 whose high byte is zero is its low byte times 2^-133, so one fma converts a pair.
     const bool is_low = nibble % 2 == 0;
-    return map_lines<2>(nibbles, [&](const Line<u16, 2>& pair) {
+    return map_lines<2>(nibbles, [&](const Line<bf16, 2>& pair) {
       const auto bits = (bit_cast<u32>(pair) >> (nibble / 2 * 8)) & (is_low ? 0xf000f : 0xf000f0);
       return fma(bit_cast<Line<bf16, 2>>(bits), is_low ? 0x1p127F : 0x1p123F, -0.125F);
     });
