@@ -275,6 +275,7 @@ Fold Fold::of(const char* call, const AnyOperator& op, const TensorView& x, cons
   check_output(out);
   if (const auto* own = std::get_if<Operator>(&op)) {
     Fold fold = guarded(*own, x, out.dtype());
+    fold.commutes = false;
     fold.settings = {-1, own->serial()};
     fold.sample = [op = *own](const ExpandOptions& request, const MemoryTiling& /*tiling*/) {
       return sample_of(

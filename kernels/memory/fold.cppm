@@ -31,6 +31,7 @@ struct Fold {
   /// Whether the output's type holds a result, unless it holds them all.
   std::function<RegisterTile<bool>(const Partial&)> fits;
 
+  bool commutes = true;  ///< a user's operator need not, in a scan
   std::optional<DType> position_type;
   std::optional<f64> padding;  ///< an element that changes no reduction, if its type has one
   std::vector<i64> settings;   ///< with the tensors' forms, they decide the kernel

@@ -34,10 +34,12 @@ struct Plan {
 constexpr int shared_overhead = 1536;  // what CUDA reserves, and the reductions' partial results
 
 /// Short batches leave few registers to a weight and a bias, but each has its own unaligned ends.
-int batch_in_registers(const RowTiling& tiling) {
+int batch_in_registers(const RowTiling& tiling, bool is_affine) {
   const int across = tiling.window.threads_across;
-  const int vectors = tiling.is_aligned ? 1 : (across >= warp_size ? 2 : 32);
-  return vectors * across * tiling.window.vector;
+  if (!is_affine || (!tiling.is_aligned && across < 8)) {
+    return static_cast<int>(tiling.length);
+  }
+  return (tiling.is_aligned ? 1 : 2) * across * tiling.window.vector;
 }
 
 /// The shared memory for a row, in each of so many blocks on an SM.
@@ -56,7 +58,7 @@ int sharing_blocks(const Target& target, i64 rows, i64 row_bytes) {
                       target.has(Feature::clusters) ? Target::max_cluster_size : 1);
 }
 
-Plan make_plan(const Target& target, const TensorView& x, const TensorView& out,
+Plan make_plan(const Target& target, const TensorView& x, const TensorView& out, bool is_affine,
                const MemoryTiling& given) {
   const RowTiling vectors = RowTiling::along({out, x}, full_width({out, x}));
   const int vector = vectors.window.vector;
@@ -70,7 +72,7 @@ Plan make_plan(const Target& target, const TensorView& x, const TensorView& out,
   const RowTiling in_registers = vectors.spread({x}, given, depth, 256);
   int cluster = in_registers.window.threads_across >= warp_size ? given_or(given.cluster, 1) : 1;
   if (in_registers.depth() <= i64{depth} * cluster) {
-    return {in_registers, cluster, share_of(cluster), batch_in_registers(in_registers)};
+    return {in_registers, cluster, share_of(cluster), batch_in_registers(in_registers, is_affine)};
   }
 
   const i64 row_bytes = vectors.vectors() * vector_bytes;
@@ -87,7 +89,7 @@ Plan make_plan(const Target& target, const TensorView& x, const TensorView& out,
   // Parts are short, so that L2 still has one when it is read again.
   threads = given_or(given.threads, 256);
   const RowTiling in_parts = vectors.with_threads(threads, threads);
-  return {in_parts, 1, in_parts.columns(depth), batch_in_registers(in_parts)};
+  return {in_parts, 1, in_parts.columns(depth), batch_in_registers(in_parts, is_affine)};
 }
 
 struct Operands {
@@ -138,17 +140,29 @@ void store_part(const Norm& norm, const Operands& operands, const RowPart& part,
   }
 }
 
+/// Left alone, the compiler takes registers for several batches, at the price of blocks on an SM.
+void cap_registers(Scope& s, const Norm& norm, const Plan& plan, const Operands& operands) {
+  const RowTiling& tiling = plan.tiling;
+  const int common_bytes = (operands.weight ? size_of(operands.weight->dtype()) : 0) +
+                           (operands.bias ? size_of(operands.bias->dtype()) : 0);
+  // Single elements, and a weight's vectors that must be shifted, would spill.
+  if (tiling.window.vector < 4 ||
+      (!tiling.is_aligned && common_bytes > 0 && plan.shared_bytes == 0)) {
+    return;
+  }
+  const i64 elements =
+      ceil_div(plan.shared_bytes != 0 ? plan.batch : plan.part, tiling.window.threads_across);
+  const int others = std::max(norm.spare_registers(), 24 + common_bytes / 4 * 8);
+  const i64 registers = ceil_div(elements + others + (tiling.is_aligned ? 0 : 16), 8) * 8;
+  const i64 blocks = std::min({Target::registers_per_sm / (registers * tiling.threads),
+                               s.target().shared_bytes / (plan.shared_bytes + shared_overhead),
+                               i64{s.target().threads_per_sm / std::max(tiling.threads, 128)}});
+  s.set_blocks_per_sm(static_cast<int>(std::max<i64>(blocks, 1)));
+}
+
 void whole_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& operands) {
   begin_kernel(s, plan.tiling.tiles_down(), plan.tiling.threads, plan.cluster);
-  if (plan.shared_bytes != 0) {
-    // The compiler would take registers for several batches, at the price of blocks on an SM.
-    const int threads = plan.tiling.threads;
-    const int others = plan.tiling.is_aligned ? (operands.weight || operands.bias ? 32 : 24) : 48;
-    const auto fit = s.target().shared_bytes / (plan.shared_bytes + shared_overhead);
-    s.set_blocks_per_sm(
-        std::clamp(Target::registers_per_sm / (plan.batch + others * threads), 1,
-                   std::min(static_cast<int>(fit), s.target().threads_per_sm / threads)));
-  }
+  cap_registers(s, norm, plan, operands);
   const RowPart part = load_part(norm, plan, operands, s.cluster_index(), s.cluster_rank());
   const Partial own = norm.statistics(part);
   store_part(norm, operands, part, plan.cluster == 1 ? own : norm.merged(cluster_gather(own)));
@@ -164,13 +178,21 @@ void split_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& op
   const i64 running = i64{s.target().sm_count} * s.target().threads_per_sm / threads / 2;
   const i64 lag = std::min(parts + running, all_parts);
   begin_kernel(s, 2 * (all_parts + lag), threads);
+  cap_registers(s, norm, plan, operands);
   const StatusArray status{s, all_parts, norm.of_nothing(), in_place};
   const Value<i32> turn = s.block_index() / 2;
   const Value<bool> is_even = s.block_index() % 2 == 0;
 
+  // In place, a part is written after all of it was read. Among warps, the reductions see to that.
+  const auto order_lanes = [&] {
+    if (in_place && threads == warp_size) {
+      s.sync_warp();
+    }
+  };
   s.if_(is_even & (turn < all_parts), [&] {
     const Partial own =
         norm.statistics(load_part(norm, plan, operands, turn / parts, turn % parts));
+    order_lanes();
     status.publish(cast<i64>(turn), own);
   });
   s.if_((!is_even) & (turn >= lag), [&] {
@@ -180,7 +202,9 @@ void split_rows(Scope& s, const Norm& norm, const Plan& plan, const Operands& op
     const RegisterTile<i64> slots =
         cast<i64>(select(other < parts, number / parts * parts + other, -1));
     const auto layout = TileLayout::blocked(1, other.columns(), threads / warp_size, 1, threads);
-    store_part(norm, operands, part, norm.merged(status.wait(slots.with_layout(layout))));
+    const Partial statistics = norm.merged(status.wait(slots.with_layout(layout)));
+    order_lanes();
+    store_part(norm, operands, part, statistics);
   });
 }
 
@@ -228,7 +252,8 @@ MemoryJob norm_job(const char* call, MakeNorm make_norm, const TensorView& x, co
   }
   const auto program = [make_norm, rows, options, in_place](const ExpandOptions& request,
                                                             const MemoryTiling& tiling) {
-    const Plan plan = make_plan(request.target, rows[0], rows[1], tiling);
+    const Plan plan =
+        make_plan(request.target, rows[0], rows[1], options.weight || options.bias, tiling);
     const auto kernel = [&](Scope& s, UntypedIn from, UntypedOut to, Value<f32> eps,
                             std::optional<UntypedIn> weight, std::optional<UntypedIn> bias) {
       const auto norm = make_norm({.elements = from.dtype(),

@@ -138,6 +138,8 @@ class LayerNorm final : public ScaledNorm {
  public:
   using ScaledNorm::ScaledNorm;
 
+  [[nodiscard]] int spare_registers() const override { return 32; }
+
   [[nodiscard]] Partial of_nothing() const override {
     return {{constant(1 / least_normal), constant(0), constant(0), constant(0), constant(0)}};
   }

@@ -37,6 +37,10 @@ class Norm {
 
   /// An element that changes no statistics.
   [[nodiscard]] virtual f64 padding() const = 0;
+
+  /// What a thread needs beside its elements, in aligned rows.
+  [[nodiscard]] virtual int spare_registers() const { return 24; }
+
   [[nodiscard]] virtual Partial of_nothing() const = 0;
   [[nodiscard]] virtual Partial statistics(const RowPart& part) const = 0;
 

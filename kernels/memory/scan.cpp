@@ -19,9 +19,9 @@ import :views;
 namespace cubist::memory {
 namespace {
 
-/// Of each row. A user's operator need not commute, as that of `row_reduce` must.
+/// Of each row.
 Partial total_of(const Fold& fold, const Partial& tile) {
-  if (!fold.sample) {
+  if (fold.commutes) {
     return row_reduce(tile, fold.combine);
   }
   const UntypedTile scanned = row_scan(tile, fold.combine).parts[0];

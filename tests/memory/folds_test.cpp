@@ -138,7 +138,20 @@ TEST_CASE("argmax takes any axis of any layout") {
   }
 }
 
-TEST_CASE("a few long strips are reduced in parts") {
+TEST_CASE("reductions and scans are right in any tiling") {
+  const MemoryTiling tiling = GENERATE(MemoryTiling{.threads = 32, .row_threads = 1, .vectors = 1},
+                                       MemoryTiling{.threads = 64, .row_threads = 64, .vectors = 3},
+                                       MemoryTiling{.row_threads = 2, .vectors = 5});
+  for (const Placement& layout : {Placement{{3, 301}}, Placement{{2, 70, 24}}}) {
+    const Placed x = Placed::integers(DType::f16, layout);
+    for (const Reduction reduction : {Reduction::sum, Reduction::argmax}) {
+      check_reduce(reduction, x, 1, tiling);
+      check_scan(reduction, x, 1, tiling);
+    }
+  }
+}
+
+TEST_CASE("a few long rows are reduced in parts") {
   const Target target = GENERATE(sm_90a, sm_80);
   for (const Reduction reduction : {Reduction::mean, Reduction::argmin}) {
     check_reduce(reduction, Placed::integers(DType::f32, {{2, 100'003}}), 1, {}, target);

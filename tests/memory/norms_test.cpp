@@ -182,6 +182,16 @@ TEST_CASE("the layer norm of a constant row is exactly zero") {
   expect(out, Numbers(4 * length, 0));
 }
 
+TEST_CASE("a constant row stays exact when its parts are merged") {
+  const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
+  const MemoryTiling tiling =
+      GENERATE(MemoryTiling{.cluster = 8}, MemoryTiling{.threads = 64, .vectors = 3, .cluster = 1});
+  constexpr i64 length = 20'011;
+  const Placed x{dtype, {{length}}, Numbers(length, dtype == DType::f16 ? 2047 : 3e38)};
+  run(layer_norm_job(x, x, {.eps = 0}), tiling);
+  expect(x, Numbers(length, 0));
+}
+
 TEST_CASE("softmax and the norms take any strides and mixed types") {
   const auto [from, to] = GENERATE(
       table<Placement, Placement>({{{{3, 5, 128}, Extents{136, 3 * 136, 1}}, {{3, 5, 128}}},
@@ -195,8 +205,11 @@ TEST_CASE("softmax and the norms take any strides and mixed types") {
 }
 
 TEST_CASE("softmax and the norms work in place") {
-  const MemoryTiling tiling = GENERATE(MemoryTiling{}, MemoryTiling{.threads = 64},
-                                       MemoryTiling{.threads = 64, .vectors = 1, .cluster = 1});
+  const MemoryTiling tiling =
+      GENERATE(MemoryTiling{}, MemoryTiling{.threads = 64},
+               MemoryTiling{.threads = 32, .vectors = 2, .cluster = 1},
+               MemoryTiling{.threads = 128, .row_threads = 64, .cluster = 2},
+               MemoryTiling{.threads = 64, .vectors = 1, .cluster = 1});
   for (const Kind kind : kinds) {
     const Placed x = Placed::normal(DType::bf16, {{5, 2051}});
     check(kind, x, x, tiling);

@@ -106,6 +106,16 @@ TEST_CASE("an offset on the device moves past the counters that a draw used") {
                     ContainsSubstring("one u64 or i64, not f32[1]"));
 }
 
+TEST_CASE("an offset has all of its 64 bits") {
+  constexpr u64 start = (u64{3} << 62) + 5;
+  const Tensor offset = device().upload(std::vector{start});
+  Numbers expected;
+  for (const u32 word : words_of({.seed = 7}, start, 3)) {
+    expected.push_back(std::ldexp(word >> 8, -24));
+  }
+  CHECK(draw(Distribution::uniform, {.seed = 7, .offset = offset}, DType::f32, {{12}}) == expected);
+}
+
 TEST_CASE("each replay of a graph draws new numbers, or the capture is refused", "[gpu]") {
   const Device gpu = gpu_or_skip();
   const OwnedStream stream = gpu.create_stream();

@@ -81,7 +81,7 @@ void enrol_memory(Enrol enrol) {
   add("softmax-block", softmax_rows, {6, 4096}, {6, 4096});
   add("softmax-long-rows", softmax_rows, {5, 2048}, {5, 2048}, small);
   add("norm-cluster", norm_rows, {6, 4096}, {6, 4096}, {.cluster = 2});
-  add("sum-in-parts", sum_rows, {2, 8192}, {2}, small);
+  add("sum-split", sum_rows, {2, 8192}, {2}, small);
   add("scan-look-back", scan_row, {20000}, {20000}, small);
   add("transpose", transposition, {96, 160}, {160, 96});
   add("pool", largest_of_four, {1, 2, 2, 1}, {1, 1, 1, 1});
