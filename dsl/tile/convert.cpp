@@ -149,8 +149,9 @@ Bundle move_elements(const std::string& what, const Registers& from, const TileL
   const Plan plan = plan_moves(from.layout, to, map);
   const DType type = from.values.type();
   const auto report = [&](const std::string& way) {
-    remark(concat(what, " of ", to.rows, " x ", to.columns, " ", name_of(type), " from ",
-                  describe(from.layout), " to ", describe(to), ": ", way));
+    remark(concat(what, " of ", to.rows, " x ", to.columns, " ", name_of(type),
+                  from.layout == to ? " in " : " from " + describe(from.layout) + " to ",
+                  describe(to), ": ", way));
   };
   if (const auto* reason = std::get_if<const char*>(&plan)) {
     report(concat("through shared memory, with two barriers; not by shuffles, as ", *reason));

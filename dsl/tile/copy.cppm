@@ -147,6 +147,15 @@ void copy(const TensorTile<T>& to, const X& from, const StoreOptions& options, H
                          nullptr, options);
 }
 
+/// One element, which all of the team has, is stored once.
+template <Scalar T, detail::StagedScalar X>
+void copy(const TensorTile<T>& to, const X& value, std::optional<AtomicOp> reduce = {},
+          Here here = {}) {
+  detail::check_same_elements<T, ElementOf<X>>();
+  const CallSite site{here};
+  detail::copy_to_tensor(to.any(), detail::filled_tile(1, 1, value.read().bundle()), reduce);
+}
+
 /// Combines each element into the tensor, once and atomically.
 template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, AtomicOp reduce, const StoreOptions& options = {},

@@ -133,7 +133,7 @@ class TensorRuns {
 
   [[nodiscard]] std::string describe(const char* accesses) const {
     const std::string mechanism = concat(bytes(), "-byte ", accesses);
-    if (bytes() == vector_bytes) {
+    if (bytes() == vector_bytes || length_ == layout_.columns) {
       return mechanism;
     }
     const AnyTensor& tensor = window_.tensor();
@@ -246,6 +246,7 @@ Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
   const TileShape shape{rows, columns, from.tensor.type};
   warps_for(rows, columns);
   promise_whole_team();
+  promise_same_in_team(from);
   const Preference wish = preference_of(from, shape);
   const AnyValue fill = other.value_or(AnyValue::constant(shape.type, 0));
   const std::optional numbers = row_numbers != nullptr ? std::optional{*row_numbers} : std::nullopt;
@@ -287,6 +288,7 @@ void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<A
   Window{to, false}.check_does_not_round();
   const Node node = node_of(from);
   promise_whole_team();
+  promise_same_in_team(to);
   const Preference own = node->preference();
   const Preference wish = preference_of(to, node->shape());
   TileLayout layout = layout_for(node->shape(), merged(own, wish));

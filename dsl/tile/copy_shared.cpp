@@ -44,6 +44,7 @@ void settle() {
 void copy_to_shared(const AnySharedTile& to, const AnyTensorTile& from) {
   const Window window{from, to.storage.column_major};
   const Path path = path_between(to, window, false);
+  promise_same_in_team(from);
   remark(concat("copy from ", from.tensor.name,
                 " to shared memory: ", describe_path(to, window, false)));
   settle();
@@ -79,6 +80,7 @@ void copy_to_tensor(const AnyTensorTile& to, const AnySharedTile& from,
   }
   const Window window{to, from.storage.column_major};
   window.check_does_not_round();
+  promise_same_in_team(to);
   const std::string title = concat("copy from shared memory to ", to.tensor.name, ": ");
   settle();
   if (path_between(from, window, true, reduce) == Path::tma) {

@@ -73,6 +73,10 @@ std::vector<int> broadcast_registers(const TileLayout& layout, int rows, int col
 /// A layout of one column, with the threads that held the same rows spread over `columns`.
 TileLayout widened(const TileLayout& layout, int columns, int vector);
 
+/// A blocked layout's vectors, with as many threads along the rows as fit and neighbouring rows in
+/// each. Work down the columns then stays mostly within a thread.
+TileLayout stacked(const TileLayout& blocked);
+
 /// The layout in which a reshaped tile's elements stay where they are, if there is one.
 std::optional<TileLayout> reshaped(const TileLayout& layout, int rows, int columns);
 

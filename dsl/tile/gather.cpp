@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <optional>
 #include <span>
@@ -138,11 +139,16 @@ Bundle gather_in_rows(const Bundle& tile, const Bundle& columns) {
   return choose(exists, picked, Bundle::of(AnyValue::constant(shape.type, 0)));
 }
 
-void check_row_numbers(const Bundle& numbers, int rows) {
+Bundle row_numbers(const IndexTile& indices, int rows) {
+  const Bundle& numbers = indices.indices;
   if (tile_rows(numbers) != rows || tile_columns(numbers) != 1) {
     refuse("the numbers of rows are a column with one for each row, not a tile of ",
            tile_rows(numbers), " x ", tile_columns(numbers), "; a row of them needs transposed()");
   }
+  return elementwise(std::array{&numbers}, DType::i32, [](Bundles lines) {
+    return Bundle::generate(lines[0]->size(),
+                            [&](int i) { return Index{lines[0]->at(i)}.saturated(); });
+  });
 }
 
 }  // namespace cubist::detail

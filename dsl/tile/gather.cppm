@@ -40,7 +40,9 @@ Bundle gather_elements(const AnyTensor& from, const std::vector<IndexTile>& at,
 void scatter_elements(const AnyTensor& to, const std::vector<IndexTile>& at, const Bundle& values,
                       std::optional<AtomicOp> reduce);
 Bundle gather_in_rows(const Bundle& tile, const Bundle& columns);
-void check_row_numbers(const Bundle& numbers, int rows);
+
+/// As i32; a number that does not fit stays out of range.
+Bundle row_numbers(const IndexTile& indices, int rows);
 
 }  // namespace detail
 
@@ -79,22 +81,22 @@ void scatter(AtomicOp reduce, const TensorRef<T, Rank, Rights>& to, const X& val
 
 /// Whole rows, in vectors. `rows` is a column of their numbers, counted from the corner.
 template <Scalar T>
-RegisterTile<T> gather_rows(const TensorTile<T>& from, const RegisterTile<i32>& rows,
-                            TileExtent columns, const LoadOptions<T>& options = {},
-                            Here here = {}) {
+RegisterTile<T> gather_rows(const TensorTile<T>& from, const IndexTile& rows, TileExtent columns,
+                            const LoadOptions<T>& options = {}, Here here = {}) {
   const CallSite site{here};
-  detail::check_row_numbers(rows.bundle(), rows.rows());
+  const int count = detail::tile_rows(rows.indices);
+  const detail::Bundle numbers = detail::row_numbers(rows, count);
   return RegisterTile<T>{
-      detail::copy_to_registers(from.any(), rows.rows(), columns, options.any(), &rows.bundle())};
+      detail::copy_to_registers(from.any(), count, columns, options.any(), &numbers)};
 }
 
 template <Scalar T, StagedTile X>
-void scatter_rows(const TensorTile<T>& to, const RegisterTile<i32>& rows, const X& values,
+void scatter_rows(const TensorTile<T>& to, const IndexTile& rows, const X& values,
                   std::optional<AtomicOp> reduce = {}, Here here = {}) {
   const CallSite site{here};
   const detail::Bundle tile = detail::bundle_of<T>(values, {});
-  detail::check_row_numbers(rows.bundle(), detail::tile_rows(tile));
-  detail::copy_to_tensor(to.any(), tile, reduce, &rows.bundle());
+  const detail::Bundle numbers = detail::row_numbers(rows, detail::tile_rows(tile));
+  detail::copy_to_tensor(to.any(), tile, reduce, &numbers);
 }
 
 /// Within a tile: element (i, j) is `tile(i, columns(i, j))`, or zero if there is no such column.

@@ -155,6 +155,9 @@ Bundle TileNode::in(const TileLayout& layout) const {
   if (!name_.empty()) {
     detail::set_name(values, name_);
   }
+  if (!is_fragment(layout)) {
+    seek_occupancy();
+  }
   ++kernel_tile_state().layouts_chosen;
   versions_.push_back({.layout = layout, .values = values});
   return values;
@@ -327,7 +330,8 @@ TileLayout default_layout(const TileShape& shape, const Preference& wish) {
 
 int warps_for(int rows, int columns) {
   if (!block_size_is_set()) {
-    constexpr i64 elements_per_thread = 32;
+    // A product's rows, at 16 to a warp, fill a block only with more elements for each thread.
+    const i64 elements_per_thread = rows >= 64 ? 64 : 32;
     const i64 threads = std::clamp<i64>(ceil_div(i64{rows} * columns, elements_per_thread),
                                         warpgroup_size, Target::max_block_size);
     Scope::current().set_block_size(static_cast<int>(std::bit_ceil(static_cast<u64>(threads))));

@@ -43,6 +43,17 @@ AnyValue take_value(std::span<const AnyValue>& words, DType type) {
                                 : reinterpret(own, type).front();
 }
 
+/// Tiles that have no layout yet get one that suits a direction across their contiguous axis.
+TileLayout layout_to_combine(const Parts& parts, Over over) {
+  const TileLayout layout = common_layout(parts);
+  const Preference wish = common_preference(parts, common_shape(parts));
+  if (wish.layout || is_fragment(layout) ||
+      over != (wish.column_major ? Over::each_row : Over::each_column)) {
+    return layout;
+  }
+  return wish.column_major ? stacked(layout.transposed()).transposed() : stacked(layout);
+}
+
 /// A buffer that the team can write at once, and read after one barrier. In a loop two take turns:
 /// no warp can be two exchanges ahead of another.
 Address own_buffer(int bytes) {
@@ -113,7 +124,7 @@ Items Items::of(const Parts& parts, Over over, const std::optional<AnyValue>& id
             .over = over,
             .are_tiles = false};
   }
-  const TileLayout layout = common_layout(parts);
+  const TileLayout layout = layout_to_combine(parts, over);
   Items items{.layout = over == Over::each_column ? layout.transposed() : layout,
               .registers = std::vector<Partial>(layout.registers()),
               .over = over,

@@ -83,13 +83,15 @@ TileLayout with_columns(const TileLayout& layout, int columns) {
   return detail::make_layout(layout.rows, columns, threads, registers);
 }
 
-/// The same digits of a row-major position, in a tile of another width.
+/// The same digits of a row-major position, in a tile of another width; the largest for one row.
 std::optional<Digits> split_at(const Digits& digits, int old_columns, int columns) {
   Digits split;
   for (const Digit& digit : digits) {
     const int weight = digit.row * old_columns + digit.column;
     const int inner = weight == 0 ? 0 : std::min(digit.extent, std::max(columns / weight, 1));
-    if (weight % columns == 0) {
+    if (columns == std::numeric_limits<int>::max()) {
+      split.push_back({.extent = digit.extent, .column = weight});
+    } else if (weight % columns == 0) {
       split.push_back({.extent = digit.extent, .row = weight / columns});
     } else if (columns % (weight * inner) == 0 && digit.extent % inner == 0) {
       split.push_back({.extent = inner, .column = weight});
@@ -216,12 +218,34 @@ TileLayout detail::widened(const TileLayout& layout, int columns, int vector) {
 }
 
 std::optional<TileLayout> detail::reshaped(const TileLayout& layout, int rows, int columns) {
-  const std::optional<Digits> threads = split_at(thread_digits(layout), layout.columns, columns);
-  const std::optional<Digits> places = split_at(register_digits(layout), layout.columns, columns);
-  if (is_padded(layout) || !threads || !places) {
+  // Padding stays at the end of the row-major order unless it lies between rows.
+  if (layout.rows > 1 && layout.column_of.span() > layout.columns) {
     return std::nullopt;
   }
-  return make_layout(rows, columns, *threads, *places);
+  const int width = rows == 1 ? std::numeric_limits<int>::max() : columns;
+  const std::optional<Digits> threads = split_at(thread_digits(layout), layout.columns, width);
+  const std::optional<Digits> places = split_at(register_digits(layout), layout.columns, width);
+  return threads && places ? std::optional{make_layout(rows, columns, *threads, *places)}
+                           : std::nullopt;
+}
+
+TileLayout detail::stacked(const TileLayout& blocked) {
+  const int threads = blocked.warps() * warp_size;
+  const int length = vector_length(blocked);
+  const int vectors = pieces_of(blocked.columns, length);
+  for (int across = threads; across >= 1; --across) {
+    const int height = pieces_of(blocked.rows, threads / across);
+    if (can_lie_across(across, blocked.warps()) &&
+        length * pieces_of(vectors, across) * height <= blocked.registers()) {
+      return make_layout(
+          blocked.rows, blocked.columns,
+          {{.extent = across, .column = length}, {.extent = threads / across, .row = height}},
+          {{.extent = length, .column = 1},
+           {.extent = height, .row = 1},
+           {.extent = pieces_of(vectors, across), .column = length * across}});
+    }
+  }
+  return blocked;
 }
 
 }  // namespace cubist

@@ -1,6 +1,7 @@
 // Parts, transposes and reshapes of register tiles.
 module;
 #include <array>
+#include <deque>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -13,6 +14,7 @@ module cubist.tile;
 import :convert;
 import :digits;
 import :node;
+import :state;
 
 namespace cubist::detail {
 namespace {
@@ -29,6 +31,7 @@ void check_part(const char* axis, const Value<i32>& first, int count, int extent
     refuse(breach(known ? std::to_string(*known) : "a staged position"));
   }
   if (!known) {
+    promise_same_in_team(first.any());
     promise(first.any(), {.lowest = 0,
                           .highest = extent - count,
                           .breach = breach("{}"),

@@ -74,6 +74,10 @@ inline RoleState& current_role() {
   return *kernel_tile_state().current;
 }
 
+/// Has the simulator report a position, or a corner, that differs among the team's threads.
+void promise_same_in_team(const AnyValue& position);
+void promise_same_in_team(const AnyTensorTile& tile);
+
 /// A u32 that holds `initial` when the kernel starts.
 AnyVariable kernel_counter(const char* name, u32 initial);
 

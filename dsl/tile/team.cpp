@@ -12,6 +12,7 @@ module cubist.tile;
 
 import cubist.ir;
 import :activity;
+import cubist.ir;
 import :node;
 import :state;
 
@@ -193,6 +194,32 @@ void as_block(FunctionRef<void()> body, Here here) {
 
 void detail::promise_whole_team() {
   promise_together(current_role().first_warp, current_team().warps);
+}
+
+void detail::promise_same_in_team(const AnyValue& position) {
+  if (position.kind == AnyValue::Kind::result) {
+    promise(position, {.breach = "this tile's position differs among the threads of its team",
+                       .remedy = "compute it from the block's index, not a thread's or a warp's. "
+                                 "A tile of several rows gives each warp its own; or make each "
+                                 "warp a team, with roles() and with_warps(1)",
+                       .first_warp = current_role().first_warp,
+                       .team_warps = current_team().warps});
+  }
+}
+
+void detail::promise_same_in_team(const AnyTensorTile& tile) {
+  const auto check = [](const Index& index) {
+    if (index.staged) {
+      promise_same_in_team(*index.staged);
+    }
+  };
+  std::ranges::for_each(tile.corner, check);
+  for (const FixedAxis& fixed : tile.tensor.fixed) {
+    check(fixed.index);
+  }
+  for (const Axis& axis : tile.tensor.axes) {
+    check(axis.origin.value_or(0));
+  }
 }
 
 void sync_role(Here here) {

@@ -100,7 +100,8 @@ struct Kernel {
   std::string name;
   int block_size = 0;
   int cluster_size = 1;
-  int blocks_per_sm = 1;  ///< the least that must fit, which caps each thread's registers
+  int blocks_per_sm = 1;         ///< the least that must fit, which caps each thread's registers
+  bool seeks_occupancy = false;  ///< ptxas may use fewer registers than that, so that more fit
 
   std::vector<ValueId> parameters;  ///< in the device function, they follow the tensor maps
   std::vector<ValueInfo> values;

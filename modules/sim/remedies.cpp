@@ -34,7 +34,8 @@ const char* scope_for(Span span) {
 std::string remedy_for_order(Span span) {
   switch (span) {
     case Span::warp:
-      return "call s.sync_warp() between the two; shuffles, votes and MMAs order no memory";
+      return "call s.sync_warp() between the two, or between tile operations sync_team(); "
+             "shuffles, votes and MMAs order no memory";
     case Span::block:
       return "call s.sync_block() between the two, or within a role sync_team(); or have the first "
              "thread arrive() on an mbarrier for which the second waits, after s.sync_warp() if "
@@ -127,8 +128,15 @@ Finding word_conflict(const Machine& machine, const Conflict& conflict, const To
   }
   if (kind_of(agent) == AgentKind::warp) {
     const bool has_atomic = (earlier.kind.strong || later.kind.strong) && !later.kind.async;
+    const char* const for_writers = span <= Span::block
+                                        ? "give each element one writer, as in_leader() does, or "
+                                          "combine them with an AtomicOp; or "
+                                        : "give each block its own elements, by s.block_index(), "
+                                          "or combine them with an AtomicOp; or ";
     return {Hazard::data_race, concat(start, "with nothing to order it after a ", access),
-            has_atomic ? remedy_for_atomics(earlier, later, span) : remedy_for_order(span)};
+            has_atomic ? remedy_for_atomics(earlier, later, span)
+                       : concat(earlier.kind.writes && later.kind.writes ? for_writers : "",
+                                remedy_for_order(span))};
   }
   // Two warps that write one element of a tensor rarely mean to hand it over.
   if (is_global && earlier.kind.writes && later.kind.writes && span != Span::warp) {

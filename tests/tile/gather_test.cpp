@@ -31,7 +31,7 @@ TEST_CASE(
     copy(to.at(0, 0, 0), gather_or(from, -77, rows, columns));
     scatter(to, plain, 1, rows, columns);
     copy(to.at(2, 0, 0), gather_rows(from.at(0, 0), rows, c.columns, {.other = -77}));
-    scatter_rows(to.at(3, 0, 0), rows, plain);
+    scatter_rows(to.at(3, 0, 0), select(rows < 0, i64{1} << 32, cast<i64>(rows)), plain);
     scatter(AtomicOp::add, histogram, 1, (plain.row_index() + plain.column_index()) % 4);
   };
   device.load(expand(sm_90a, kernel, x, y, counts))(x, y, counts);

@@ -252,6 +252,63 @@ TEST_CASE("a tile keeps its bits, and one of 1 x 1 is a value") {
          Matrix::of(c.rows, c.columns, expected).values));
 }
 
+TEST_CASE("a value, or a tile of 1 x 1, is stored once and assigned to a variable") {
+  const Device device = testing::test_device();
+  const Tensor y = testing::zeros_on(device, DType::f32, {5});
+  const auto kernel = [](Scope& s, InOut<f32> out) {
+    s.grid(1);
+    const Tile row = cast<f32>(arange(300));
+    Var<f32> total = 0;
+    total = max(total, row_max(row));
+    total += row_sum(row);
+    copy(out.at(0), total);
+    copy(out.at(1), team_min(row) + 2, AtomicOp::add);
+    const Tile lowest = row_min(row + 3);
+    in_leader([&] { out(2) = lowest; });
+    copy(out.at(3), round(1000 * fast::sigmoid(lowest)));
+    copy(out.at(4), round(1000 * fast::log(lowest)));
+  };
+  testing::run_on(device, sm_90a, kernel, y);
+  CHECK((testing::values_on(device, y) == std::vector<f64>{299 + 44850, 2, 3, 953, 1099}));
+}
+
+TEST_CASE("a position that differs within the team is reported") {
+  const int place = GENERATE(0, 1, 2, 3);
+  const auto kernel = [&](Scope& s, In<f32, 2> x, Out<f32, 2> y) {
+    s.grid(1, 128);
+    const auto at = [&](int own) { return own == place ? s.warp() : Value<i32>{0}; };
+    const Tile tile = to_registers(x.slice(0, at(0), 8).at(at(1), 0), 4, 128);
+    copy(y.at(at(2), 0), tile.row(at(3)));
+  };
+  const Device device = Device::simulator();
+  const Verdict verdict =
+      testing::verdict_of(kernel, testing::zeros_on(device, DType::f32, {16, 128}),
+                          testing::zeros_on(device, DType::f32, {4, 128}));
+  REQUIRE(verdict.report);
+  CHECK(verdict.report->message.find("differs among the threads") != std::string::npos);
+}
+
+TEST_CASE("a row of any length is split into groups, and joined again, without shared memory") {
+  const int width = GENERATE(7168, 5760);
+  const auto kernel = [&](Scope& s, In<bf16, 2> x, Out<bf16, 2> y) {
+    s.grid(1);
+    const auto groups = to_registers(x.at(0, 0), 1, width).reshaped(width / 128, 128);
+    copy(y.at(0, 0), (groups - row_max(groups)).reshaped(1, width));
+  };
+  const Device device = testing::test_device();
+  const Tensor x = testing::integers_on(device, DType::bf16, {1, width}, 1, 100);
+  const Tensor y = testing::zeros_on(device, DType::bf16, {1, width});
+  const Program program = expand(sm_90a, kernel, x, y);
+  CHECK(cuda_source(program).find("shared") == std::string::npos);
+  device.load(program)(x, y);
+  const std::vector<f64> input = testing::values_on(device, x);
+  const auto expected = [&](int /*i*/, int j) {
+    const auto group = input.begin() + i64{j} / 128 * 128;
+    return input[j] - *std::max_element(group, group + 128);
+  };
+  CHECK((testing::values_on(device, y) == Matrix::of(1, width, expected).values));
+}
+
 TEST_CASE("a long chain of arithmetic on a tile does not exhaust the stack") {
   const auto kernel = [](Scope& s, Out<i32> y) {
     s.grid(1, 32);

@@ -116,6 +116,7 @@ class KernelRecorder {
   std::optional<AnyValue> warp_index;
   int named_barriers = 1;  ///< barrier 0 is the whole block's
   bool cluster_size_used = false;
+  bool blocks_per_sm_given = false;
   ir::LocationId last_shared_buffer{};
   std::function<void(const ir::Operation&)> observer;
   std::shared_ptr<void> tile_state;

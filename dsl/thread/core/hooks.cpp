@@ -111,6 +111,10 @@ bool is_inside_loop() {
   return recorder().is_inside_loop();
 }
 
+void seek_occupancy() {
+  recorder().kernel.seeks_occupancy = !recorder().blocks_per_sm_given;
+}
+
 bool block_size_is_set() {
   return recorder().kernel.block_size != 0;
 }

@@ -50,6 +50,9 @@ SideEffects side_effects_of(FunctionRef<void()> body);
 bool is_inside_loop();
 bool block_size_is_set();
 
+/// Marks the kernel as one that is bound by memory, unless its author caps its registers.
+void seek_occupancy();
+
 /// Makes the newest shared buffer of this name at least this large.
 void grow_shared(const std::string& buffer, int bytes);
 

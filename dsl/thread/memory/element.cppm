@@ -37,7 +37,7 @@ struct Place {
 
 template <Scalar T>
 class Element : public Value<T> {
-  using Right = const detail::Operand<Value<T>>&;
+  using Right = const detail::AssignedOperand<Value<T>>&;
   using Op = ir::Opcode;
 
  public:
@@ -88,11 +88,11 @@ class OutElement : public detail::Operators<Value<T>, T> {
 
   void operator=(const OutElement&) = delete;  // an Out tensor cannot be read: declare it InOut
 
-  void operator=(const detail::Operand<Value<T>>& value) && {
+  void operator=(const detail::AssignedOperand<Value<T>>& value) && {
     place_.store(value.bundle, value.here);
   }
 
-  void operator+=(const detail::Operand<Value<T>>& /*value*/) && {
+  void operator+=(const detail::AssignedOperand<Value<T>>& /*value*/) && {
     static_assert(detail::never<T>, "+= reads, and an Out tensor cannot be read: declare it InOut");
   }
 

@@ -121,6 +121,8 @@ void Scope::set_blocks_per_sm(int blocks, Here here) {
     refuse("at least one block must fit on an SM, not ", blocks);
   }
   recorder().kernel.blocks_per_sm = blocks;
+  recorder().kernel.seeks_occupancy = false;
+  recorder().blocks_per_sm_given = true;
 }
 
 void Scope::wait_for_previous_kernel(Here here) {

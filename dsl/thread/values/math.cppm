@@ -270,5 +270,18 @@ auto exp(const X& x, Here here = {}) {
   return fast::exp2(x * std::numbers::log2e);
 }
 
+template <Staged X>
+auto log(const X& x, Here here = {}) {
+  const CallSite site{here};
+  return fast::log2(x) * std::numbers::ln2;
+}
+
+/// 1 / (1 + exp(-x)).
+template <Staged X>
+auto sigmoid(const X& x, Here here = {}) {
+  const CallSite site{here};
+  return fast::reciprocal(1 + fast::exp(-x));
+}
+
 }  // namespace fast
 }  // namespace cubist

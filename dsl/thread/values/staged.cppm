@@ -147,6 +147,21 @@ struct Operand {
       : bundle(promoted_bundle_of<typename V::Element>(operand, caller)), here(caller) {}
 };
 
+/// The right side of an assignment. A value's may also be a register tile of 1 x 1.
+template <class V>
+struct AssignedOperand : Operand<V> {
+  template <class X>
+    requires HostNumber<X> || FitsShape<X, V>
+  AssignedOperand(const X& operand, Here caller = {}) : Operand<V>(operand, caller) {}
+
+  template <Staged X>
+    requires requires(const SnapshotOf<X>& tile) {
+      { tile.value() } -> std::same_as<V>;
+    }
+  AssignedOperand(const X& tile, Here caller = {})
+      : Operand<V>(tile.read().value(caller), caller) {}
+};
+
 /// A right operand that asks for no promotion, so that one overload serves where both sides do.
 template <class V>
 struct PlainOperand : Operand<V> {
@@ -339,7 +354,7 @@ class Operators {
 /// `+=` and its kin, for a `Place` that has `update(opcode, operand)`.
 template <class Place, class V>
 class CompoundAssignments {
-  using Right = const Operand<V>&;
+  using Right = const AssignedOperand<V>&;
   using Op = ir::Opcode;
 
   void update(ir::Opcode opcode, Right b) { static_cast<Place&>(*this).update(opcode, b); }

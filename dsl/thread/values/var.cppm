@@ -73,7 +73,7 @@ struct VarOperators {
 
 template <class T, Staged V>
 struct VarOperators<T, V> : Operators<V, ElementOf<V>>, CompoundAssignments<Var<T>, V> {
-  using Assigned = Operand<V>;
+  using Assigned = AssignedOperand<V>;
 };
 
 }  // namespace detail

@@ -62,8 +62,10 @@ class KernelPrinter {
     }
     print(kernel_.body);
     guards_.leave();
-    return concat("extern \"C\" __global__ __launch_bounds__(", kernel_.block_size, ", ",
-                  kernel_.blocks_per_sm, ")\n", start,
+    const bool is_open = kernel_.seeks_occupancy && !usage_.contains(Opcode::wgmma) &&
+                         !usage_.contains(Opcode::mma_sync) && kernel_.roles.empty();
+    return concat("extern \"C\" __global__ __launch_bounds__(", kernel_.block_size,
+                  is_open ? "" : concat(", ", kernel_.blocks_per_sm), ")\n", start,
                   wrapped(concat("void ", entry_point, '(', join(parameters), ") {"), 0), '\n',
                   body_.text(), body_.directive(), "}\n");
   }
