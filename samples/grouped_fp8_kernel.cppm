@@ -110,7 +110,7 @@ export void grouped_gemm(Scope& s, TmaIn<e4m3> a, In<f32, 2> a_scales, TmaIn<e4m
       // TMA knows nothing of a group's end, so the tile that holds it is stored by threads.
       const auto to = out.at(row, tile.column);
       s.if_(
-          row + 64 <= tile.end, [&] { copy(to, cast<bf16>(sum)); },
+          row + 64 <= tile.end, [&] { copy(to, cast<bf16>(sum), {.is_final = true}); },
           [&] { copy(to.rows_below(tile.end), cast<bf16>(sum)); });
     });
   };

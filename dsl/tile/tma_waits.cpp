@@ -287,6 +287,22 @@ class Waits {
     }
   }
 
+  void wait_before(ir::Operation& statement, ir::Region& before) const {
+    if (sites_.store_at(statement) != nullptr) {
+      // A store that begins by waiting for all its staging can wait for the writes there.
+      ir::Region& store = statement.regions.front();
+      const auto own = std::ranges::find(store, Opcode::bulk_wait, &ir::Operation::opcode);
+      if (own != store.end() && own->get<ir::GroupWait>().pending == 0) {
+        own->attributes = ir::GroupWait{};
+        return;
+      }
+    }
+    before.push_back({.opcode = Opcode::bulk_wait,
+                      .attributes = ir::GroupWait{},
+                      .location = statement.location});
+    before.push_back({.opcode = Opcode::warp_sync, .location = statement.location});
+  }
+
   /// Waits go only where whole warps run: in the regions around a store, which its team runs.
   void order(ir::Region& region, Pending& pending, std::optional<std::size_t> loop) {
     ir::Region ordered;
@@ -295,10 +311,7 @@ class Waits {
       const Deeds deeds = deeds_of(statement);
       if (deeds.stores.empty() || sites_.store_at(statement) != nullptr) {
         if (must_wait(pending, statement, deeds, loop.value_or(position))) {
-          ordered.push_back({.opcode = Opcode::bulk_wait,
-                             .attributes = ir::GroupWait{},
-                             .location = statement.location});
-          ordered.push_back({.opcode = Opcode::warp_sync, .location = statement.location});
+          wait_before(statement, ordered);
           pending = {};
         }
         expect(pending.of_this_trip, deeds);
