@@ -130,7 +130,8 @@ void check_pair(const Plan& plan, std::span<const ArgumentValue> values, int wri
   }
   throw InputError(concat("argument '", first.name, "' is written, but overlaps argument '",
                           second.name, "'; pass tensors that share no element",
-                          in_place ? ", or the very same view for both" : ""));
+                          in_place ? ", or the very same view for both"
+                                   : "; a kernel of your own can allow it with in_place_with()"));
 }
 
 void check_aliasing(const Plan& plan, std::span<const ArgumentValue> values) {

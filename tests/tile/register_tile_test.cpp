@@ -299,7 +299,7 @@ TEST_CASE("a row of any length is split into groups, and joined again, without s
   const Tensor x = testing::integers_on(device, DType::bf16, {1, width}, 1, 100);
   const Tensor y = testing::zeros_on(device, DType::bf16, {1, width});
   const Program program = expand(sm_90a, kernel, x, y);
-  CHECK(cuda_source(program).find("shared") == std::string::npos);
+  CHECK(compile_to_cubin(program, {.ptx = true}).ptx.find(".shared") == std::string::npos);
   device.load(program)(x, y);
   const std::vector<f64> input = testing::values_on(device, x);
   const auto expected = [&](int /*i*/, int j) {
