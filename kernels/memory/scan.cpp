@@ -28,46 +28,65 @@ Partial total_of(const Fold& fold, const Partial& tile) {
   return {{scanned.column(scanned.columns() - 1)}};
 }
 
-/// The tiles of a row form groups, with a tile for each of the row's threads. The last of a group
-/// publishes the total from the row's start, and the others only their own.
+/// Look-back on two levels. A row's tiles form groups, with a tile for each of the row's threads.
+/// Each tile publishes its total, and the last of a group that of the group, which therefore waits
+/// for no other group. The groups form sets of the same size, whose last publishes its prefix.
 class LookBack {
  public:
   LookBack(Scope& s, const Fold& fold, const RowTiling& tiling, i64 tiles, const Value<i32>& down,
            const Value<i32>& across, const Partial& own)
       : fold_(fold),
+        size_(tiling.window.threads_across),
+        tiles_(tiles),
         pitch_(tiling.tiles_down() * tiling.rows),
-        status_(s, tiles * pitch_, fold.identity()),
+        status_(s, (tiles + tiles / size_) * pitch_, fold.identity()),
         first_row_(cast<i64>(down) * tiling.rows),
-        across_(across),
-        place_(across % tiling.window.threads_across),
-        ends_group_(place_ == tiling.window.threads_across - 1),
+        tile_(across),
         own_(own) {
-    s.if_(!ends_group_, [&] { publish(own_); });
+    s.if_(!is_last(tile_), [&] { publish(0, tile_, own_); });
   }
 
   /// The total of all earlier tiles. In `layout`, each of a row's threads has one column.
   [[nodiscard]] Partial prefix(Scope& s, const TileLayout& layout) const {
-    const RegisterTile<i32> source = arange(layout.columns) + (across_ - place_ - 1);
-    const RegisterTile<i64> row = cast<i64>(arange(layout.rows).transposed()) + first_row_;
-    const RegisterTile<i64> slots =
-        select((source >= 0) & (source < across_), cast<i64>(source) * pitch_ + row, -1);
-    Partial before = total_of(fold_, status_.wait(slots.with_layout(layout)));
-    s.if_(ends_group_, [&] { publish(fold_.combine(before, own_)); });
-    return before;
+    Partial in_group = total(layout, 0, tile_ - tile_ % size_, tile_);
+    if (tiles_ <= size_) {
+      return in_group;
+    }
+    const Value<i32> group = tile_ / size_;
+    const Partial of_group = fold_.combine(in_group, own_);
+    s.if_(is_last(tile_) & (!is_last(group)), [&] { publish(tiles_, group, of_group); });
+    const Partial before = total(layout, tiles_, group - group % size_ - 1, group);
+    s.if_(is_last(tile_) & is_last(group),
+          [&] { publish(tiles_, group, fold_.combine(before, of_group)); });
+    return fold_.combine(before, in_group);
   }
 
  private:
-  void publish(const Partial& totals) const {
-    status_.publish(cast<i64>(across_) * pitch_ + first_row_, totals);
+  [[nodiscard]] Value<bool> is_last(const Value<i32>& number) const {
+    return number % size_ == size_ - 1;
+  }
+
+  /// `level` is the first slot of the tiles, or of the groups.
+  void publish(i64 level, const Value<i32>& number, const Partial& totals) const {
+    status_.publish((cast<i64>(number) + level) * pitch_ + first_row_, totals);
+  }
+
+  [[nodiscard]] Partial total(const TileLayout& layout, i64 level, const Value<i32>& first,
+                              const Value<i32>& end) const {
+    const RegisterTile<i32> number = arange(layout.columns) + first;
+    const RegisterTile<i64> row = cast<i64>(arange(layout.rows).transposed()) + first_row_;
+    const RegisterTile<i64> slots =
+        select((number >= 0) & (number < end), (cast<i64>(number) + level) * pitch_ + row, -1);
+    return total_of(fold_, status_.wait(slots.with_layout(layout)));
   }
 
   const Fold& fold_;
+  int size_;
+  i64 tiles_;
   i64 pitch_;
   StatusArray status_;
   Value<i64> first_row_;
-  Value<i32> across_;
-  Value<i32> place_;
-  Value<bool> ends_group_;
+  Value<i32> tile_;
   Partial own_;
 };
 

@@ -347,6 +347,8 @@ TEST_CASE("a long scan looks back over several groups of parts") {
   check_scan(Reduction::sum, Placed::integers(DType::f32, {{2, 40'001}}), 1, {}, target);
   check_scan(Reduction::sum, Placed::integers(DType::f32, {{2, 10'001}}), 1,
              {.threads = 32, .vectors = 1}, target);
+  check_scan(Reduction::sum, Placed::integers(DType::f32, {{3, 1000}}), 1,
+             {.threads = 32, .row_threads = 4, .vectors = 1}, target);
   check_scan(Reduction::argmax, Placed::normal(DType::bf16, {{1200, 256}}), 0, {}, target);
 }
 
