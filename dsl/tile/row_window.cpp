@@ -236,8 +236,7 @@ RegisterTile<bool> RowWindow::contains(Here here) const {
   })};
 }
 
-RowWindow RowWindow::rows_through(FunctionRef<std::vector<Index>(const std::vector<Index>&)> map,
-                                  Here here) const {
+RowWindow RowWindow::rows_through(FunctionRef<Row(const Row&)> map, Here here) const {
   const CallSite site{here};
   if (state_->column_major) {
     refuse("the rows of a column-major window share vectors, so they cannot move");
@@ -245,7 +244,13 @@ RowWindow RowWindow::rows_through(FunctionRef<std::vector<Index>(const std::vect
   WindowState moved = *state_;
   moved.moves_rows = true;
   for (detail::WindowRow& row : moved.rows) {
-    row.indices = map(row.indices);
+    Row given;
+    for (const Index& index : row.indices) {
+      given.emplace_back(index.as(DType::i64));
+    }
+    const Row mapped = map(given);
+    moved.lead.check_index_count(mapped.size() + 1);
+    row.indices.assign(mapped.begin(), mapped.end());
   }
   RowWindow window = *this;
   window.state_ = std::make_shared<WindowState>(std::move(moved));

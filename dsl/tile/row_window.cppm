@@ -108,9 +108,11 @@ class RowWindow : public detail::Handle<RowWindow> {
   [[nodiscard]] RegisterTile<bool> has_column(Here here = {}) const;
   [[nodiscard]] RegisterTile<bool> contains(Here here = {}) const;
 
-  /// The same window, with the indices of each row changed by `map`.
-  [[nodiscard]] RowWindow rows_through(
-      FunctionRef<std::vector<Index>(const std::vector<Index>&)> map, Here here = {}) const;
+  /// A row's indices, on all axes but the last.
+  using Row = std::vector<Value<i64>>;
+
+  /// The same window, with row `map(r)` of a tensor in place of each row `r`.
+  [[nodiscard]] RowWindow rows_through(FunctionRef<Row(const Row&)> map, Here here = {}) const;
 
   /// Cuts a tile of the window, or a struct of them, into tiles in which each thread has one
   /// column. Combining those takes no communication, so a loop can leave `row_reduce` to its end.

@@ -41,21 +41,52 @@ void map_rows(Scope& s, const MapLayout& layout, const MapOperands& operands,
   window.store(operands.out, operands.function(inputs));
 }
 
-/// Sets a grid of tiles over the last two axes, and gives the corner of this block's.
-Indices begin_tiles(Scope& s, const TensorView& out, int rows, int columns, int threads,
-                    int overhang = 0) {
-  const i64 across = ceil_div(out.extent(-1) + overhang, columns);
-  const i64 down = ceil_div(out.extent(-2), rows);
-  begin_kernel(s, out.size() / (out.extent(-2) * out.extent(-1)) * down * across, threads);
-  Indices corner{position(s.block_index() % across, columns, out.extent(-1)),
-                 position(s.block_index() / across % down, rows, out.extent(-2))};
-  Value<i32> rest = s.block_index() / (across * down);
-  for (int axis = out.rank() - 3; axis >= 0; --axis) {
-    corner.emplace_back(rest % out.extent(axis));
-    rest = rest / out.extent(axis);
+/// A block's tile of the last two axes. Making one sets the launch.
+class BlockTile {
+ public:
+  BlockTile(Scope& s, const TensorView& out, int rows, int columns, int threads, int overhang = 0)
+      : rows_(rows), columns_(columns), longest_(std::max(out.extent(-2), out.extent(-1))) {
+    const i64 across = ceil_div(out.extent(-1) + overhang, columns);
+    const i64 down = ceil_div(out.extent(-2), rows);
+    begin_kernel(s, out.size() / (out.extent(-2) * out.extent(-1)) * down * across, threads);
+    across_ = s.block_index() % across;
+    down_ = s.block_index() / across % down;
+    Value<i32> rest = s.block_index() / (across * down);
+    for (int axis = out.rank() - 3; axis >= 0; --axis) {
+      outer_.insert(outer_.begin(), Value<i32>{rest % out.extent(axis)});
+      rest = rest / out.extent(axis);
+    }
   }
-  return {corner.rbegin(), corner.rend()};
-}
+
+  /// Or that of a tile which starts `early` columns before it.
+  [[nodiscard]] Indices corner(int early = 0) const {
+    Indices at = outer_;
+    at.push_back(position(down_, rows_, longest_));
+    at.push_back(position(across_, columns_, longest_, -early));
+    return at;
+  }
+
+  /// Of the elements at these distances from the corner.
+  [[nodiscard]] std::vector<IndexTile> indices(const RegisterTile<i32>& row,
+                                               const RegisterTile<i32>& column) const {
+    std::vector<IndexTile> at(outer_.begin(), outer_.end());
+    if (longest_ < narrow_extent) {
+      at.insert(at.end(), {row + down_ * rows_, column + across_ * columns_});
+    } else {
+      at.insert(at.end(), {cast<i64>(row) + cast<i64>(down_) * rows_,
+                           cast<i64>(column) + cast<i64>(across_) * columns_});
+    }
+    return at;
+  }
+
+ private:
+  int rows_;
+  int columns_;
+  i64 longest_;
+  Indices outer_;
+  Value<i32> down_ = 0;
+  Value<i32> across_ = 0;
+};
 
 /// Each thread holds a square patch, so that both ways it moves whole vectors.
 void map_patches(Scope& s, const MapLayout& layout, const MapOperands& operands, int side,
@@ -87,7 +118,7 @@ void map_patches(Scope& s, const MapLayout& layout, const MapOperands& operands,
                                           {warps_down, 0}},
                                          {{width, 1}, {height, 0}}}};
 
-  const Indices corner = begin_tiles(s, out, patches.rows, patches.columns, threads);
+  const Indices corner = BlockTile{s, out, patches.rows, patches.columns, threads}.corner();
   Tiles inputs;
   for (const UntypedIn& input : operands.inputs) {
     inputs.push_back(
@@ -105,14 +136,6 @@ bool splits_sectors(const TensorView& out) {
                                  out.stride(-2) * size_of(out.dtype()) % sector_bytes != 0);
 }
 
-/// `offsets` from `start`, in its type.
-IndexTile moved(const RegisterTile<i32>& offsets, const Index& start) {
-  if (start.staged->type == DType::i64) {
-    return cast<i64>(offsets) + Value<i64>{*start.staged};
-  }
-  return offsets + Value<i32>{*start.staged};
-}
-
 /// Without vectors, neighbouring lanes must take neighbouring elements, so turned inputs pass
 /// through shared memory. Each row of a tile starts early, at a sector of `out`, since memory is
 /// slow to take a sector in two parts.
@@ -120,20 +143,18 @@ void map_tiles(Scope& s, const MapLayout& layout, const MapOperands& operands) {
   constexpr int threads = 256;
   const TensorView& out = layout.views.front();
   const int skew = splits_sectors(out) ? sector_bytes / size_of(out.dtype()) : 1;
-  const Indices corner = begin_tiles(s, out, tile_side, tile_side, threads, skew - 1);
+  const BlockTile tile{s, out, tile_side, tile_side, threads, skew - 1};
   if (operands.inputs.size() == 1 && full_width(layout.views) >= 4) {
     s.set_blocks_per_sm(6);
   }
   const TileLayout lanes_along =
       TileLayout::blocked(tile_side, tile_side, threads / warp_size, 1, tile_side);
   const RegisterTile<i32> row = arange(tile_side).transposed();
-  const auto start = cast<u32>(operands.out.address(corner).bits()) / size_of(out.dtype());
+  const auto start = cast<u32>(operands.out.address(tile.corner()).bits()) / size_of(out.dtype());
   const auto early =
       (cast<i32>(start) + row * static_cast<int>(out.stride(-2) % skew)) & (skew - 1);
   const RegisterTile<i32> column = (arange(tile_side) - early).with_layout(lanes_along);
-  std::vector<IndexTile> at(corner.begin(), corner.end() - 2);
-  at.push_back(moved(row, corner[corner.size() - 2]));
-  at.push_back(moved(column, corner.back()));
+  const std::vector<IndexTile> at = tile.indices(row, column);
 
   Tiles inputs;
   for (std::size_t input = 0; input < operands.inputs.size(); ++input) {
@@ -142,8 +163,7 @@ void map_tiles(Scope& s, const MapLayout& layout, const MapOperands& operands) {
       inputs.push_back(gather(x, at).with_layout(lanes_along));
       continue;
     }
-    Indices from = corner;
-    from.back() = detail::add(corner.back(), 1 - skew);
+    Indices from = tile.corner(skew - 1);
     std::swap(from.back(), from[from.size() - 2]);
     const int columns = tile_side + skew - 1;
     const int padding = std::max(4 / size_of(x.dtype()), 1);  // moves each row on by a bank

@@ -152,7 +152,7 @@ void cap_registers(Scope& s, const Norm& norm, const Plan& plan, const Operands&
   }
   const i64 elements =
       ceil_div(plan.shared_bytes != 0 ? plan.batch : plan.part, tiling.window.threads_across);
-  const int others = std::max(norm.spare_registers(), 24 + common_bytes / 4 * 8);
+  const int others = std::max(norm.spare_registers(), 24 + common_bytes / 3 * 8);
   const i64 registers = ceil_div(elements + others + (tiling.is_aligned ? 0 : 16), 8) * 8;
   const i64 blocks = std::min({Target::registers_per_sm / (registers * tiling.threads),
                                s.target().shared_bytes / (plan.shared_bytes + shared_overhead),

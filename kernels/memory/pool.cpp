@@ -41,9 +41,9 @@ void pool_pixels(Scope& s, Pooling pooling, const PoolOptions& options, const Ro
   Var pooled = RegisterTile<f32>::filled(tiling.rows, pixels.has_column().columns(), padding);
   for (const auto i : s.range(window[0]).unrolled(i64{window[0]} * window[1] <= most_unrolled)) {
     for (const auto j : s.range(window[1]).unroll(4).unrolled(window[1] <= most_unrolled)) {
-      const RowWindow taps = pixels.rows_through([&](const Indices& at) {
-        return Indices{at[0], corner(0, Value<i32>{at[1].as(DType::i32)}) + i,
-                       corner(1, Value<i32>{at[2].as(DType::i32)}) + j};
+      const RowWindow taps = pixels.rows_through([&](const RowWindow::Row& at) {
+        return RowWindow::Row{at[0], cast<i64>(corner(0, cast<i32>(at[1])) + i),
+                              cast<i64>(corner(1, cast<i32>(at[2])) + j)};
       });
       const RegisterTile<f32> tap = taps.load(x, padding).as<f32>();
       pooled = averages ? fma(tap, shrink, pooled) : max(pooled, tap);

@@ -56,7 +56,7 @@ void fill(Scope& s, Distribution distribution, const StagedKey& key, const Untyp
     copy(out.at({first}), numbers);
     return;
   }
-  RegisterTile<i64> rest = cast<i64>(arange(count)) + Value<i64>{first.as(DType::i64)};
+  RegisterTile<i64> rest = cast<i64>(arange(count)) + cast<i64>(s.block_index()) * count;
   std::vector<IndexTile> at;
   for (int axis = layout.rank() - 1; axis >= 0; --axis) {
     at.emplace_back(axis == 0 ? rest : rest % out.extent(axis));

@@ -42,8 +42,9 @@ void combine_splits(Scope& s, const Fold& fold, const In<u32, 3>& partials,
       RowTiling{.window = {.vector = 1}, .row_count = *partials.extent(1).known()}.with_threads(
           256, power_of_two(splits, 1, 256));
   begin_kernel(s, tiling.tiles_down(), tiling.threads);
-  const RowWindow window =
-      tiling.at(UntypedTensor{partials.select(0, 0).any()}, s.block_index(), 0, splits);
+  const RowWindow window{
+      partials.select(0, 0), tiling.first_row(s.block_index()), 0, tiling.rows, splits,
+      tiling.window};
   std::vector<RegisterTile<u32>> words;
   for (int word = 0; word < partials.extent(0).fixed(); ++word) {
     words.push_back(window.load(partials.select(0, word)));

@@ -17,11 +17,11 @@ void begin_kernel(Scope& s, i64 blocks, int threads, int cluster) {
   s.wait_for_previous_kernel();
 }
 
-Index position(const Value<i32>& number, i64 step, i64 extent) {
-  if (extent < i64{1} << 30) {
-    return number * static_cast<int>(step);
+Index position(const Value<i32>& number, int step, i64 extent, int start) {
+  if (extent < narrow_extent) {
+    return number * step + start;
   }
-  return cast<i64>(number) * step;
+  return cast<i64>(number) * step + start;
 }
 
 RowTiling RowTiling::along(const Views& views, int most_vector, bool in_order) {

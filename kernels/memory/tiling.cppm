@@ -13,8 +13,11 @@ namespace cubist::memory {
 /// Sets the launch, which may overlap the end of the stream's previous kernel.
 void begin_kernel(Scope& s, i64 blocks, int threads, int cluster = 1);
 
-/// `number * step`, in 32 bits if those hold every index near an axis of `extent`.
-Index position(const Value<i32>& number, i64 step, i64 extent);
+/// Along a shorter axis, an index fits 32 bits even where it overhangs.
+constexpr i64 narrow_extent = i64{1} << 30;
+
+/// `number * step + start`, as an index along an axis of `extent`.
+Index position(const Value<i32>& number, int step, i64 extent, int start = 0);
 
 /// For tensors [..., length] that are worked on along their last axis.
 struct RowTiling {
