@@ -135,13 +135,15 @@ Value<bool> WindowState::has(const Segment& segment, int element, int count) con
   return (first >= begin) & (first + length <= end);
 }
 
-RowWindow::State RowWindow::place(const AnyTensor& tensor, const Index& row, const Index& column,
-                                  int rows, int columns, const WindowOptions& given, Here here) {
+RowWindow::State RowWindow::place(const AnyTensor& x, const Index& row, const Index& column,
+                                  int rows, int columns, const WindowOptions& options, Here here) {
   const CallSite site{here};
-  const AnyTensor x = tensor.rank() == 1 ? tensor.broadcast(0, 1) : tensor;
+  if (x.rank() == 1 || (options.column_major && rows == 1)) {
+    WindowOptions along = options;
+    along.column_major = false;
+    return place(x.rank() == 1 ? x.broadcast(0, 1) : x, row, column, rows, columns, along, here);
+  }
   const Size length = x.axis(-1).extent;
-  WindowOptions options = given;
-  options.column_major = given.column_major && rows > 1;
   const int vector = vector_for(x, row, rows, options);
   const int across = threads_across(rows, columns, vector, options);
   const int down = current_team().size() / across;

@@ -43,6 +43,7 @@ UntypedTile UntypedTile::zip(std::span<const UntypedTile> tiles,
         operands, tiles.front().dtype(), [](detail::Bundles lines) { return *lines.front(); }));
   }
   std::vector<Bundle> registers;
+  registers.reserve(operands.size());
   for (const Bundle* tile : operands) {
     registers.push_back(layout ? detail::elements_of(*tile, *layout) : *tile);
   }

@@ -27,6 +27,7 @@ Floats constant(f32 number) {
 Floats own_total(const RowPart& part, RowPart::Term term,
                  Floats (*combine)(const Floats&, const Floats&)) {
   std::vector<Floats> totals;
+  totals.reserve(part.batches.size());
   for (const auto& [window, read] : part.batches) {
     totals.push_back(by_pairs<Floats>(window.slices(term(read(), window)), combine));
   }

@@ -78,6 +78,7 @@ Partial StatusArray::wait(const RegisterTile<i64>& slots) const {
     s.if_(flags != 0, [&] { s.break_(); });
   });
   std::vector<RegisterTile<u32>> words;
+  words.reserve(words_);
   for (const std::vector<Var<u64>>& of_word : cells) {
     words.push_back(
         cast<u32>(RegisterTile<u64>::from_elements(layout, {of_word.begin(), of_word.end()})));
