@@ -17,5 +17,7 @@ cubist_add_tile_lesson(19 rope)
 cubist_add_tile_lesson(20 router)
 
 # With a ring.
+cubist_add_tile_lesson(21 matmul)
+cubist_add_tile_lesson(22 attention cubist::reference_attention)
 
 # With many products.
