@@ -1,7 +1,5 @@
 // Expands each sample's kernel as the sample's own launch does, for exactly the given tensors.
 module;
-#include <algorithm>
-#include <concepts>
 #include <string>
 #include <vector>
 
@@ -28,73 +26,32 @@ namespace bench {
 
 using namespace cubist;
 
-namespace {
-
-template <class T>
-T hinted(const T& parameter, int hints) {
-  if constexpr (requires { parameter.with_cache_hint(CacheHint::normal); }) {
-    if constexpr (std::same_as<T, In<bf16, 2>>) {
-      return hints & 1 ? parameter.with_cache_hint(CacheHint::evict_first) : parameter;
-    }
-    if constexpr (std::same_as<T, Out<bf16, 2>> || std::same_as<T, Out<bf16>> ||
-                  std::same_as<T, InOut<bf16, 4>>) {
-      return hints & 2 ? parameter.with_cache_hint(CacheHint::evict_first) : parameter;
-    }
-  }
-  return parameter;
-}
-
-/// Gives any kernel the settings that a sweep can make from outside.
-template <class... Parameters>
-auto tuned(const Request& request, void (*kernel)(Scope&, Parameters...)) {
-  return [&request, kernel](Scope& s, Parameters... parameters) {
-    if (const int threads = request.number("threads", 0)) {
-      s.set_block_size(threads);
-    }
-    if (request.number("overlap", 0) > 1) {
-      s.release_next_kernel();
-    }
-    if (request.number("overlap", 0) > 0) {
-      s.wait_for_previous_kernel();
-    }
-    kernel(s, hinted(parameters, request.number("hints", 0))...);
-    s.set_blocks_per_sm(std::max(1, request.number("resident", 0) / s.block_size()));
-  };
-}
-
-}  // namespace
-
 Program expand_sample(const std::string& name, const Request& request) {
   const ExpandOptions& options = request.options;
   const auto t = [&](int index) { return request.tensors.at(index); };
 
   // Without products.
   if (name == "softmax") {
-    return expand(options, tuned(request, samples::softmax_kernel), t(0), t(1),
-                  request.number("rows", 0));
+    return expand(options, samples::softmax_kernel, t(0), t(1));
   }
   if (name == "layer_norm") {
-    return expand(options, tuned(request, samples::layer_norm_kernel), t(0), t(1), t(2), t(3), t(4),
-                  t(5), request.number("rows", 0));
+    return expand(options, samples::layer_norm_kernel, t(0), t(1), t(2), t(3), t(4), t(5));
   }
   if (name == "layer_norm_backward") {
     return expand(options, samples::layer_norm_backward_kernel, t(0), t(1), t(2), t(3), t(4), t(5),
                   t(6), t(7));
   }
   if (name == "dropout_residual") {
-    return expand(options, tuned(request, samples::dropout_residual_kernel), t(0), t(1), t(2),
-                  request.number("size", 2048));
+    return expand(options, samples::dropout_residual_kernel, t(0), t(1), t(2));
   }
   if (name == "cross_entropy") {
-    return expand(options, tuned(request, samples::cross_entropy_kernel), t(0), t(1), t(2),
-                  request.number("policy", 0));
+    return expand(options, samples::cross_entropy_kernel, t(0), t(1), t(2));
   }
   if (name == "rope") {
-    return expand(options, tuned(request, samples::rope_kernel), t(0), t(1), t(2), t(3));
+    return expand(options, samples::rope_kernel, t(0), t(1), t(2), t(3));
   }
   if (name == "router") {
-    return expand(options, tuned(request, samples::router_kernel), t(0), t(1), t(2),
-                  request.number("rows", 32));
+    return expand(options, samples::router_kernel, t(0), t(1), t(2));
   }
 
   // With a ring.

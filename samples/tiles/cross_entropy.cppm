@@ -16,20 +16,14 @@ using namespace cubist;
 export namespace samples {
 
 void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Value<i64> ignore_index,
-                          Out<f32> losses, int hints) {
+                          Out<f32> losses) {
   const int piece = 16384;
-  s.grid(logits.extent(0));
+  s.grid(logits.extent(0), piece / 32);
   const auto row = s.block_index();
   const auto pieces = ceil_div(logits.extent(1), piece);
-  const auto at = [&](Value<i32> i, int h = 0) {
-    return logits
-        .with_cache_hint(h == 0   ? CacheHint::normal
-                         : h == 4 ? CacheHint::evict_last
-                                  : CacheHint::evict_first)
-        .at(row, i * piece);
-  };
-  const auto load = [&](Value<i32> i, int h) {
-    return cast<f32>(to_registers(at(i, h), 1, piece, {.other = -infinity}));
+  const auto at = [&](Value<i32> i) { return logits.at(row, i * piece); };
+  const auto load = [&](Value<i32> i) {
+    return cast<f32>(to_registers(at(i), 1, piece, {.other = -infinity}));
   };
 
   // Control flow on the device is spelt `s.if_` and `s.range`.
@@ -44,10 +38,10 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
   // Thread-level code mixes freely with tiles. This access traps if the target is out of range.
   const auto target = cast<i32>(targets(row));
   const auto hit = cast<f32>(logits(row, targets(row)));
-  Var<f32> highest = -1e38;
+  Var<f32> highest = -1e38;  // finite, in case a whole piece is masked with -infinity
   Var<f32> total = 0;
   for (const auto i : s.range(pieces)) {
-    const auto tile = load(i, hints & 4);
+    const auto tile = load(i);
     const auto raised = max(highest, team_max(tile));
     total = total * fast::exp(highest - raised) + team_sum(fast::exp(tile - raised));
     highest = raised;
@@ -57,9 +51,8 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
   // Backwards, since the pieces that were read last are the likeliest to be in L2 still.
   for (const auto j : s.range(pieces)) {
     const auto i = pieces - 1 - j;
-    const auto shares = fast::exp(load(i, hints & 1) - highest) * reciprocal(total);
-    copy(at(i, hints & 2),
-         cast<bf16>(select(arange(piece) == target - i * piece, shares - 1, shares)));
+    const auto shares = fast::exp(load(i) - highest) * reciprocal(total);
+    copy(at(i), cast<bf16>(select(arange(piece) == target - i * piece, shares - 1, shares)));
   }
 }
 
@@ -67,7 +60,7 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
 Tensor cross_entropy(const Device& device, const TensorView& logits, const TensorView& targets,
                      i64 ignore_index) {
   Tensor losses = device.allocate(DType::f32, targets.extents());
-  const auto kernel = compile(device, cross_entropy_kernel, logits, targets, losses, 0);
+  const auto kernel = compile(device, cross_entropy_kernel, logits, targets, losses);
   kernel(logits, targets, ignore_index, losses);
   return losses;
 }

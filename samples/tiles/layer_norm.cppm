@@ -14,12 +14,15 @@ export namespace samples {
 
 // A `Value` parameter is a scalar that is passed at each launch.
 void layer_norm_kernel(Scope& s, In<bf16, 2> x, In<bf16> weight, In<bf16> bias, Value<f32> eps,
-                       Out<bf16, 2> y, Out<f32> means, Out<f32> rstds, int given) {
+                       Out<bf16, 2> y, Out<f32> means, Out<f32> rstds) {
   const int width = x.extent(1).fixed();
   s.require((weight.extent(0) == width) & (bias.extent(0) == width),
-            "weight and bias must be rows");
-  const int rows = given ? given : width <= 1024 ? 4 : 1;
-  s.grid(ceil_div(x.extent(0), rows));
+            "weight and bias must be as long as a row of x");
+  const int rows = width <= 1024 ? 4 : 1;
+
+  // The second number is the block's threads, as `num_warps` sets them. With few, an SM holds more
+  // rows at once.
+  s.grid(ceil_div(x.extent(0), rows), width <= 8192 ? 128 : 256);
   const auto first = s.block_index() * rows;
   const auto tile = cast<f32>(to_registers(x.at(first, 0), rows, width));
 
@@ -41,7 +44,7 @@ auto layer_norm(const Device& device, const TensorView& x, const TensorView& wei
   const TensorView y = device.allocate(x.dtype(), x.extents());
   const TensorView means = device.allocate(DType::f32, {x.extent(0)});
   const TensorView rstds = device.allocate(DType::f32, {x.extent(0)});
-  const auto kernel = compile(device, layer_norm_kernel, x, weight, bias, y, means, rstds, 0);
+  const auto kernel = compile(device, layer_norm_kernel, x, weight, bias, y, means, rstds);
   kernel(x, weight, bias, eps, y, means, rstds);
   return std::tuple{y, means, rstds};
 }

@@ -21,6 +21,10 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
                                 In<f32> means, In<f32> rstds, Out<bf16, 2> dx, Out<bf16> dweight,
                                 Out<bf16> dbias) {
   const int width = x.extent(1).fixed();
+  s.require((dy.extent(0) == x.extent(0)) & (dy.extent(1) == width), "dy must be shaped as x");
+
+  // An SM has eight consumer warps. They take eight narrow rows at a time, two middling ones in two
+  // blocks, or a wide one. Their registers hold rows of up to about 8,192.
   const int rows = width <= 1024 ? 8 : 1;
   const int per_sm = rows * width <= 4096 ? 2 : 1;
   const Size blocks = s.sm_count() * per_sm;
@@ -54,7 +58,7 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
         const auto n = (cast<f32>(to_registers(slot.tile<1>())) - mean) * rstd;
         const auto g = d * w;
         const auto shift = fma(n, row_sum(g * n) / width, row_sum(g) / width);
-        slot.release();
+        slot.release();  // before the stores, for which it would wait
         copy(dx.at(row, 0), cast<bf16>((g - shift) * rstd));
         sum_w = fma(d, n, sum_w);
         sum_b += d;
@@ -74,9 +78,8 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
       sum += to_registers(parts.at(s.block_index(1), row, column), 256, 32);
     }
     const auto total = cast<bf16>(column_sum(sum));
-    s.if_(
-        s.block_index(1) == 0, [&] { copy(dweight.at(column), total); },
-        [&] { copy(dbias.at(column), total); });
+    s.if_(s.block_index(1) == 0, [&] { copy(dweight.at(column), total); });
+    s.if_(s.block_index(1) == 1, [&] { copy(dbias.at(column), total); });
   });
 }
 

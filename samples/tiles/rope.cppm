@@ -19,6 +19,8 @@ export namespace samples {
 void rope_kernel(Scope& s, InOut<bf16, 4> q, InOut<bf16, 4> k, In<f32, 2> cosines,
                  In<f32, 2> sines) {
   const int half = cosines.extent(1).fixed();
+  s.require((q.extent(1) <= cosines.extent(0)) & (2 * half <= q.extent(3)),
+            "the tables need a row for each token, of at most half a head");
   s.grid({q.extent(1), q.extent(0)});
   const auto token = s.block_index(0);
   const auto batch = s.block_index(1);

@@ -12,14 +12,13 @@ using namespace cubist;
 
 export namespace samples {
 
-void router_kernel(Scope& s, In<bf16, 2> logits, Out<f32, 2> weights, Out<i32, 2> chosen,
-                   int rows) {
+void router_kernel(Scope& s, In<bf16, 2> logits, Out<f32, 2> weights, Out<i32, 2> chosen) {
   const int experts = logits.extent(1).fixed();
-  s.grid(ceil_div(logits.extent(0), rows));
-  const auto first = s.block_index() * rows;
-  const auto tile = to_registers(logits.at(first, 0), rows, experts);
+  s.grid(ceil_div(logits.extent(0), 16), 64);
+  const auto first = s.block_index() * 16;
+  const auto tile = to_registers(logits.at(first, 0), 16, experts);
 
-  // Both results are 32 x k, with the highest first. Of equal logits, the lower expert comes first.
+  // Both results are 16 x k, with the highest first. Of equal logits, the lower expert comes first.
   const auto [top, indices] = row_top_k(tile, weights.extent(1).fixed());
   const auto shares = fast::exp(cast<f32>(top) - cast<f32>(top.column(0)));
   copy(weights.at(first, 0), shares * reciprocal(row_sum(shares)));
@@ -30,7 +29,7 @@ void router_kernel(Scope& s, In<bf16, 2> logits, Out<f32, 2> weights, Out<i32, 2
 auto router(const Device& device, const TensorView& logits, int k) {
   const TensorView weights = device.allocate(DType::f32, {logits.extent(0), k});
   const TensorView chosen = device.allocate(DType::i32, {logits.extent(0), k});
-  compile(device, router_kernel, logits, weights, chosen, 32)(logits, weights, chosen);
+  compile(device, router_kernel, logits, weights, chosen)(logits, weights, chosen);
   return std::tuple{weights, chosen};
 }
 

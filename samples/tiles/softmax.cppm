@@ -17,9 +17,9 @@ export namespace samples {
 
 // This function runs once, on the host, and records the kernel. So any `int` in it is what Triton
 // calls a `tl.constexpr`. The grid is set here too, and the first tile picks the number of warps.
-void softmax_kernel(Scope& s, In<bf16, 2> x, Out<bf16, 2> y, int given) {
+void softmax_kernel(Scope& s, In<bf16, 2> x, Out<bf16, 2> y) {
   const int width = x.extent(1).fixed();
-  const int rows = given ? given : width <= 1024 ? 4 : 1;  // a narrow row is work for one warp
+  const int rows = width <= 1024 ? 4 : 1;  // a narrow row is work for one warp
   s.grid(ceil_div(x.extent(0), rows));
   const auto tile = cast<f32>(to_registers(x.at(s.block_index() * rows, 0), rows, width));
 
@@ -32,7 +32,7 @@ void softmax_kernel(Scope& s, In<bf16, 2> x, Out<bf16, 2> y, int given) {
 // on disk. In a loop, keep the `Executable` that it gives, and only call that.
 Tensor softmax(const Device& device, const TensorView& x) {
   Tensor y = device.allocate(x.dtype(), x.extents());
-  compile(device, softmax_kernel, x, y, 0)(x, y);
+  compile(device, softmax_kernel, x, y)(x, y);
   return y;
 }
 

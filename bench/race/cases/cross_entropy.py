@@ -77,5 +77,4 @@ CASE = Case(
     peer="Liger",
     twin_source=[liger.liger_cross_entropy_kernel, liger.cross_entropy_forward],
     lacks=PLAIN | dict.fromkeys(OTHER_NAMES.split()),
-    sweep=[{"policy": bits} for bits in (1, 2, 3, 7)],
 )

@@ -42,5 +42,4 @@ CASE = Case(
     twin_source=[liger._layer_norm_forward_kernel, liger.layer_norm_forward],
     # Tensors of any rank, and other vendors' cards.
     lacks=dict.fromkeys(["shape", "dim", ".view", "kernel_args", "'xpu'"]),
-    sweep=[{"threads": 128}, {"threads": 64}, {"threads": 128, "resident": 640}],
 )

@@ -46,5 +46,4 @@ CASE = Case(
     | dict.fromkeys(
         ["cos_bs", "cos_batch_size", "batch_idx", "position_ids", "unsqueeze_dim", ".ndim"]
     ),
-    sweep=[{"overlap": 2}, {"threads": 64}, {"threads": 32}, {"resident": 1280}],
 )

@@ -29,11 +29,4 @@ CASE = Case(
     twin=lambda logits, ranks: twin.router(logits, len(ranks)),
     peer="ours",
     twin_source=[twin],
-    sweep=[
-        {"rows": 16},
-        {"rows": 64},
-        {"rows": 16, "threads": 64},
-        {"rows": 32, "threads": 64},
-        {"rows": 64, "threads": 128},
-    ],
 )

@@ -25,5 +25,4 @@ CASE = Case(
     twin_source=[liger._softmax_single_block_forward_kernel, liger._softmax_forward],
     # The sample has no path for a row that is wider than a block.
     lacks={"_softmax_multi_block_forward_kernel": None, "multi_block_launch": False, "batch": None},
-    sweep=[{"overlap": 2}, {"hints": 2}, {"threads": 512}, {"threads": 256}, {"threads": 64}],
 )
