@@ -155,9 +155,6 @@ Bundle TileNode::in(const TileLayout& layout) const {
   if (!name_.empty()) {
     detail::set_name(values, name_);
   }
-  if (!is_fragment(layout)) {
-    seek_occupancy();
-  }
   ++kernel_tile_state().layouts_chosen;
   versions_.push_back({.layout = layout, .values = values});
   return values;
@@ -335,6 +332,10 @@ int warps_for(int rows, int columns) {
     const i64 threads = std::clamp<i64>(ceil_div(i64{rows} * columns, elements_per_thread),
                                         warpgroup_size, Target::max_block_size);
     Scope::current().set_block_size(static_cast<int>(std::bit_ceil(static_cast<u64>(threads))));
+    // Few large blocks fit on an SM, so one more matters more than loads that start early.
+    if (threads > warpgroup_size) {
+      seek_occupancy();
+    }
   }
   const std::optional<Team>& team = current_role().team;
   const int threads = team ? team->size() : Scope::current().block_size();
