@@ -284,6 +284,7 @@ TEST_CASE("a position that differs within the team is reported") {
   const Verdict verdict =
       testing::verdict_of(kernel, testing::zeros_on(device, DType::f32, {16, 128}),
                           testing::zeros_on(device, DType::f32, {4, 128}));
+  INFO(describe(verdict));
   REQUIRE(verdict.report);
   CHECK(verdict.report->message.find("differs among the threads") != std::string::npos);
 }
