@@ -13,6 +13,7 @@ module;
 
 module cubist.tile;
 
+import :activity;
 import :convert;
 import :digits;
 import :node;
@@ -312,7 +313,12 @@ TileLayout layout_for(const TileShape& shape, const Preference& wish) {
 TileLayout default_layout(const TileShape& shape, const Preference& wish) {
   constexpr int widest_product = 256;
   const int warps = warps_for(shape.rows, shape.columns);
-  if (!wish.layout && current_role().multiplies && shape.columns <= widest_product &&
+  // A matrix that no access has a wish for, or that a role holds, is most likely an operand.
+  const RoleState& role = current_role();
+  const bool is_matrix = shape.rows > 1 && shape.columns > 1;
+  const bool may_multiply =
+      role.multiplies || (is_matrix && (wish.strength == Strength::none || role.team));
+  if (!wish.layout && may_multiply && shape.columns <= widest_product &&
       fits_fragment(shape.rows, shape.columns, warps)) {
     return TileLayout::fragment(shape.rows, shape.columns, warps);
   }
@@ -338,7 +344,10 @@ void record_at(const Mark& mark, RoleState* role, FunctionRef<void()> body) {
   const CallSite site{Here{}};
   TileState& state = kernel_tile_state();
   RoleState* const outer = std::exchange(state.current, role);
+  // A load of shared memory was counted where it was written, not where it is first used.
+  const int shared_reads = activity().shared_reads;
   mark.record(body);
+  activity().shared_reads = shared_reads;
   state.current = outer;
 }
 

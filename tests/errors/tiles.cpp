@@ -12,12 +12,46 @@ using Matrix = InOut<f32, 2>;
 
 }  // namespace
 
-TEST_CASE("a register tile gives each warp 16 rows") {
+TEST_CASE("a register tile gives a thread at most 1024 elements") {
   const auto kernel = [](Scope&, Matrix) {
     blame_next_line();
-    accumulator(48, 64);
+    accumulator(480, 640);
   };
-  refusal(kernel).says({"4 warps", "48 rows", "multiple of 64"});
+  refusal(kernel).says({"480 x 640", "more than 1024", "more warps"});
+}
+
+TEST_CASE("a tile's extents are known at expansion") {
+  const auto kernel = [](Scope& s, Matrix x) {
+    blame_next_line();
+    static_cast<void>(to_registers(x.at(0, 0), 1, s.sm_count()));
+  };
+  refusal(kernel).says({"needed at expansion", "shape(dynamic, 1024)"});
+}
+
+TEST_CASE("a tensor of one axis holds no matrix") {
+  const auto kernel = [](Scope&, Matrix x) {
+    blame_next_line();
+    static_cast<void>(to_registers(x.select(0, 0).at(0), 4, 16));
+  };
+  refusal(kernel).says({"has one axis", "not 4 x 16", "broadcasts"});
+}
+
+TEST_CASE("only a tile of 1 x 1 is a value") {
+  const auto kernel = [](Scope&, Matrix x) {
+    blame_next_line();
+    static_cast<void>(row_sum(to_registers(x.at(0, 0), 4, 16)).value());
+  };
+  refusal(kernel).says({"this one is 4 x 1", "team_sum()"});
+}
+
+TEST_CASE("a part of a register tile must fit, and a reshape keeps its elements") {
+  const bool reshapes = GENERATE(true, false);
+  const auto kernel = [&](Scope&, Matrix x) {
+    const auto tile = to_registers(x.at(0, 0), 4, 16);
+    blame_next_line();
+    static_cast<void>(reshapes ? tile.reshaped(3, 20) : tile.columns(10, 8));
+  };
+  refusal(kernel).says({reshapes ? "4 x 16 cannot be reshaped to 3 x 20" : "8 columns from 10"});
 }
 
 TEST_CASE("register tiles of different shapes do not combine") {
@@ -54,17 +88,32 @@ TEST_CASE("a product's shapes must agree") {
     blame_next_line();
     mma(sum, a, b);
   };
-  refusal(kernel).says({"64 x 32 by 128 x 32", "accumulator of 64 x 128", "transposed()"});
+  refusal(kernel).says({"64 x 32", "one of 128 x 32", "transposed()"});
 }
 
-TEST_CASE("a product's depth is whole instructions") {
-  const auto kernel = [](Scope& s, Matrix) {
+TEST_CASE("a product must fit what it is added to") {
+  const auto into_accumulator = [](Scope& s, Matrix) {
     const SharedTile<bf16> a{s, "a", {64, 8}};
-    auto sum = accumulator(64, 64);
+    auto sum = accumulator(64, 32);
     blame_next_line();
     mma(sum, a, a.transposed());
   };
-  refusal(kernel).says({"steps of 16", "8 will not do"});
+  refusal(into_accumulator).says({"64 x 8 by 8 x 64", "accumulator of 64 x 32"});
+  const auto onto_tile = [](Scope& s, Matrix) {
+    const SharedTile<bf16> a{s, "a", {64, 8}};
+    blame_next_line();
+    static_cast<void>(dot(a, a.transposed(), RegisterTile<f32>::filled(2, 64, 0)));
+  };
+  refusal(onto_tile).says({"2 x 64", "product of 64 x 64"});
+}
+
+TEST_CASE("a product's operands are of one kind") {
+  const auto kernel = [](Scope& s, Matrix) {
+    const SharedTile<bf16> b{s, "b", {64, 64}};
+    blame_next_line();
+    static_cast<void>(dot(dot(b, b), b));
+  };
+  refusal(kernel).says({"f32 by bf16", "cast<T>()"});
 }
 
 TEST_CASE("a ring that is too deep is refused with a table of the buffers") {

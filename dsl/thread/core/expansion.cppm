@@ -87,9 +87,13 @@ class KernelRecorder {
   [[nodiscard]] ir::LocationId block_location() const { return blocks_.back().owner.location; }
   [[nodiscard]] int depth() const { return static_cast<int>(blocks_.size()) - 1; }
   [[nodiscard]] bool is_inside_loop() const;
-  [[nodiscard]] const ir::Operation& last_operation() const {
-    return blocks_.back().operations.back();
+  [[nodiscard]] ir::Region& block_operations() { return blocks_.back().operations; }
+
+  /// All that the current block holds, once nothing more will be recorded at its marks.
+  [[nodiscard]] ir::Region& finished_operations() {
+    return blocks_.back().operations = blocks_.back().take_operations();
   }
+
   [[nodiscard]] int count_in_block(ir::Opcode opcode) const;
   [[nodiscard]] bool has_open_block(u32 serial) const;
   [[nodiscard]] AnyValue loop_counter() const;  ///< of the innermost range; 0 outside any

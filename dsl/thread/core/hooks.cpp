@@ -89,7 +89,7 @@ void Mark::record(FunctionRef<void()> body) const {
   check_is_open();
   Expansion& expansion = Expansion::current();
   const ir::LocationId outer = std::exchange(expansion.call_site, ir::LocationId{location});
-  expansion.kernel().record_at(*this, body);
+  recorder().record_at(*this, body);
   expansion.call_site = outer;
 }
 
@@ -101,7 +101,7 @@ SideEffects side_effects_of(FunctionRef<void()> body) {
   body();
   kernel.close();
   SideEffects found = SideEffects::none;
-  ir::walk(kernel.last_operation().regions.front(), [&](const ir::Operation& operation) {
+  ir::walk(kernel.block_operations().back().regions.front(), [&](const ir::Operation& operation) {
     found = std::max(found, side_effects_of(operation, outer_variables));
   });
   return found;
@@ -131,6 +131,22 @@ void advise(const std::string& buffer, const char* remedy) {
 
 void let_handles_out() {
   recorder().let_handles_out();
+}
+
+void mark_role(const char* kind, int registers) {
+  constexpr int most_registers = 255;
+  const ir::LocationId site = Expansion::current().location();
+  std::vector<ir::Role>& roles = recorder().kernel.roles;
+  ir::Role& role = roles.emplace_back(kind, std::min(registers, most_registers), site);
+  ir::Region& body = recorder().finished_operations();
+  for (ir::Operation& operation : body) {
+    if (operation.opcode != ir::Opcode::set_registers) {
+      operation.role = static_cast<int>(roles.size());
+    }
+  }
+  ir::walk(body, [&](const ir::Operation& operation) {
+    role.location = role.location == site ? operation.location : role.location;
+  });
 }
 
 u32 current_block() {
