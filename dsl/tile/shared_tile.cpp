@@ -72,10 +72,6 @@ AnySharedTile part_of_inner(AnySharedTile tile, const Value<i32>& first, int cou
   return tile;
 }
 
-int unswizzled_bytes(const AnySharedTile& tile, int outer, int inner) {
-  return outer_first(tile.storage).layout(outer, tile.inner_offset + inner) * tile.element_bytes();
-}
-
 }  // namespace
 
 bool is_column_major(const AnyTensor& tensor) {
@@ -161,15 +157,7 @@ bool AnySharedTile::is_whole_boxes() const {
 }
 
 int AnySharedTile::plain_offset(int outer_index, int inner_index) const {
-  if (storage.padded) {
-    refuse("wgmma cannot read a shared tile with padded rows; leave padded() out of its spec");
-  }
-  if (is_shifted()) {
-    const int factor = outer_shift.known() != 0 ? 8 : storage.slab_width();
-    refuse("wgmma needs this part of a shared tile to start at a multiple of ", factor,
-           "; if a staged position is one, say so with assume_multiple_of(", factor, ")");
-  }
-  return unswizzled_bytes(*this, outer_index, inner_index);
+  return outer_first(storage).layout(outer_index, inner_offset + inner_index) * element_bytes();
 }
 
 Address AnySharedTile::address(const Value<i32>& outer_index, const Value<i32>& inner_index,
@@ -181,7 +169,7 @@ Address AnySharedTile::address(const Value<i32>& outer_index, const Value<i32>& 
   const Value<u32> inner_position = cast<u32>(inner_index + (inner_shift + near_inner));
   const Value<u32> near = outer_first(storage)(outer_position, inner_position) * element_bytes();
   return start.plus_bytes(near).plus_bytes(
-      unswizzled_bytes(*this, more_outer - near_outer, more_inner - near_inner));
+      plain_offset(more_outer - near_outer, more_inner - near_inner));
 }
 
 Address AnySharedTile::element(const Value<i32>& row, const Value<i32>& column, int more_rows,

@@ -204,7 +204,7 @@ struct AnySharedTile {
   [[nodiscard]] AnySharedTile part_of_columns(const Value<i32>& first, int count) const;
 
   /// Where an element would be without the swizzle, which is what TMA and wgmma are told.
-  /// Refused for a shifted part.
+  /// It leaves out a shift, so they take no shifted part.
   [[nodiscard]] int plain_offset(int outer_index, int inner_index) const;
 
   /// Constant parts of the position are given apart, so that they can fold into the instruction.

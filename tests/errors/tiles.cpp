@@ -202,13 +202,3 @@ TEST_CASE("a ring that the block has loaded is not loaded by a role too") {
   };
   refusal(kernel).says({"more than one role", "its own ring"});
 }
-
-TEST_CASE("wgmma reads a part of a shared tile only from a multiple of 8 rows") {
-  const auto kernel = [](Scope& s, Matrix) {
-    const SharedTile<bf16> a{s, "a", {128, 64}};
-    auto sum = accumulator(64, 64);
-    blame_next_line();
-    mma(sum, a.rows(s.block_index(), 64), a.rows(0, 64));
-  };
-  refusal(kernel).says({"multiple of 8", "assume_multiple_of(8)"});
-}

@@ -102,3 +102,21 @@ TEST_CASE("a ring brings a tensor of one axis as a row or a column, by TMA", "[s
   CHECK((values_on(device, y) == expected));
   CHECK(cuda_source(expand(sm_90a, kernel, x, y)).find("ld.global") == std::string::npos);
 }
+
+TEST_CASE("a part that starts at any row is multiplied", "[shared]") {
+  const auto kernel = [](Scope& s, In<f16, 2> x, Out<f32, 3> y) {
+    s.grid(2, 128);
+    const SharedTile tile{s, "tile", tile_of(x, 72, 64)};
+    copy(tile, x.at(0, 0));
+    copy(y.at(s.block_index(), 0, 0), dot(tile.rows(s.block_index() * 3, 64), tile.rows(5, 64)));
+  };
+  const Device device = test_device();
+  const Tensor x = integers_on(device, DType::f16, {72, 64}, 1);
+  const Tensor y = zeros_on(device, DType::f32, {2, 64, 64});
+  run_on(device, sm_90a, kernel, x, y);
+  const auto rows_from = [&](int first) { return values_on(device, x.slice(0, first, 64)); };
+  for (const int block : {0, 1}) {
+    CHECK((values_on(device, y.slice(0, block, 1)) ==
+           product_of(rows_from(3 * block), rows_from(5), 64)));
+  }
+}
