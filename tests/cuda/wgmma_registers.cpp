@@ -221,6 +221,19 @@ TEST_CASE("the scan follows groups through waits and branches") {
   CHECK(hazards_of("WARPGROUP.DEPBAR.LE gsb0, 0x0", "MOV R12, RZ") == 0);
 }
 
+TEST_CASE("an operand that a loop keeps is copied, unless the loop's others overlap with it") {
+  const int pending = GENERATE(0, 1);
+  const Program program = with_tiles([&](const Tiles& t) {
+    const auto kept = t.fetch(0);
+    for (const auto step : t.s.range(steps)) {
+      t.multiply(kept, pending);
+      t.multiply(t.fetch(step), 0);
+    }
+  });
+  CHECK(has_lasting_copies(program) == (pending == 0));
+  check_both_compilers(program);
+}
+
 TEST_CASE("an operand whose group ends before its source can change is not copied") {
   CHECK_FALSE(has_lasting_copies(with_tiles([](const Tiles& t) {
     for (const auto step : t.s.range(steps)) {

@@ -1,6 +1,8 @@
 // Rings that carry vectors and computed tiles, and what else passes between teams.
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -178,4 +180,41 @@ TEST_CASE("a role's teams meet at a barrier, and take turns", "[handover]") {
     CHECK(drawn[i] == i);
   }
   CHECK(device.download<i32>(totals) == std::vector(teams, steps * teams));
+}
+
+TEST_CASE("a register operand outlasts another's products, from slot to slot", "[handover]") {
+  const auto kernel = [](Scope& s, In<f16, 3> x, Out<f32, 2> y) {
+    s.grid(1);
+    const Ring first{s, 2, tile_of(x, 64, 64)};
+    const Ring second{s, 2, tile_of(x, 64, 64)};
+    const auto load = [&] {
+      for (const auto step : s.range(steps)) {
+        first.load(x.at(step, 0, 0));
+        second.load(x.at(step, 0, 0));
+      }
+    };
+    const auto multiply = [&] {
+      const auto kept = to_registers(x.at(0, 0, 0), 64, 64);
+      auto sum = accumulator(64, 64);
+      first.consume(steps, [&](auto left) {
+        const auto product = dot(kept, left);
+        second.consume(1, [&](auto right) { mma(sum, cast<f16>(product), right); });
+      });
+      copy(y.at(0, 0), sum);
+    };
+    roles(s, producer(load), consumers(1, multiply));
+  };
+  const Device device = test_device();
+  const Tensor x = integers_on(device, DType::f16, {steps, 64, 64}, 1);
+  const Tensor y = zeros_on(device, DType::f32, {64, 64});
+  run_on(device, sm_90a, kernel, x, y);
+
+  std::vector<f64> expected(64 * 64);
+  for (int step = 0; step < steps; ++step) {
+    const std::vector<f64> factor = values_on(device, x.slice(0, step, 1));
+    const std::vector<f64> term =
+        product_of(product_of(values_on(device, x.slice(0, 0, 1)), factor, 64), factor, 64);
+    std::ranges::transform(expected, term, expected.begin(), std::plus{});
+  }
+  CHECK((values_on(device, y) == expected));
 }

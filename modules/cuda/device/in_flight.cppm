@@ -2,6 +2,9 @@
 //
 // A wgmma reads A until the wait for its group. Device compilers erase a plain copy into A, and let
 // the wgmma read the copy's source instead, which the kernel is free to write before that wait.
+//
+// ptxas 12.8 to 13.0 also gives a later wgmma's A the registers of one that a loop never changes,
+// as if the loop had no next trip. A copy made in each trip leaves it nothing to overwrite.
 module;
 #include <algorithm>
 #include <functional>
@@ -60,6 +63,9 @@ class InFlight {
       case ir::Opcode::wgmma: {
         const auto& mma = operation.get<ir::Wgmma>();
         if (mma.a_registers) {
+          for (const auto& [other, commits] : flight) {
+            overlaps_.insert(std::minmax(other, mma.a_registers->variable));
+          }
           flight[mma.a_registers->variable] = 0;
         }
         return;
@@ -84,6 +90,7 @@ class InFlight {
       case ir::Opcode::loop: {
         Flight trip = flight;
         follow(operation.regions[0], trip);
+        expose_invariants(operation);
         return expose_if(trip, always);
       }
       case ir::Opcode::break_loop:
@@ -111,6 +118,53 @@ class InFlight {
       }
     }
     std::erase_if(flight, [&](const auto& entry) { return exposed_.contains(entry.first); });
+  }
+
+  /// Two operands that are in flight together never share registers.
+  void expose_invariants(const ir::Operation& loop) {
+    std::set<ir::VariableId> operands;
+    std::set<ir::VariableId> changed;
+    ir::walk(loop.regions[0], [&](const ir::Operation& operation) {
+      if (operation.opcode == ir::Opcode::write_variable) {
+        changed.insert(operation.get<ir::VariableId>());
+      } else if (operation.opcode == ir::Opcode::wgmma) {
+        const auto& mma = operation.get<ir::Wgmma>();
+        changed.insert(mma.accumulator.variable);
+        if (mma.a_registers) {
+          operands.insert(mma.a_registers->variable);
+        }
+      }
+    });
+    if (operands.size() < 2) {
+      return;
+    }
+    const std::set<ir::ValueId> varying = varying_in(loop, changed);
+    const auto is_invariant = [&](ir::ValueId word) { return !varying.contains(word); };
+    for (const ir::VariableId operand : operands) {
+      const auto may_share = [&](ir::VariableId other) {
+        return other != operand && !overlaps_.contains(std::minmax(operand, other));
+      };
+      if (std::ranges::any_of(written_[operand], is_invariant) &&
+          std::ranges::any_of(operands, may_share)) {
+        exposed_.insert(operand);
+      }
+    }
+  }
+
+  /// The values that no compiler can move out of the loop.
+  static std::set<ir::ValueId> varying_in(const ir::Operation& loop,
+                                          const std::set<ir::VariableId>& changed) {
+    std::set<ir::ValueId> varying{loop.results.begin(), loop.results.end()};
+    const auto is_varying = [&](ir::ValueId value) { return varying.contains(value); };
+    ir::walk(loop.regions[0], [&](const ir::Operation& operation) {
+      const bool varies = operation.opcode == ir::Opcode::read_variable
+                              ? changed.contains(operation.get<ir::VariableId>())
+                              : ir::effect_of(operation) != ir::Effect::pure;
+      if (varies || std::ranges::any_of(operation.operands, is_varying)) {
+        varying.insert(operation.results.begin(), operation.results.end());
+      }
+    });
+    return varying;
   }
 
   /// Rounding an f32 makes new bits. A compiler may see through any other arithmetic.
@@ -149,6 +203,7 @@ class InFlight {
   std::vector<const ir::Operation*> makers_;
   std::map<ir::VariableId, std::vector<ir::ValueId>> written_;
   std::map<ir::VariableId, std::set<ir::VariableId>> sources_;
+  std::set<std::pair<ir::VariableId, ir::VariableId>> overlaps_;
   std::set<ir::VariableId> exposed_;
 };
 
