@@ -234,6 +234,27 @@ TEST_CASE("an operand that a loop keeps is copied, unless the loop's others over
   check_both_compilers(program);
 }
 
+TEST_CASE("work that is written between two waits stays between them") {
+  const Program program = with_tiles([](const Tiles& t) {
+    auto other = accumulator(64, 32);
+    for (const auto step : t.s.range(steps)) {
+      const MmaToken first = mma_async(other, t.a.rows(step % 4 * 64, 64), t.b);
+      mma_async(t.sum, t.a.rows(0, 64), t.b);
+      mma_wait(first);
+      const auto weights = fast::exp2(other - row_max(other));
+      mma_wait();
+      t.sum *= weights;
+    }
+  });
+  for (const testing::Build& build : testing::build_with_both(program)) {
+    INFO(build.compiler);
+    const std::string sass = cuda::disassemble(build.cubin);
+    const std::size_t first_wait = sass.find("gsb0, 0x1");
+    REQUIRE(first_wait != std::string::npos);
+    CHECK(sass.find("SHFL.BFLY", first_wait) < sass.find("gsb0, 0x0", first_wait));
+  }
+}
+
 TEST_CASE("an operand whose group ends before its source can change is not copied") {
   CHECK_FALSE(has_lasting_copies(with_tiles([](const Tiles& t) {
     for (const auto step : t.s.range(steps)) {

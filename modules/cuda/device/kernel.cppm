@@ -5,6 +5,7 @@ module;
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 module cubist.cuda:kernel;
@@ -84,8 +85,16 @@ class KernelPrinter {
   }
 
   void print(const ir::Region& region) {
+    bool overlaps = false;  // a wait has left products in flight, and none has started since
     for (std::size_t i = 0; i < region.size(); ++i) {
       body_.locate(region[i].location);
+      if (region[i].opcode == Opcode::wgmma_wait) {
+        // ptxas would move this wait above the work that was written to run under those products.
+        if (std::exchange(overlaps, region[i].get<ir::GroupWait>().pending > 0)) {
+          body_.statement(scheduling_fence(prelude_));
+        }
+      }
+      overlaps = overlaps && region[i].opcode != Opcode::wgmma_commit;
       if (region[i].opcode == Opcode::declare) {
         i += variables_.declare(region[i].get<ir::VariableId>(), std::span(region).subspan(i + 1));
       } else {

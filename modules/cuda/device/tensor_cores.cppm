@@ -140,6 +140,11 @@ Code wgmma_wait(Prelude& prelude, int pending) {
                   .immediate = pending});
 }
 
+/// Triggers no event, but ptxas moves no instruction across it.
+Code scheduling_fence(Prelude& prelude) {
+  return prelude({.name = "scheduling_fence", .ptx = "pmevent.mask 0;"});
+}
+
 /// A copy that no compiler erases, as each does a `mov`. `serial` goes where the selector is
 /// ignored, and keeps ptxas from merging two copies of one value.
 Code copy_register(Prelude& prelude, const Code& word, int serial) {
