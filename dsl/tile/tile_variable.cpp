@@ -15,6 +15,20 @@ import :node;
 import :state;
 
 namespace cubist::detail {
+namespace {
+
+/// 16-bit floats are kept in pairs, as conversions make them and as products and stores take them.
+Bundle packed(const Bundle& values) {
+  const bool in_pairs =
+      (values.type() == DType::f16 || values.type() == DType::bf16) && values.size() % 2 == 0;
+  return in_pairs ? reinterpret(values, DType::u32) : values;
+}
+
+Bundle unpacked(const Bundle& values, DType type) {
+  return values.type() == type ? values : reinterpret(values, type);
+}
+
+}  // namespace
 
 TileVariable::TileVariable(const TileShape& shape, std::string_view name, int levels_up)
     : shape_(shape),
@@ -26,13 +40,14 @@ TileVariable::TileVariable(const TileShape& shape, std::string_view name, int le
 
 Bundle TileVariable::read() {
   if (layout_) {
-    return fixed_tile(*layout_, registers_->read());
+    return fixed_tile(*layout_, unpacked(registers_->read(), shape_.type));
   }
   mark_.check_is_open(true);
   const std::shared_ptr<TileVariable> self = shared_from_this();
   const auto read_in = [self](const TileLayout& layout) {
     const TileLayout& own = self->fix_layout(layout);
-    return convert_layout({.layout = own, .values = self->registers_->read()}, layout);
+    return convert_layout(
+        {.layout = own, .values = unpacked(self->registers_->read(), self->shape_.type)}, layout);
   };
   return lazy_tile(shape_, {.make = read_in,
                             .prefer = [self] { return self->preference(); },
@@ -57,7 +72,7 @@ void TileVariable::write(const Bundle& source) {
     const Preference wish = merged(common_preference({&plain, 1}, shape_), preference());
     fix_layout(default_layout(shape_, wish));
   }
-  registers_->write(registers_in(plain, *layout_));
+  registers_->write(packed(registers_in(plain, *layout_)));
 }
 
 const AnyVariable& TileVariable::registers() {
@@ -77,7 +92,7 @@ const TileLayout& TileVariable::fix_layout(const TileLayout& wish) {
                    name_of(shape_.type))
           : std::string{};
   const auto declare = [&] {
-    const Bundle values = registers_in(*initial_, wish);
+    const Bundle values = packed(registers_in(*initial_, wish));
     registers_.emplace(values, name_, levels_up_, description).write(values);
   };
   if (levels_up_ > 0) {
