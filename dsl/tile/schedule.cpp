@@ -63,41 +63,42 @@ TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(gr
   }
 }
 
-Value<i32> TileSchedule::end_of_items() const {
-  if (!deals_pairs()) {
-    return item_count();
-  }
+Value<i32> TileSchedule::paired_trips() const {
   // Two trips for each of this cluster's pairs, and one if the odd tile is its own.
   const Scope& s = Scope::current();
   const auto trips = [&](const Size& count) {
     return (count + (cluster_count(s) - 1) - s.cluster_index()) / cluster_count(s);
   };
   const Value<i32> firsts = trips(ceil_div(item_count(), 2));
-  return (firsts + trips(item_count() / 2)) * cluster_count(s);
+  return firsts + trips(item_count() / 2);
 }
 
 Range<> TileSchedule::items_in_turn(Here here) const {
   const CallSite site{here};
   Scope& s = Scope::current();
   const Team team = current_team();
+  if (deals_pairs()) {
+    return s.range(team.index, paired_trips(), team.count, here);
+  }
   const Size clusters = cluster_count(s);
   const Value<i32> earlier_turns = team.index * clusters;
-  return s.range(s.cluster_index() + earlier_turns, end_of_items(), clusters * team.count, here);
+  return s.range(s.cluster_index() + earlier_turns, item_count(), clusters * team.count, here);
 }
 
 Range<> TileSchedule::items(Here here) const {
   const CallSite site{here};
-  return persistent_range(Scope::current(), end_of_items(), here);
+  Scope& s = Scope::current();
+  return deals_pairs() ? s.range(paired_trips(), here) : persistent_range(s, item_count(), here);
 }
 
 TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
   const CallSite site{here};
-  const Size clusters = cluster_count(Scope::current());
+  // Where pairs are dealt, an item is a trip of this cluster.
   const auto paired = [&] {
-    const Value<i32> trip = item / clusters;
-    const Value<i32> wave = trip / 2 * clusters;
-    const Value<i32> pair = (wave + item % clusters) * 2;
-    return Value<i32>{pair + trip % 2};
+    const Scope& s = Scope::current();
+    const Value<i32> wave = item / 2 * cluster_count(s);
+    const Value<i32> pair = (wave + s.cluster_index()) * 2;
+    return Value<i32>{pair + item % 2};
   };
   const Value<i32> tile = deals_pairs() ? paired() : item;
   const Size per_batch = max(rows_ * columns_, 1);

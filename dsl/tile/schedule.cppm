@@ -82,7 +82,7 @@ class TileSchedule {
  private:
   [[nodiscard]] Range<> items_in_turn(Here here) const;
   [[nodiscard]] bool deals_pairs() const { return grid_.triangular && grid_.persistent; }
-  [[nodiscard]] Value<i32> end_of_items() const;
+  [[nodiscard]] Value<i32> paired_trips() const;
 
   TileGrid grid_;
   Size rows_ = 0;  ///< of clusters
