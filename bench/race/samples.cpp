@@ -99,24 +99,11 @@ Program expand_sample(const std::string& name, const Request& request) {
 
   // With a ring.
   if (name == "matmul") {
-    const samples::MatmulTiles usual;
-    return expand(options, samples::matmul_kernel, t(0), t(1), t(2),
-                  samples::MatmulTiles{.rows = request.number("rows", usual.rows),
-                                       .width = request.number("width", usual.width),
-                                       .down = request.number("down", usual.down),
-                                       .across = request.number("across", usual.across),
-                                       .band = request.number("band", usual.band)});
+    return expand(options, samples::matmul_kernel, t(0), t(1), t(2));
   }
   if (name == "attention") {
     return expand(options, samples::attention_kernel, t(0), t(1), t(2), t(3),
-                  request.number("causal", 0) != 0,
-                  samples::AttentionTiles{
-                      .teams = request.number("teams", 0),
-                      .keys = request.number("keys", 128),
-                      .pair = request.number("pair", 0),
-                      .form = request.number("form", 1),
-                      .holds = request.number("holds", t(0).extents()[2] > 64 ? 1 : 0) != 0,
-                      .lazy = request.number("lazy", 0) != 0});
+                  request.number("causal", 0) != 0);
   }
 
   // With many products.

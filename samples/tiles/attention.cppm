@@ -1,3 +1,10 @@
+// out = softmax(q * k^T / sqrt(D)) * v, on tensors of [heads, tokens, D], for D of 64 or 128.
+//
+// The arithmetic is that of Triton's tutorial. A team keeps 64 queries, and the keys and values
+// stream past it. Each row keeps its highest score so far, and when that rises, what the row has
+// summed is scaled down to match. The speed comes from the order of the work, which Triton leaves
+// to its compiler: the tensor cores multiply for one team while the other takes its exponentials.
+// Read matmul.cppm first, for rings and roles.
 module;
 #include <cmath>
 #include <numbers>
@@ -10,40 +17,26 @@ using namespace cubist;
 
 export namespace samples {
 
-struct AttentionTiles {
-  int teams = 0;
-  int keys = 128;
-  int pair = 0;
-  int form = 1;
-  bool holds = true;
-  bool lazy = false;
-};
-
 using Heads = TmaIn<bf16, 3>;
 
-void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, bool causal,
-                      AttentionTiles c) {
-  const int depth = q.extent(2).fixed(),
-            teams = c.teams      ? c.teams
-                    : depth > 64 ? 2
-                                 : 3,
-            rows = teams * 64;
-  const int N = c.keys;
-  const Size length = k.extent(1);
-  const TileSchedule schedule{s,
-                              {.rows = length,
-                               .columns = 1,
-                               .tile_rows = rows,
-                               .tile_columns = 1,
-                               .batches = q.extent(0),
-                               .cluster_rows = causal || c.pair == 1 ? 1 : 2,
-                               .triangular = causal}};
-  const Ring queries{s, c.holds || depth > 64 ? 1 : 2, tile_of(q, rows, depth)};
-  const Ring keys{s, (teams == 4 ? 16384 : 32768) / N / depth, tile_of(k, N, depth).multicast()};
-  const Ring values{s, (teams == 4 ? 16384 : 32768) / N / depth, tile_of(v, N, depth).multicast()};
+// `causal` is a host value, like a tl.constexpr.
+void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, bool causal) {
+  const Size length = q.extent(1);
+  s.require((k.extent(1) == length) & (v.extent(1) == length), "q, k and v differ in length");
+  const int depth = q.extent(2).fixed();
+  const f32 unit = std::numbers::log2e_v<f32> / std::sqrt(static_cast<f32>(depth));  // for exp2
+
+  // Causal tiles differ in length, so each block takes a long one and a short one in turn.
+  TileGrid grid{.rows = length, .columns = 1, .tile_rows = 128, .tile_columns = 1};
+  grid.batches = q.extent(0);
+  grid.triangular = causal;
+  const TileSchedule schedule{s, grid};
   const auto steps = [&](auto tile) {
-    return ceil_div(causal ? min(tile.row + rows, length) : Value<i32>{length}, N);
+    return ceil_div(min(causal ? tile.row + 128 : length, length), 128);
   };
+  const Ring queries{s, 1, tile_of(q, 128, depth)};
+  const Ring keys{s, 256 / depth, tile_of(k, 128, depth)};
+  const Ring values{s, 256 / depth, tile_of(v, 128, depth)};
   s.wait_for_previous_kernel();
   s.release_next_kernel();
 
@@ -51,8 +44,8 @@ void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, 
     for (const auto tile : schedule.tiles()) {
       queries.load(q.at(tile.batch, tile.row, 0));
       for (const auto step : s.range(steps(tile))) {
-        keys.load(k.at(tile.batch, step * N, 0));
-        values.load(v.at(tile.batch, step * N, 0));
+        keys.load(k.at(tile.batch, step * 128, 0));
+        values.load(v.at(tile.batch, step * 128, 0));
       }
     }
   };
@@ -60,101 +53,52 @@ void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, 
   const auto attend = [&](Value<i32> team) {
     for (const auto tile : schedule.tiles()) {
       const auto row = tile.row + team * 64;
-      const auto first = queries.acquire();
-      const auto own = first.tile().rows(team * 64, 64);
-      const auto held = to_registers(own);
-      if (c.holds) {
-        first.release();
-      }
-      auto scores = accumulator(64, N), sum = accumulator(64, depth), total = accumulator(64, 1);
+      const auto query_slot = queries.acquire();
+      const auto own = to_registers(query_slot.tile().rows(team * 64, 64));
+      query_slot.release();
+
+      // A tile of one column has a number for each row, and is broadcast along it.
+      auto scores = accumulator(64, 128), sum = accumulator(64, depth), total = accumulator(64, 1);
       Var highest = total - infinity;
-      Var weights = RegisterTile<bf16>::filled(64, N, 0);
-      const auto score = [&](Value<i32> key, const auto& before, const auto& meanwhile) {
+      Var weights = cast<bf16>(scores);
+
+      // Turns the keys from `key` on into weights. `add_values` starts the step before's product.
+      const auto weigh = [&](Value<i32> key, const auto& add_values) {
         const auto slot = keys.acquire();
-        if (c.form < 2 || c.form == 4) {
-          take_turn();
-        }
-        before();
-        const auto scored =
-            c.holds ? mma_async(scores, held, slot.tile().transposed(), {.accumulate = false})
-                    : mma_async(scores, own, slot.tile().transposed(), {.accumulate = false});
-        meanwhile();
-        if (c.form != 2) {
-          pass_turn();
-        }
-        slot.release(scored);
-        const auto seen = (causal ? row + 1 : Value<i32>{length}) - key;
-        s.if_(seen < N, [&] {
-          const RegisterTile<f32> all = scores;
-          scores =
-              select(all.column_index() < all.row_index() * int{causal} + seen, all, -infinity);
-        });
-        const f32 unit = std::numbers::log2e_v<f32> / std::sqrt(static_cast<f32>(depth));
-        const auto top = row_max(scores) * unit;
-        const auto raised = c.lazy ? select(top > highest + 8, top, highest) : max(highest, top);
+        take_turn();
+        const auto scored = mma_async(scores, own, slot.tile().transposed(), {.accumulate = false});
+        add_values();
+        pass_turn();
+        slot.release(scored);  // waits for that product alone
+
+        // Only the steps on the diagonal, or at the end, pay for a mask.
+        const auto seen = (causal ? row + 1 : length) - key;
+        const auto limits = arange(64).transposed() * (causal ? 1 : 0) + seen;
+        s.if_(seen < 128, [&] { scores = select(arange(128) < limits, scores, -infinity); });
+
+        const auto raised = max(highest, row_max(scores) * unit);
         const auto decay = fast::exp2(highest - raised);
-        scores = fast::exp2(fma(scores, unit, -raised));
+        const auto fresh = fast::exp2(fma(scores, unit, -raised));
         highest = raised;
-        total = total * decay + row_sum(scores);
-        if (c.form == 0) {
-          mma_wait();
-          weights = cast<bf16>(scores);
-        }
-        s.if_(c.lazy ? warp_any((decay.elements()[0] != 1) | (decay.elements()[1] != 1))
-                     : Value<bool>{true},
-              [&] { sum *= decay; });
+        total = total * decay + row_sum(fresh);
+        mma_wait();
+        weights = cast<bf16>(fresh);
+        sum *= decay;
       };
-      if (c.form < 2) {
-        score(0, [] {}, [] {});
-        values.consume(steps(tile) - 1, [&](auto step, auto earlier) {
-          score(
-              step * N + N,
-              [&] {
-                if (c.form == 1) {
-                  mma_async(sum, cast<bf16>(scores), earlier);
-                }
-              },
-              [&] {
-                if (c.form == 0) {
-                  mma_async(sum, weights, earlier);
-                }
-              });
-        });
-        if (c.holds == false) {
-          first.release();
-        }
-        values.consume(1, [&](auto last) {
-          mma(sum, c.form == 0 ? weights.read() : cast<bf16>(scores), last);
-        });
-      } else {
-        if (c.form == 3) {
-          take_turn();
-        }
-        for (const auto step : s.range(steps(tile))) {
-          score(step * N, [] {}, [] {});
-          const auto slot = values.acquire();
-          if (c.form == 3) {
-            take_turn();
-          }
-          slot.release(mma_async(sum, cast<bf16>(scores), slot.tile()));
-        }
-        if (c.form == 3) {
-          pass_turn();
-        }
-        if (c.holds == false) {
-          first.release();
-        }
-      }
+      weigh(0, [] {});
+      values.consume(steps(tile) - 1, [&](auto step, auto earlier) {
+        weigh((step + 1) * 128, [&] { mma_async(sum, weights, earlier); });
+      });
+      values.consume(1, [&](auto last) { mma(sum, weights, last); });
       copy(out.at(tile.batch, row, 0), cast<bf16>(sum * fast::reciprocal(total)));
     }
   };
-  roles(s, producer(load).with_warps(1).with_registers(24), consumers(teams, attend));
+  roles(s, producer(load).with_warps(1).with_registers(24), consumers(2, attend));
 }
 
-Tensor attention(const Device& device, const TensorView& q, const TensorView& k,
-                 const TensorView& v, bool causal) {
+Tensor attention(const Device& device, TensorView q, TensorView k, TensorView v, bool causal) {
   Tensor out = device.allocate(q.dtype(), q.extents());
-  compile(device, attention_kernel, q, k, v, out, causal, AttentionTiles{})(q, k, v, out);
+  compile(device, attention_kernel, q, k, v, out, causal)(q, k, v, out);
   return out;
 }
 

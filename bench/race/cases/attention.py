@@ -26,6 +26,12 @@ def ours(
     return (out,)
 
 
+def theirs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: torch.Tensor) -> Tensors:
+    if not q.is_cuda:  # Triton's interpreter cannot multiply bf16
+        q, k, v = q.half(), k.half(), v.half()
+    return (twin.attention(q, k, v, bool(len(causal))).bfloat16(),)
+
+
 CASE = Case(
     # A diffusion transformer, Llama 3 8B on one long prompt, and GPT-2 on 32 sequences.
     shapes=[
@@ -37,19 +43,7 @@ CASE = Case(
     inputs=inputs,
     reference=reference,
     ours=ours,
-    twin=lambda q, k, v, causal: (twin.attention(q, k, v, bool(len(causal))),),
+    twin=theirs,
     peer="ours",
     twin_source=[twin],
-    sweep=[
-        {"form": 0},
-        {"form": 2},
-        {"form": 3},
-        {"lazy": 1},
-        {"holds": 0},
-        {"form": 3, "holds": 1},
-        {"pair": 1},
-        {"teams": 2, "holds": 1},
-        {"teams": 2, "holds": 1, "form": 0},
-        {"teams": 4, "keys": 64},
-    ],
 )

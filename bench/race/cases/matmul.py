@@ -10,6 +10,12 @@ def ours(kernel: Kernel, a: torch.Tensor, weight: torch.Tensor) -> Tensors:
     return (d,)
 
 
+def theirs(a: torch.Tensor, weight: torch.Tensor) -> Tensors:
+    if not a.is_cuda:  # Triton's interpreter cannot multiply bf16
+        return (twin.matmul(a.half(), weight.half(), 2).bfloat16(),)
+    return (twin.matmul(a, weight, torch.cuda.get_device_properties().multi_processor_count),)
+
+
 CASE = Case(
     # A square, Llama 3 8B's projection to q, k and v, and ViT-B's first MLP layer on 64 images.
     shapes=[
@@ -21,16 +27,7 @@ CASE = Case(
     inputs=lambda m, n, k: (normal(m, k), normal(n, k)),
     reference=lambda a, weight: (a.double() @ weight.double().t(),),
     ours=ours,
-    twin=lambda a, weight: (twin.matmul(a, weight),),
+    twin=theirs,
     peer="ours",
     twin_source=[twin],
-    sweep=[
-        {"rows": 64, "width": 256},
-        {"rows": 64, "width": 256, "down": 1},
-        {"down": 1},
-        {"down": 1, "across": 2},
-        {"band": 4},
-        {"width": 192},
-        {"width": 192, "down": 1},
-    ],
 )

@@ -1,6 +1,8 @@
-"""A persistent matmul in Triton: TMA descriptors, grouped order, and an epilogue in two halves."""
+"""A persistent matmul in Triton: TMA descriptors, grouped order, and an epilogue in two halves.
 
-import torch
+It has no warp specialisation, which the autotuner chose at none of the shapes on an H200.
+"""
+
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -13,19 +15,9 @@ def set_blocks(args):
 
 
 CONFIGS = [
-    triton.Config(
-        {"BM": m, "BN": n, "HALVES": halves, "WS": ws}, warps, stages, pre_hook=set_blocks
-    )
-    for m, n, halves, ws, warps, stages in [
-        (128, 256, True, False, 8, 4),
-        (128, 256, True, False, 8, 3),
-        (128, 256, False, False, 8, 3),
-        (256, 128, True, False, 8, 4),
-        (128, 128, False, False, 8, 5),
-        (128, 128, False, False, 4, 5),
-        (128, 256, False, True, 4, 3),
-        (128, 128, False, True, 4, 5),
-    ]
+    triton.Config({"BM": m, "BN": n, "HALVES": halves}, warps, stages, pre_hook=set_blocks)
+    for m, n, warps, deepest in [(128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 4, 6)]
+    for halves, stages in [(True, deepest), (True, deepest - 1), (False, deepest - 1)]
 ]
 
 
@@ -35,25 +27,15 @@ def matmul_kernel(
     a,
     b,
     d,
-    A,
-    B,
-    D,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     HALVES: tl.constexpr,
-    WS: tl.constexpr,
 ):
-    if WS:  # Hopper's warp specialisation takes only descriptors that the kernel makes
-        a = tl.make_tensor_descriptor(A, [M, K], [K, 1], [BM, 64])
-        b = tl.make_tensor_descriptor(B, [N, K], [K, 1], [BN, 64])
-        d = tl.make_tensor_descriptor(D, [M, N], [N, 1], [BM, BN])
     rows, columns = tl.cdiv(M, BM), tl.cdiv(N, BN)
-    for tile in tl.range(
-        tl.program_id(0), rows * columns, tl.num_programs(0), flatten=not WS, warp_specialize=WS
-    ):
+    for tile in tl.range(tl.program_id(0), rows * columns, tl.num_programs(0), flatten=True):
         row, column = tl.swizzle2d(tile // columns, tile % columns, rows, columns, 8)
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, K, 64):
@@ -66,12 +48,9 @@ def matmul_kernel(
             d.store([row * BM, column * BN], total.to(d.dtype))
 
 
-def matmul(a, weight):
-    (m, k), n = a.shape, weight.shape[0]
-    assert weight.shape[1] == k
-    d = a.new_empty(m, n)
-    triton.set_allocator(lambda size, *_: a.new_empty(size, dtype=torch.int8))
-    blocks = torch.cuda.get_device_properties(a.device).multi_processor_count if a.is_cuda else 2
+def matmul(a, weight, sm_count):
+    assert a.shape[1] == weight.shape[1]
+    d = a.new_empty(len(a), len(weight))
     descriptors = [TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, weight, d)]
-    matmul_kernel[(blocks,)](*descriptors, a, weight, d, m, n, k)
+    matmul_kernel[(sm_count,)](*descriptors, *d.shape, a.shape[1])
     return d
