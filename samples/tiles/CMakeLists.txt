@@ -18,6 +18,6 @@ cubist_add_tile_lesson(20 router)
 
 # With a ring.
 cubist_add_tile_lesson(21 matmul)
-cubist_add_tile_lesson(22 attention cubist::reference_attention)
+cubist_add_tile_lesson(11 attention cubist::reference_attention)
 
 # With many products.

@@ -1,4 +1,4 @@
-// Lesson 22: attention, for a Triton user. The kernel and the lesson are in attention.cppm.
+// Lesson 11: attention, for a Triton user. The kernel and the lesson are in attention.cppm.
 #include <string>
 
 import cubist;
@@ -29,7 +29,7 @@ void check(samples::Lesson& lesson, int head_size, bool causal) {
 }  // namespace
 
 int main() {
-  samples::Lesson lesson{"Lesson 22: attention", sm_90a};
+  samples::Lesson lesson{"Lesson 11: attention", sm_90a};
   for (const int head_size : {64, 128}) {
     check(lesson, head_size, true);
     check(lesson, head_size, false);
