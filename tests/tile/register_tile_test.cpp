@@ -286,7 +286,8 @@ TEST_CASE("a position that differs within the team is reported") {
                           testing::zeros_on(device, DType::f32, {4, 128}));
   INFO(describe(verdict));
   REQUIRE(verdict.report);
-  CHECK(verdict.report->message.find("differs among the threads") != std::string::npos);
+  // The warps that take different rows race for the part before their team is checked.
+  CHECK(verdict.report->hazard == (place == 3 ? Hazard::data_race : Hazard::divergence));
 }
 
 TEST_CASE("a row of any length is split into groups, and joined again, without shared memory") {
