@@ -75,6 +75,11 @@ UntypedTensor UntypedTensor::transposed(Here here) const {
   return UntypedTensor{tensor_.transposed()};
 }
 
+UntypedTensor UntypedTensor::broadcast(int axis, const Size& extent, Here here) const {
+  const CallSite site{here};
+  return UntypedTensor{tensor_.broadcast(axis, extent)};
+}
+
 UntypedTensorTile UntypedTensor::at(const Indices& corner, Here here) const {
   const CallSite site{here};
   tensor_.check_index_count(corner.size());

@@ -43,6 +43,7 @@ class UntypedTensor : public detail::Handle<UntypedTensor> {
   [[nodiscard]] Size extent(int axis, Here here = {}) const;
 
   [[nodiscard]] UntypedTensor transposed(Here here = {}) const;
+  [[nodiscard]] UntypedTensor broadcast(int axis, const Size& extent, Here here = {}) const;
 
   /// The tile over the last two axes whose first element is here. A tensor of one axis is a row.
   [[nodiscard]] UntypedTensorTile at(const Indices& corner, Here here = {}) const;

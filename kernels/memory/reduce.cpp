@@ -126,10 +126,10 @@ MemoryJob reduce_job(const AnyOperator& op, const TensorView& x, const TensorVie
   }
   const Views outer = sorted_and_merged({without_axis(x, axis), results});
   const TensorView from = with_axis_of(outer[0], x, axis);
-  const TensorView to = with_axis_of(outer[1], TensorView{nullptr, out.dtype(), {1}}, 0);
+  const TensorView& to = outer[1];
   const auto program = [fold, from, to](const ExpandOptions& request, const MemoryTiling& tiling) {
     const auto kernel = [&](Scope& s, UntypedIn source, UntypedOut target) {
-      reduce_rows(s, fold, from, tiling, source, target);
+      reduce_rows(s, fold, from, tiling, source, target.broadcast(target.rank(), 1));
     };
     return expand(request, kernel, spec_of(from, "x"), spec_of(to, "out"));
   };
