@@ -19,4 +19,5 @@ export import :row_window;
 export import :schedule;
 export import :shared_tile;
 export import :sort;
+export import :store_executor;
 export import :team;

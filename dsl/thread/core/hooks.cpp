@@ -111,6 +111,10 @@ bool is_inside_loop() {
   return recorder().is_inside_loop();
 }
 
+void seek_occupancy() {
+  recorder().kernel.seeks_occupancy = !recorder().blocks_per_sm_given;
+}
+
 bool block_size_is_set() {
   return recorder().kernel.block_size != 0;
 }
@@ -131,6 +135,14 @@ void advise(const std::string& buffer, const char* remedy) {
 
 void let_handles_out() {
   recorder().let_handles_out();
+}
+
+Recording recording() {
+  return {Expansion::current().program, recorder().kernel, recorder().launch};
+}
+
+void once_recorded(std::function<void()> pass) {
+  recorder().passes.push_back(std::move(pass));
 }
 
 void mark_role(const char* kind, int registers) {
