@@ -44,6 +44,7 @@ void multiply_by_fma(const Product& product, const AnyVariable& sum,
   Scope& s = Scope::current();
   const WarpGrid& grid = product.grid;
   std::vector<int> rows;
+  rows.reserve(2 * grid.bands);
   for (int i = 0; i < 2 * grid.bands; ++i) {
     rows.push_back(grid.row_of(i / 2) + i % 2 * 8);
   }

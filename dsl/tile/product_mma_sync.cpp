@@ -21,7 +21,7 @@ std::vector<AnyValue> load_words(const AnySharedTile& tile, const Value<i32>& st
                                  int column, int rows, bool along_k_first) {
   const Address address = matrix_row(tile, staged_row, row, column, rows,
                                      step_bytes / tile.element_bytes(), along_k_first);
-  const std::vector<AnyValue> words = load_matrix(address, rows / 4, tile.storage.column_major);
+  std::vector<AnyValue> words = load_matrix(address, rows / 4, tile.storage.column_major);
   if (tile.storage.type != DType::f32) {
     return words;
   }

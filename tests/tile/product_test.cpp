@@ -44,7 +44,7 @@ using Operand = std::variant<SharedTile<T>, RegisterTile<T>>;
 template <class T>
 Operand<T> placed(Scope& s, const In<T, 2>& x, int rows, int columns, Place place) {
   const int warps = current_team().warps;
-  const RegisterTile<T> loaded = to_registers(x.at(0, 0), rows, columns);
+  RegisterTile<T> loaded = to_registers(x.at(0, 0), rows, columns);
   const TileSpec<T> spec{rows, columns};
   const auto shared = [&](const SharedTile<T>& tile) {
     copy(tile, loaded);
