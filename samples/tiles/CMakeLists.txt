@@ -17,6 +17,8 @@ cubist_add_tile_lesson(19 rope)
 cubist_add_tile_lesson(20 router)
 
 # With a ring.
+cubist_add_tile_lesson(21 matmul)
+cubist_add_tile_lesson(22 attention cubist::reference_attention)
 
 # With many products.
 cubist_add_tile_lesson(23 gated_delta_rule)
