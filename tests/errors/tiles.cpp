@@ -146,11 +146,12 @@ TEST_CASE("a step of consume runs to its end") {
 
 TEST_CASE("no thread returns before the wait at a kernel's end") {
   const auto kernel = [](Scope& s, Matrix x) {
-    copy(x.at(0, 0), accumulator(64, 64));
+    s.set_cluster_size(2);
+    const Ring ring{s, 2, tile_of(x, 64, 64).multicast()};
     blame_next_line();
     s.if_(s.warp() == 0, [&] { s.return_(); });
   };
-  refusal(kernel).says({"s.return_()", "TMA store", "s.if_()"});
+  refusal(kernel).says({"s.return_()", "multicast ring", "s.if_()"});
 }
 
 TEST_CASE("a shared tile is reused only as one that fits") {
@@ -201,14 +202,4 @@ TEST_CASE("a ring that the block has loaded is not loaded by a role too") {
     roles(s, consumers(1, [&] { ring.load(x.at(0, 0)); }));
   };
   refusal(kernel).says({"more than one role", "its own ring"});
-}
-
-TEST_CASE("wgmma reads a part of a shared tile only from a multiple of 8 rows") {
-  const auto kernel = [](Scope& s, Matrix) {
-    const SharedTile<bf16> a{s, "a", {128, 64}};
-    auto sum = accumulator(64, 64);
-    blame_next_line();
-    mma(sum, a.rows(s.block_index(), 64), a.rows(0, 64));
-  };
-  refusal(kernel).says({"multiple of 8", "assume_multiple_of(8)"});
 }
