@@ -53,9 +53,11 @@ bool is_scattered(const AnyTensorTile& tile, const TileLayout& layout) {
   const int bytes = size_of(tile.tensor.type);
   const bool down = runs_down_columns(tile, {layout.rows, layout.columns});
   const TileLayout along = down ? layout.transposed() : layout;
+  // stmatrix and ldmatrix turn a fragment cheaply, so that pays sooner.
+  const int least_bytes = is_fragment(along.transposed()) ? sector_bytes : sector_bytes / 2;
   return tile.tensor.is_global() && Window{tile, down}.tensor().row_alignment() > 0 &&
          along.rows >= warp_size && along.columns * bytes >= sector_bytes &&
-         2 * warp_length(along) * bytes < sector_bytes && !is_fragment(layout);
+         warp_length(along) * bytes < least_bytes && !is_fragment(layout);
 }
 
 /// One aligned run of a thread's registers, where it lies in the tensor.

@@ -217,6 +217,24 @@ TEST_CASE("a result is either operand of the next product, also transposed", "[p
   CHECK((testing::values_on(device, y) == exact));
 }
 
+TEST_CASE("a transposed product is stored in whole vectors", "[products]") {
+  const auto kernel = [](Scope& s, In<f16, 2> x, Out<f16, 2> y) {
+    s.grid(1, 128);
+    const auto loaded = to_registers(x.at(0, 0), 64, 64);
+    copy(y.at(0, 0), cast<f16>(dot(loaded, loaded)).transposed());
+  };
+  const Device device = testing::test_device();
+  const Tensor x = testing::integers_on(device, DType::f16, {64, 64}, 1);
+  const Tensor y = device.allocate(DType::f16, {64, 64});
+  const Program program = expand(sm_90a, kernel, x, y);
+  testing::run(device, program, x, y);
+  const std::vector<f64> values = testing::values_on(device, x);
+  CHECK((testing::values_on(device, y.transposed()) == testing::product_of(values, values, 64)));
+  CHECK(std::ranges::any_of(program.kernels.front().remarks, [](const auto& remark) {
+    return remark.text.find("16-byte stores") != std::string::npos;
+  }));
+}
+
 TEST_CASE("a wait counts a product that wgmma could not take", "[products]") {
   const auto kernel = [](Scope& s, In<f16, 2> x, Out<f32, 2> y) {
     s.grid(1, 128);
