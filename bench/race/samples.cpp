@@ -79,14 +79,8 @@ Program expand_sample(const std::string& name, const Request& request) {
 
   // With many products.
   if (name == "gated_delta_rule") {
-    samples::DeltaConfig config;
-    config.teams = request.number("teams", config.teams);
-    config.stages = request.number("stages", config.stages);
-    config.cluster = request.number("cluster", config.cluster);
-    config.store = request.number("store", config.store);
-    config.blocks = request.number("blocks", config.blocks);
     return expand(options, samples::gated_delta_rule_kernel, t(0), t(1), t(2), t(3), t(4), t(5),
-                  t(6), config);
+                  t(6));
   }
 
   throw InputError("there is no sample " + name);

@@ -11,7 +11,6 @@
 // The two mixing matrices, of 64 x 64, do not depend on S. So one kernel finds them for all chunks
 // at once, and a second walks along the sequence. No other intermediate passes through memory.
 module;
-#include <cmath>
 #include <numbers>
 #include <utility>
 
@@ -25,7 +24,7 @@ namespace samples {
 
 constexpr int chunk = 64;
 constexpr int head_size = 128;
-constexpr int team_values = 64;
+constexpr int width = 64;  // the columns of S that one block takes
 constexpr f32 scale = std::numbers::sqrt2_v<f32> / 16;
 
 // (I + lower)^-1 for a strictly lower triangle, by blocks that double. Two diagonal blocks with the
@@ -46,18 +45,11 @@ RegisterTile<f16> unit_inverse(Scope& s, const RegisterTile<f16>& lower) {
   return inverse;
 }
 
-export struct DeltaConfig {
-  int teams = 1;
-  int stages = 3;
-  int cluster = 1;
-  int blocks = 4;
-  int store = 1;
-};
-
-// q, k, v and out are [batch, heads, tokens, 128], with any strides; g and beta lack the last axis.
+// q, k, v and out are [batch, heads, tokens, 128], as views; g and beta lack the last axis.
 export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k, TmaIn<bf16, 4> v,
                                     In<f32, 3> g, In<bf16, 3> beta, TmaOut<bf16, 4> out,
-                                    Out<f32, 4> final_state, DeltaConfig config) {
+                                    Out<f32, 4> final_state) {
+  s.require((k.extent(3) == head_size) & (v.extent(3) == head_size), "the head size is 128");
   const Size chunks = ceil_div(q.extent(2), chunk);
   const auto mixes =
       s.workspace<bf16>("mixes", q.extent(0), q.extent(1), chunks * chunk, 2 * chunk);
@@ -66,7 +58,7 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
 
   s.kernel("mix", [&] {
     s.grid({q.extent(1), chunks, q.extent(0)}, 128);
-    s.set_blocks_per_sm(config.blocks);
+    s.set_blocks_per_sm(4);
     const auto head = s.block_index(0);
     const auto first = s.block_index(1) * chunk;
     const auto batch = s.block_index(2);
@@ -83,6 +75,7 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
     const auto row = column.transposed();
     const auto weights = select(column <= row, fast::exp(gates.transposed() - gates) * rates, 0);
 
+    // Each token's update depends on those before it, so together they are beta (I + lower)^-1 E.
     ring.consume(1, [&](auto queries, auto keys) {
       // The scores wait where the queries were, which leaves the registers to the inverse.
       const auto scores = queries.columns(0, chunk);
@@ -96,45 +89,43 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
     });
   });
 
-  // The columns of S are independent, so each team takes 64. It holds them transposed, since then
-  // every tile that it computes is the left operand of the next product, and stays in registers.
+  // The columns of S are independent, so each block takes 64. It holds them transposed: every tile
+  // that it computes is then the left operand of the next product, and stays in registers.
   s.kernel("walk", [&] {
-    const int width = config.teams * team_values;
     s.grid({head_size / width, q.extent(1), q.extent(0)});
-    s.set_cluster_size(config.cluster);
+    const auto first_value = s.block_index(0) * width;
     const auto head = s.block_index(1);
     const auto batch = s.block_index(2);
     const Ring ring{s,
-                    config.stages,
-                    tokens.multicast(),
-                    tokens.multicast(),
+                    3,
+                    tokens,
+                    tokens,
                     tile_of(v, chunk, width),
-                    tile_of(mixes, chunk, 2 * chunk).multicast(),
+                    tile_of(mixes, chunk, 2 * chunk),
                     tile_of(decays, 1, chunk)};
 
     const auto load = [&] {
       for (const auto step : s.range(chunks)) {
         ring.load(q.at(batch, head, step * chunk, 0), k.at(batch, head, step * chunk, 0),
-                  v.at(batch, head, step * chunk, s.block_index(0) * width),
+                  v.at(batch, head, step * chunk, first_value),
                   mixes.at(batch, head, step * chunk, 0), decays.at(batch, head, step, 0));
       }
     };
 
-    const auto walk = [&](Value<i32> team) {
-      const auto first_value = s.block_index(0) * width + team * team_values;
-      auto state = accumulator(team_values, head_size);
+    const auto walk = [&] {
+      auto state = accumulator(width, head_size);
       ring.consume(chunks, [&](Value<i32> step, auto queries, auto keys, auto values, auto mix,
                                auto decay_tile) {
         // Where Triton schedules for you, mma_async() and mma_wait() say what runs under what.
-        auto recalled = accumulator(team_values, chunk);
-        auto read = accumulator(team_values, chunk);
-        auto update = accumulator(team_values, chunk);
+        auto recalled = accumulator(width, chunk);
+        auto read = accumulator(width, chunk);
+        auto update = accumulator(width, chunk);
         const auto before = cast<bf16>(state);
         const auto recalling =
             mma_async(recalled, before, keys.transposed(), {.accumulate = false});
         const auto reading = mma_async(read, before, queries.transposed(), {.accumulate = false});
         const auto decay = to_registers(decay_tile);
-        const auto own = to_registers(values.columns(team * team_values, team_values).transposed());
+        const auto own = to_registers(values.transposed());
         const auto last_decay = decay_tile.pointer(0, chunk - 1).load();
 
         mma_wait(recalling);
@@ -144,20 +135,15 @@ export void gated_delta_rule_kernel(Scope& s, TmaIn<bf16, 4> q, TmaIn<bf16, 4> k
         mma_wait(reading);
         read *= decay * scale;
         const auto mixing = mma_async(read, errors, mix.columns(chunk, chunk).transposed());
-        state *= last_decay;
+        state *= last_decay;  // before the first wait, this would make the assembler add one
         mma_wait(updating);
         mma_async(state, cast<bf16>(update), keys);
         mma_wait(mixing);
-        auto result = cast<bf16>(read).transposed();
-        if (config.store > 0) {
-          result = result.with_layout(config.store == 1 ? TileLayout::fragment(64, 64, 4)
-                                                        : TileLayout::blocked(64, 64, 4, 8));
-        }
-        copy(out.at(batch, head, step * chunk, first_value), result);
+        copy(out.at(batch, head, step * chunk, first_value), cast<bf16>(read).transposed());
       });
       copy(final_state.at(batch, head, 0, first_value), state.read().transposed());
     };
-    roles(s, producer(load), consumers(config.teams, walk));
+    roles(s, producer(load), consumers(1, walk));
   });
 }
 
@@ -169,7 +155,7 @@ export std::pair<Tensor, Tensor> gated_delta_rule(const Device& device, const Te
   Tensor out = device.allocate(DType::bf16, v.extents());
   Tensor state = device.allocate(DType::f32, {q.extent(0), q.extent(2), head_size, head_size});
   const auto run = [&](const auto&... tensors) {
-    compile(device, gated_delta_rule_kernel, tensors..., DeltaConfig{})(tensors...);
+    compile(device, gated_delta_rule_kernel, tensors...)(tensors...);
   };
   const Extents by_head{0, 2, 1, 3};
   run(q.permuted(by_head), k.permuted(by_head), v.permuted(by_head), g.transposed(),

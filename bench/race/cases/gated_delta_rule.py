@@ -78,5 +78,4 @@ CASE = Case(
         **dict.fromkeys(["use_gate_in_kernel", "REVERSE", "reverse", "IS_INTEL"], False),
         **dict.fromkeys(["disable_recompute", "return_intermediate_states"], False),
     },
-    sweep=[{"teams": 2, "store": 2}, {"cluster": 2}, {"blocks": 3}, {"store": 2}],
 )
