@@ -1,5 +1,6 @@
 // Lesson 18: cross-entropy. The kernel is in cross_entropy.cppm, and this program checks it.
 #include <cmath>
+#include <iterator>
 #include <string>
 #include <vector>
 

@@ -1,12 +1,14 @@
 set(sources attention.cpp catalogue.cpp conv.cpp lowering.cpp matmuls.cpp memory.cpp mutants.cpp
             reasons.cpp sample_grouped_fp8.cpp sample_int4_gemm.cpp sample_rope_rms_norm.cpp
-            subject.cpp survey.cpp)
+            subject.cpp survey.cpp tile_lessons.cpp)
+get_property(tile_samples GLOBAL PROPERTY CUBIST_TILE_SAMPLES)
 cubist_add_module(mutation
   INTERFACES mutation.cppm SOURCES ${sources}
   IMPORTS cubist::cubist
   USES cubist::attention cubist::conv cubist::lowering cubist::matmul cubist::memory_kernels
        cubist::reference_attention cubist::reference_conv cubist::reference_memory cubist::sample_gemm
-       cubist::sample_grouped_fp8 cubist::sample_int4_gemm cubist::sample_rope_rms_norm)
+       cubist::sample_grouped_fp8 cubist::sample_int4_gemm cubist::sample_rope_rms_norm
+       ${tile_samples})
 set_source_files_properties(${sources} main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 cubist_add_program(cubist-mutate SOURCES main.cpp IMPORTS cubist::mutation)

@@ -24,6 +24,7 @@ std::vector<Subject> catalogue(std::string_view names) {
   enrol_grouped_fp8(enrol);
   enrol_int4_gemm(enrol);
   enrol_rope_rms_norm(enrol);
+  enrol_tile_lessons(enrol);
   if (subjects.empty()) {
     throw InputError(detail::concat("there is no kernel '", names, "': see cubist-mutate list"));
   }

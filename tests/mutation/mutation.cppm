@@ -117,5 +117,6 @@ void enrol_lowering(Enrol enrol);
 void enrol_grouped_fp8(Enrol enrol);
 void enrol_int4_gemm(Enrol enrol);
 void enrol_rope_rms_norm(Enrol enrol);
+void enrol_tile_lessons(Enrol enrol);
 
 }  // namespace mutation

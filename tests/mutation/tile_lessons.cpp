@@ -1,0 +1,96 @@
+// The lessons of samples/tiles whose reductions cross warps. Each lesson holds its kernel to f64,
+// so here an output is right if it is the same as the unmutated kernel's.
+module;
+#include <functional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+module mutation;
+
+import cubist.reference;
+import samples.cross_entropy;
+import samples.layer_norm;
+import samples.layer_norm_backward;
+import samples.softmax;
+
+namespace mutation {
+namespace {
+
+constexpr i64 width = 2048;
+
+/// Runs the subject's program to learn its output.
+Subject finished(Subject subject) {
+  std::vector<f64> output;
+  subject.is_right = [&](Subject::Views views) {
+    output = reference::values_of(views.back());
+    return true;
+  };
+  try_on_simulator(subject, subject.program, 0);
+  subject.is_right = [output](Subject::Views views) {
+    return reference::values_of(views.back()) == output;
+  };
+  return subject;
+}
+
+Subject with_tensors(const std::vector<std::pair<DType, Extents>>& tensors) {
+  Subject subject{.sm_count = 1};
+  for (const auto& [dtype, extents] : tensors) {
+    subject.tensors.push_back(reference::random_normal(dtype, extents, subject.tensors.size()));
+  }
+  return subject;
+}
+
+Subject softmax() {
+  Subject subject = with_tensors({{DType::bf16, {2, width}}, {DType::bf16, {2, width}}});
+  subject.program = expand(sm_90a, samples::softmax_kernel, subject.tensors[0], subject.tensors[1]);
+  return finished(std::move(subject));
+}
+
+Subject layer_norm() {
+  const std::pair<DType, Extents> rows{DType::bf16, {2, width}};
+  const std::pair<DType, Extents> row{DType::bf16, {width}};
+  Subject subject = with_tensors({rows, row, row, {DType::f32, {2}}, {DType::f32, {2}}, rows});
+  subject.arguments = [](Subject::Views t) {
+    return std::vector<KernelArgument>{t[0], t[1], t[2], 1e-5F, t[5], t[3], t[4]};
+  };
+  const std::vector<Tensor>& t = subject.tensors;
+  subject.program = expand(sm_90a, samples::layer_norm_kernel, t[0], t[1], t[2], t[5], t[3], t[4]);
+  return finished(std::move(subject));
+}
+
+Subject layer_norm_backward() {
+  const std::pair<DType, Extents> rows{DType::bf16, {12, width}};
+  const std::pair<DType, Extents> row{DType::bf16, {width}};
+  const std::pair<DType, Extents> column{DType::f32, {12}};
+  Subject subject = with_tensors({rows, rows, row, column, column, rows, row, row});
+  const std::vector<Tensor>& t = subject.tensors;
+  subject.program = expand(sm_90a, samples::layer_norm_backward_kernel, t[0], t[1], t[2], t[3],
+                           t[4], t[5], t[6], t[7]);
+  return finished(std::move(subject));
+}
+
+Subject cross_entropy() {
+  Subject subject =
+      with_tensors({{DType::i64, {1}}, {DType::f32, {1}}, {DType::bf16, {1, 33'000}}});
+  subject.tensors[0] = Device::simulator().upload(std::vector<i64>{77});
+  subject.is_in_place = true;
+  subject.arguments = [](Subject::Views t) {
+    return std::vector<KernelArgument>{t[2], t[0], -100, t[1]};
+  };
+  const std::vector<Tensor>& t = subject.tensors;
+  subject.program = expand(sm_90a, samples::cross_entropy_kernel, t[2], t[0], t[1]);
+  return finished(std::move(subject));
+}
+
+}  // namespace
+
+void enrol_tile_lessons(Enrol enrol) {
+  enrol("lesson-softmax", [] { return softmax(); });
+  enrol("lesson-layer-norm", [] { return layer_norm(); });
+  enrol("lesson-layer-norm-backward", [] { return layer_norm_backward(); });
+  enrol("lesson-cross-entropy", [] { return cross_entropy(); });
+}
+
+}  // namespace mutation
