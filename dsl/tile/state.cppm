@@ -1,5 +1,6 @@
 // What the tile level keeps for each role of the kernel being recorded.
 module;
+#include <cstddef>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -22,10 +23,11 @@ struct CopyBarrier {
 };
 
 /// Buffers for tiles on their way from registers to TMA.
-struct Staging {
+struct RoleStaging {
   Address start;
-  u32 block = 0;   ///< the staged block that used them last
-  int pieces = 0;  ///< that it has sent
+  std::size_t buffer = 0;  ///< among the kernel's
+  u32 block = 0;           ///< the staged block that used them last
+  int turn = 0;            ///< that comes next there
 };
 
 /// Shared memory for tiles on their way between threads. It grows to the largest that is asked for.
@@ -50,13 +52,16 @@ struct RoleState {
   std::optional<NamedBarriers> turn_barriers;
   std::optional<NamedBarriers> barriers;
   std::optional<CopyBarrier> copy_barrier;
-  std::optional<Staging> staging;
+  std::optional<RoleStaging> staging;
   std::optional<Scratch> scratch;
   std::vector<WritableLoad> writable_loads;
   bool multiplies = false;  ///< it has made an accumulator
 };
 
+struct TmaSites;
+
 struct TileState {
+  std::shared_ptr<TmaSites> tma_sites;
   std::deque<RoleState> roles{1};
   RoleState* current = &roles.front();
   int layouts_chosen = 0;  ///< each may change what other tiles prefer
@@ -68,6 +73,10 @@ TileState& kernel_tile_state();
 inline RoleState& current_role() {
   return *kernel_tile_state().current;
 }
+
+/// Has the simulator report a position, or a corner, that differs among the team's threads.
+void promise_same_in_team(const AnyValue& position);
+void promise_same_in_team(const AnyTensorTile& tile);
 
 /// A u32 that holds `initial` when the kernel starts.
 AnyVariable kernel_counter(const char* name, u32 initial);
