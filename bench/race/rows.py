@@ -20,7 +20,7 @@ from race.kernel import SampleKernel
 from race.report import Row
 
 _SAMPLES = Path(__file__).resolve().parents[2] / "samples/tiles"
-_RUNNERS_UP = 4
+_CONTENDER = 2  # how many times slower than the best the autotuner may find a config that races
 
 
 def interpret_triton() -> None:
@@ -64,7 +64,7 @@ def _source_of(part: Any) -> str:  # noqa: ANN401
 
 
 def _runners_up(case: Case) -> Iterator[measure.Side]:
-    """A twin of twins/ with its next best configs, since the autotuner does not time as we do."""
+    """A twin of twins/ with its other good configs, since the autotuner does not time as we do."""
 
     def run(tuner: Any, config: object, *inputs: torch.Tensor) -> Tensors:  # noqa: ANN401
         every, tuner.configs = tuner.configs, [config]
@@ -75,9 +75,10 @@ def _runners_up(case: Case) -> Iterator[measure.Side]:
     for module in filter(inspect.ismodule, case.twin_source):
         for tuner in vars(module).values():
             timings = getattr(tuner, "configs_timings", {})
-            usable = [config for config in timings if timings[config][0] < float("inf")]
-            for config in sorted(usable, key=timings.__getitem__)[1 : 1 + _RUNNERS_UP]:
-                yield functools.partial(run, tuner, config)
+            for config, times in timings.items():
+                best = timings[tuner.best_config]
+                if times is not best and times[0] < _CONTENDER * best[0]:
+                    yield functools.partial(run, tuner, config)
 
 
 def _measure(case: Case, kernel: SampleKernel, row: Row, options: argparse.Namespace) -> None:

@@ -31,7 +31,7 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
     for (const auto i : s.range(pieces)) {
       copy(at(i), RegisterTile<bf16>::filled(1, piece, 0));
     }
-    s.if_(s.thread_index() == 0, [&] { losses(row) = 0; });
+    copy(losses.at(row), Value<f32>{0});
     s.return_();
   });
 
@@ -46,7 +46,7 @@ void cross_entropy_kernel(Scope& s, InOut<bf16, 2> logits, In<i64> targets, Valu
     total = total * fast::exp(highest - raised) + team_sum(fast::exp(tile - raised));
     highest = raised;
   }
-  s.if_(s.thread_index() == 0, [&] { losses(row) = log(total) + (highest - hit); });
+  copy(losses.at(row), log(total) + (highest - hit));
 
   // Backwards, since the pieces that were read last are the likeliest to be in L2 still.
   for (const auto j : s.range(pieces)) {

@@ -16,13 +16,13 @@ export namespace samples {
 void dropout_residual_kernel(Scope& s, In<bf16> x, In<bf16> residual, Value<f32> p, Value<u64> seed,
                              Out<bf16> out) {
   s.require(x.extent(0) == residual.extent(0), "x and residual must be equally long");
-  s.grid(ceil_div(x.extent(0), 4096));
-  const auto first = s.block_index() * 4096;
-  const auto load = [&](In<bf16> v) { return cast<f32>(to_registers(v.at(first), 1, 4096)); };
+  s.grid(ceil_div(x.extent(0), 2048));
+  const auto first = s.block_index() * 2048;
+  const auto load = [&](In<bf16> v) { return cast<f32>(to_registers(v.at(first), 1, 2048)); };
 
   // Random tiles are windows of one endless matrix. `select` is `tl.where`.
-  const auto keep = random_uniform({.seed = seed, .column = first}, 1, 4096) >= p;
-  copy(out.at(first), cast<bf16>(load(residual) + select(keep, load(x) * (1 / (1 - p)), 0)));
+  const auto keep = random_uniform({.seed = seed, .column = first}, 1, 2048) >= p;
+  copy(out.at(first), cast<bf16>(fma(load(x), select(keep, 1 / (1 - p), 0), load(residual))));
 }
 
 /// The tensors have one axis: pass `t.reshaped({t.size()})` for others.

@@ -34,8 +34,8 @@ void layer_norm_kernel(Scope& s, In<bf16, 2> x, In<bf16> weight, In<bf16> bias, 
   // A tensor of one axis is a row. Each thread loads just the part that meets its part of the tile.
   const auto row_of = [&](In<bf16> v) { return cast<f32>(to_registers(v.at(0), 1, width)); };
   copy(y.at(first, 0), cast<bf16>(fma(centred * rstd, row_of(weight), row_of(bias))));
-  copy(means.at(first), mean.transposed());
-  copy(rstds.at(first), rstd.transposed());
+  copy(means.at(first), mean);
+  copy(rstds.at(first), rstd);
 }
 
 /// Gives y, the means and the rstds.

@@ -51,8 +51,8 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
       Var sum_w = RegisterTile<f32>::filled(rows, width, 0);
       Var sum_b = RegisterTile<f32>::filled(rows, width, 0);
       for (const auto row : s.range(first, first + share, rows)) {
-        const auto mean = to_registers(means.at(row), 1, rows).transposed();
-        const auto rstd = to_registers(rstds.at(row), 1, rows).transposed();
+        const auto mean = to_registers(means.at(row), rows, 1);
+        const auto rstd = to_registers(rstds.at(row), rows, 1);
         const auto slot = ring.acquire();
         const auto d = cast<f32>(to_registers(slot.tile<0>()));
         const auto n = (cast<f32>(to_registers(slot.tile<1>())) - mean) * rstd;
@@ -70,7 +70,7 @@ void layer_norm_backward_kernel(Scope& s, In<bf16, 2> dy, In<bf16, 2> x, In<bf16
   });
 
   s.kernel("columns", [&] {
-    s.grid({ceil_div(width, 32), 2});
+    s.grid({ceil_div(width, 32), 2}, 256);
     s.wait_for_previous_kernel();  // so its launch overlaps the end of the first
     const auto column = s.block_index(0) * 32;
     Var sum = RegisterTile<f32>::filled(256, 32, 0);

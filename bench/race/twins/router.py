@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 @triton.autotune(
-    [triton.Config({"ROWS": r * w}, num_warps=w) for r in (1, 2, 4, 8) for w in (1, 2, 4)],
+    [triton.Config({"ROWS": r}, num_warps=w) for r in (4, 8, 16, 32, 64) for w in (1, 2, 4)],
     key=["tokens", "E", "K"],
 )
 @triton.jit
