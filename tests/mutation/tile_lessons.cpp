@@ -1,5 +1,5 @@
-// The lessons of samples/tiles whose reductions cross warps. Each lesson holds its kernel to f64,
-// so here an output is right if it is the same as the unmutated kernel's.
+// The lessons of samples/tiles that synchronise. Each lesson holds its kernel to f64, so here an
+// output is right if it is the same as the unmutated kernel's.
 module;
 #include <functional>
 #include <span>
@@ -10,9 +10,12 @@ module;
 module mutation;
 
 import cubist.reference;
+import samples.attention;
 import samples.cross_entropy;
+import samples.gated_delta_rule;
 import samples.layer_norm;
 import samples.layer_norm_backward;
+import samples.matmul;
 import samples.softmax;
 
 namespace mutation {
@@ -84,6 +87,39 @@ Subject cross_entropy() {
   return finished(std::move(subject));
 }
 
+Subject matmul() {
+  Subject subject = with_tensors(
+      {{DType::bf16, {120, 184}}, {DType::bf16, {184, 760}}, {DType::bf16, {120, 760}}});
+  const std::vector<Tensor>& t = subject.tensors;
+  subject.program = expand(sm_90a, samples::matmul_kernel, t[0], t[1], t[2]);
+  return finished(std::move(subject));
+}
+
+Subject attention() {
+  const std::pair<DType, Extents> heads{DType::bf16, {1, 376, 128}};
+  Subject subject = with_tensors({heads, heads, heads, heads});
+  const std::vector<Tensor>& t = subject.tensors;
+  subject.program = expand(sm_90a, samples::attention_kernel, t[0], t[1], t[2], t[3], true);
+  return finished(std::move(subject));
+}
+
+/// Small rates keep the state finite.
+Subject gated_delta_rule() {
+  constexpr i64 tokens = 440;
+  const std::pair<DType, Extents> head{DType::bf16, {1, 1, tokens, 128}};
+  Subject subject = with_tensors({head, head, head, {DType::f32, {1, 1, 128, 128}}});
+  std::vector<Tensor>& t = subject.tensors;
+  t.push_back(Device::simulator().upload(std::vector(tokens, -0.05F), {1, 1, tokens}));
+  t.push_back(Device::simulator().upload(std::vector(tokens, bf16{0.004F}), {1, 1, tokens}));
+  t.push_back(Device::simulator().upload(t[0]));
+  subject.arguments = [](Subject::Views v) {
+    return std::vector<KernelArgument>{v[0], v[1], v[2], v[4], v[5], v[6], v[3]};
+  };
+  subject.program =
+      expand(sm_90a, samples::gated_delta_rule_kernel, t[0], t[1], t[2], t[4], t[5], t[6], t[3]);
+  return finished(std::move(subject));
+}
+
 }  // namespace
 
 void enrol_tile_lessons(Enrol enrol) {
@@ -91,6 +127,9 @@ void enrol_tile_lessons(Enrol enrol) {
   enrol("lesson-layer-norm", [] { return layer_norm(); });
   enrol("lesson-layer-norm-backward", [] { return layer_norm_backward(); });
   enrol("lesson-cross-entropy", [] { return cross_entropy(); });
+  enrol("lesson-matmul", [] { return matmul(); });
+  enrol("lesson-attention", [] { return attention(); });
+  enrol("lesson-gated-delta-rule", [] { return gated_delta_rule(); });
 }
 
 }  // namespace mutation
