@@ -327,10 +327,15 @@ TileLayout default_layout(const TileShape& shape, const Preference& wish) {
 
 int warps_for(int rows, int columns) {
   if (!block_size_is_set()) {
-    constexpr i64 elements_per_thread = 32;
+    // A product's rows, at 16 to a warp, fill a block only with more elements for each thread.
+    const i64 elements_per_thread = rows >= 64 ? 64 : 32;
     const i64 threads = std::clamp<i64>(ceil_div(i64{rows} * columns, elements_per_thread),
                                         warpgroup_size, Target::max_block_size);
     Scope::current().set_block_size(static_cast<int>(std::bit_ceil(static_cast<u64>(threads))));
+    // Few large blocks fit on an SM, so one more matters more than loads that start early.
+    if (threads > warpgroup_size) {
+      seek_occupancy();
+    }
   }
   const std::optional<Team>& team = current_role().team;
   const int threads = team ? team->size() : Scope::current().block_size();

@@ -27,6 +27,7 @@ Floats constant(f32 number) {
 Floats own_total(const RowPart& part, RowPart::Term term,
                  Floats (*combine)(const Floats&, const Floats&)) {
   std::vector<Floats> totals;
+  totals.reserve(part.batches.size());
   for (const auto& [window, read] : part.batches) {
     totals.push_back(by_pairs<Floats>(window.slices(term(read(), window)), combine));
   }
@@ -137,6 +138,8 @@ class RmsNorm final : public ScaledNorm {
 class LayerNorm final : public ScaledNorm {
  public:
   using ScaledNorm::ScaledNorm;
+
+  [[nodiscard]] int spare_registers() const override { return 32; }
 
   [[nodiscard]] Partial of_nothing() const override {
     return {{constant(1 / least_normal), constant(0), constant(0), constant(0), constant(0)}};

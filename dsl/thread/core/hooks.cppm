@@ -50,6 +50,9 @@ SideEffects side_effects_of(FunctionRef<void()> body);
 bool is_inside_loop();
 bool block_size_is_set();
 
+/// Marks the kernel as one that is bound by memory, unless its author caps its registers.
+void seek_occupancy();
+
 /// Makes the newest shared buffer of this name at least this large.
 void grow_shared(const std::string& buffer, int bytes);
 
@@ -67,6 +70,20 @@ void advise(const std::string& buffer, const char* remedy);
 
 /// Lets the handles that the current block makes outlive it, as those of a role may.
 void let_handles_out();
+
+struct Recording {
+  const ir::Program& program;
+  ir::Kernel& kernel;  ///< without its body, until `once_recorded`
+  const ir::Launch& launch;
+};
+
+Recording recording();
+
+/// Lets `pass` rewrite the whole kernel, before its shared memory is laid out.
+void once_recorded(std::function<void()> pass);
+
+/// Gives each shared buffer its offset, and returns the bytes that all of them take.
+i64 place_shared_buffers();
 
 /// Says that all that the current block has recorded is one role's body, for a warning to name.
 void mark_role(const char* kind, int registers);
