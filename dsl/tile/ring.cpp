@@ -293,6 +293,8 @@ void AnyRing::fill_slot(FunctionRef<void(SlotLoads&, const Tiles&)> describe) co
           "a tile that is multicast must come by TMA, which this tile of ", from.tensor.name,
           " cannot; declare the tensor TmaIn and take its rows as they lie, or drop multicast()");
     }
+    detail::remark(detail::concat("load from ", from.tensor.name, " into ", ring.options.name, ": ",
+                                  describe_path(to, window, false)));
     means.tma |= path == Path::tma;
     means.cp_async |= path == Path::vectors;
     means.stores |= path == Path::elements;

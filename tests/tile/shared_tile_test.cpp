@@ -2,6 +2,7 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@ import cubist.tile_harness;
 
 using namespace cubist;
 using namespace cubist::testing;
+using Catch::Matchers::ContainsSubstring;
 
 TEST_CASE("a shared tile of any extents is copied every way", "[shared]") {
   using Shape = std::array<int, 2>;
@@ -100,7 +102,11 @@ TEST_CASE("a ring brings a tensor of one axis as a row or a column, by TMA", "[s
     expected[i] = given[i / 64] * (given[i / 4096 * 64 + i % 64] + 1);
   }
   CHECK((values_on(device, y) == expected));
-  CHECK(cuda_source(expand(sm_90a, kernel, x, y)).find("ld.global") == std::string::npos);
+  const auto report = [&](const Target& target) {
+    return describe(inspect(expand(target, kernel, shape(150).named("x"), y)));
+  };
+  CHECK_THAT(report(sm_90a), ContainsSubstring("load from x into ring: TMA (2 times)"));
+  CHECK_THAT(report(sm_80), ContainsSubstring("into ring: 16-byte cp.async; not by TMA"));
 }
 
 TEST_CASE("a part that starts at any row is multiplied", "[shared]") {
