@@ -58,7 +58,9 @@ void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, 
       query_slot.release();
 
       // A tile of one column has a number for each row, and is broadcast along it.
-      auto scores = accumulator(64, 128), sum = accumulator(64, depth), total = accumulator(64, 1);
+      auto scores = accumulator(64, 128);
+      auto sum = accumulator(64, depth);
+      auto total = accumulator(64, 1);
       Var highest = total - infinity;
       Var weights = cast<bf16>(scores);
 
