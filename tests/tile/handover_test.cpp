@@ -218,3 +218,48 @@ TEST_CASE("a register operand outlasts another's products, from slot to slot", "
   }
   CHECK((values_on(device, y) == expected));
 }
+
+TEST_CASE("a wgmma's variable from before a loop outlasts another's products", "[handover]") {
+  const auto kernel = [](Scope& s, In<f16> x, Out<f32, 2> y) {
+    s.grid(1, 128);
+    const auto t = s.thread_index();
+    const auto ones = s.shared<f16>("ones", 128);
+    const MBarrier fresh = s.mbarrier("fresh", 1);
+    const auto numbers = s.shared<u32>("numbers", 32, 4);
+    ones(t) = x(1);
+    numbers(t / 4, t % 4) = cast<u32>(bit_cast<u16>(x(t / 4 % 16).read())) * 0x10001U;
+    proxy_fence();
+    s.sync_block();
+    const MatrixDescriptor b = matrix_descriptor(ones.pointer(0), {.leading_bytes = 128});
+    Var first = Line<f32, 4>{0};
+    Var second = Line<f32, 4>{0};
+    Var kept = numbers.load<4>({1, 0});
+    const auto multiply = [&](Var<Line<f32, 4>>& sum, Var<Line<u32, 4>>& a) {
+      wgmma_fence();
+      wgmma<f16>(sum, a, b);
+      wgmma_commit();
+      wgmma_wait();
+    };
+    for (const auto step : s.range(16)) {
+      multiply(first, kept);
+      fresh.wait(1);  // a loop between the two
+      Var other = numbers.load<4>({step, 0});
+      multiply(second, other);
+    }
+    y(0, t) = first.read()[0];
+    y(1, t) = second.read()[0];
+  };
+  std::vector<f16> counts;
+  counts.reserve(16);
+  for (int i = 0; i < 16; ++i) {
+    counts.push_back(from_bits<f16>(encode(DType::f16, i)));
+  }
+  const Device device = test_device();
+  const Tensor x = device.upload(counts);
+  const Tensor y = zeros_on(device, DType::f32, {2, 128});
+  const Program program = expand(sm_90a, kernel, x, y);
+  run(device, program, x, y);
+  CHECK((values_on(device, y.slice(0, 0, 1)) == std::vector<f64>(128, 16 * 16)));
+  CHECK((values_on(device, y.slice(0, 1, 1)) == std::vector<f64>(128, 16 * 120)));
+  CHECK(count_of(cuda_source(program), "= copy_register<") == 4);
+}

@@ -4,9 +4,11 @@
 // the wgmma read the copy's source instead, which the kernel is free to write before that wait.
 //
 // ptxas 12.8 to 13.0 also gives a later wgmma's A the registers of one that a loop never changes,
-// as if the loop had no next trip. A copy made in each trip leaves it nothing to overwrite.
+// as if the loop had no next trip. A copy made in each trip leaves it nothing to overwrite, and
+// an operand that the loop does not even assign is copied onto itself.
 module;
 #include <algorithm>
+#include <cstddef>
 #include <functional>
 #include <map>
 #include <set>
@@ -37,6 +39,12 @@ class InFlight {
   /// Whether what was copied into the variable may be written again while a wgmma reads it.
   [[nodiscard]] bool needs_own_registers(ir::VariableId variable) const {
     return exposed_.contains(variable);
+  }
+
+  /// The operands to copy onto themselves after this wait, which ends their products.
+  [[nodiscard]] std::set<ir::VariableId> renewed_after(const ir::Operation& wait) const {
+    const auto found = renewed_.find(&wait);
+    return found == renewed_.end() ? std::set<ir::VariableId>{} : found->second;
   }
 
  private:
@@ -77,7 +85,11 @@ class InFlight {
         return;
       case ir::Opcode::wgmma_wait:
         std::erase_if(flight, [&](const auto& entry) {
-          return entry.second > operation.get<ir::GroupWait>().pending;
+          const bool ends = entry.second > operation.get<ir::GroupWait>().pending;
+          if (ends) {
+            endings_.emplace_back(&operation, entry.first);
+          }
+          return ends;
         });
         return;
       case ir::Opcode::write_variable:
@@ -89,9 +101,11 @@ class InFlight {
       case ir::Opcode::for_loop:
       case ir::Opcode::loop: {
         Flight trip = flight;
+        const std::size_t first_ending = endings_.size();
         follow(operation.regions[0], trip);
-        expose_invariants(operation);
-        return expose_if(trip, always);
+        protect_invariants(operation, first_ending);
+        expose_if(trip, always);
+        return merge(flight, trip);
       }
       case ir::Opcode::break_loop:
       case ir::Opcode::continue_loop:
@@ -105,23 +119,26 @@ class InFlight {
     Flight other = flight;
     follow(branch.regions[0], flight);
     follow(branch.regions[1], other);
+    merge(flight, other);
+  }
+
+  static void merge(Flight& flight, const Flight& other) {
     for (const auto& [operand, commits] : other) {
       int& fewest = flight.try_emplace(operand, commits).first->second;
       fewest = std::min(fewest, commits);
     }
   }
 
-  void expose_if(Flight& flight, const std::function<bool(ir::VariableId)>& is_exposed) {
+  void expose_if(const Flight& flight, const std::function<bool(ir::VariableId)>& is_exposed) {
     for (const auto& [operand, commits] : flight) {
-      if (is_exposed(operand)) {
+      if (!exposed_.contains(operand) && is_exposed(operand)) {
         exposed_.insert(operand);
       }
     }
-    std::erase_if(flight, [&](const auto& entry) { return exposed_.contains(entry.first); });
   }
 
   /// Two operands that are in flight together never share registers.
-  void expose_invariants(const ir::Operation& loop) {
+  void protect_invariants(const ir::Operation& loop, std::size_t first_ending) {
     std::set<ir::VariableId> operands;
     std::set<ir::VariableId> changed;
     ir::walk(loop.regions[0], [&](const ir::Operation& operation) {
@@ -144,9 +161,21 @@ class InFlight {
       const auto may_share = [&](ir::VariableId other) {
         return other != operand && !overlaps_.contains(std::minmax(operand, other));
       };
-      if (std::ranges::any_of(written_[operand], is_invariant) &&
-          std::ranges::any_of(operands, may_share)) {
+      if (std::ranges::none_of(operands, may_share)) {
+        continue;
+      }
+      if (!changed.contains(operand)) {
+        renew(operand, first_ending);
+      } else if (std::ranges::any_of(written_[operand], is_invariant)) {
         exposed_.insert(operand);
+      }
+    }
+  }
+
+  void renew(ir::VariableId operand, std::size_t first_ending) {
+    for (std::size_t i = first_ending; i < endings_.size(); ++i) {
+      if (endings_[i].second == operand) {
+        renewed_[endings_[i].first].insert(operand);
       }
     }
   }
@@ -204,6 +233,8 @@ class InFlight {
   std::map<ir::VariableId, std::vector<ir::ValueId>> written_;
   std::map<ir::VariableId, std::set<ir::VariableId>> sources_;
   std::set<std::pair<ir::VariableId, ir::VariableId>> overlaps_;
+  std::vector<std::pair<const ir::Operation*, ir::VariableId>> endings_;  ///< waits, in order
+  std::map<const ir::Operation*, std::set<ir::VariableId>> renewed_;
   std::set<ir::VariableId> exposed_;
 };
 

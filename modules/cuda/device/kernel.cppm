@@ -233,6 +233,16 @@ class KernelPrinter {
     return wgmma(prelude_, mma, arguments);
   }
 
+  void renew_operands(const Operation& wait) {
+    for (const ir::VariableId operand : in_flight_.renewed_after(wait)) {
+      for (int i = 0; i < kernel_[operand].length; ++i) {
+        const Code word = variables_.element(operand, {.text = concat(i)});
+        const Code copy = copy_register(prelude_, word, ++register_copies_);
+        body_.line(concat(word.text, " = ", copy.text, ';'));
+      }
+    }
+  }
+
   void pin_arrays(const Operation& fence_or_wait) {
     for (const ir::VariableId array : pins_.at(fence_or_wait)) {
       body_.statement(pin(prelude_, variables_.pointer({.variable = array})));
@@ -428,7 +438,8 @@ class KernelPrinter {
         return place(collective(prelude_, "wgmma_commit", "wgmma.commit_group.sync.aligned;"));
       case Opcode::wgmma_wait:
         place(wgmma_wait(prelude_, operation.get<ir::GroupWait>().pending));
-        return pin_arrays(operation);
+        pin_arrays(operation);
+        return renew_operands(operation);
 
       case Opcode::set_registers:
         return guards_.change_budget(operation.get<ir::RegisterBudget>());
