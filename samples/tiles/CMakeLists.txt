@@ -21,4 +21,4 @@ cubist_add_tile_lesson(21 matmul)
 cubist_add_tile_lesson(11 attention cubist::reference_attention)
 
 # With many products.
-cubist_add_tile_lesson(23 gated_delta_rule)
+cubist_add_tile_lesson(22 gated_delta_rule)

@@ -37,8 +37,6 @@ void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, 
   const Ring queries{s, 1, tile_of(q, 128, depth)};
   const Ring keys{s, 256 / depth, tile_of(k, 128, depth)};
   const Ring values{s, 256 / depth, tile_of(v, 128, depth)};
-  s.wait_for_previous_kernel();
-  s.release_next_kernel();
 
   const auto load = [&] {
     for (const auto tile : schedule.tiles()) {

@@ -25,10 +25,6 @@ void matmul_kernel(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, TmaOut<bf16> d) {
       s, {.depth = 6, .teams_take_turns = true}, tile_of(a, 128, 64), tile_of(b, 64, 128)};
   const Size steps = ceil_div(a.extent(1), 64);
 
-  // Dependent launch: all above overlaps the end of the kernel before this one.
-  s.wait_for_previous_kernel();
-  s.release_next_kernel();
-
   const auto load = [&] {
     for (const auto tile : schedule.tiles()) {
       for (const auto step : s.range(steps)) {

@@ -1,4 +1,4 @@
-// Lesson 23: a chunked gated delta rule. The kernels are in gated_delta_rule.cppm.
+// Lesson 22: a chunked gated delta rule. The kernels are in gated_delta_rule.cppm.
 #include <cmath>
 #include <cstddef>
 #include <numeric>
@@ -98,7 +98,7 @@ void check(samples::Lesson& lesson, const std::string& what, const Extents& exte
 }  // namespace
 
 int main() {
-  samples::Lesson lesson{"Lesson 23: a chunked gated delta rule", sm_90a};
+  samples::Lesson lesson{"Lesson 22: a chunked gated delta rule", sm_90a};
   check(lesson, "random keys", {2, lesson.size(70, 333), 2}, 0, 0.05);
   check(lesson, "keys that are alike", {1, 270, 1}, 3, 0.001);
   return lesson.status();
