@@ -12,6 +12,7 @@ module;
 module cubist.tile;
 
 import :activity;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -200,6 +201,7 @@ Bundle copy_to_registers(const AnySharedTile& from) {
 
 void write_shared(const AnySharedTile& to, const Bundle& from) {
   promise_whole_team();
+  check_plain_columns(from, "copy()");
   const TileShape shape{to.rows(), to.columns(), to.storage.type};
   const TileLayout layout =
       layout_for(shape, merged(common_preference({&from, 1}, shape), preference_of(to)));

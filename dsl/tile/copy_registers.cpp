@@ -14,6 +14,7 @@ module;
 module cubist.tile;
 
 import :activity;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -273,13 +274,14 @@ Bundle copy_to_registers(const AnyTensorTile& from, int rows, int columns,
   // The user's functions, and whatever they refer to, may be gone by the tile's first use.
   if (!from.row_maps.empty() || std::holds_alternative<ComputedStorage>(from.tensor.storage)) {
     const TileLayout layout = default_layout(shape, wish);
-    return fixed_tile(layout, load(layout));
+    return with_order(fixed_tile(layout, load(layout)), {ColumnOrder::Kind::plain});
   }
   // A second layout of a constant vector is cheaper to load again than to convert.
-  return lazy_tile(shape, {.make = load,
-                           .prefer = [wish] { return wish; },
-                           .repeats = !written_as && (rows == 1 || columns == 1),
-                           .depth = numbers ? node_of(*numbers)->depth() + 1 : 0});
+  return with_order(lazy_tile(shape, {.make = load,
+                                      .prefer = [wish] { return wish; },
+                                      .repeats = !written_as && (rows == 1 || columns == 1),
+                                      .depth = numbers ? node_of(*numbers)->depth() + 1 : 0}),
+                    {ColumnOrder::Kind::plain});
 }
 
 void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<AtomicOp> reduce,
@@ -288,6 +290,7 @@ void copy_to_tensor(const AnyTensorTile& to, const Bundle& from, std::optional<A
     refuse(to.tensor.name, " is read-only; declare it Out or InOut");
   }
   Window{to, false}.check_does_not_round();
+  check_plain_columns(from, "copy()");
   const Node node = node_of(from);
   promise_whole_team();
   promise_same_in_team(to);

@@ -77,6 +77,9 @@ TileLayout widened(const TileLayout& layout, int columns, int vector);
 /// each. Work down the columns then stays mostly within a thread.
 TileLayout stacked(const TileLayout& blocked);
 
+/// The same elements in each thread, in row-major order, which joins neighbours into vectors.
+TileLayout with_sorted_registers(const TileLayout& layout);
+
 /// The layout in which a reshaped tile's elements stay where they are, if there is one.
 std::optional<TileLayout> reshaped(const TileLayout& layout, int rows, int columns);
 

@@ -10,6 +10,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -75,15 +76,17 @@ Bundle gather_elements(const AnyTensor& from, const std::vector<IndexTile>& at,
   };
   if (from.written_as() || !from.is_global()) {
     const TileLayout layout = default_layout(shape, preference_of(axes, shape));
-    return fixed_tile(layout, load(layout));
+    return with_order(fixed_tile(layout, load(layout)), common_order(axes));
   }
   int depth = 0;
   for (const Bundle& axis : axes) {
     depth = std::max(depth, node_of(axis)->depth() + 1);
   }
-  return lazy_tile(shape, {.make = load,
-                           .prefer = [axes, shape] { return preference_of(axes, shape); },
-                           .depth = depth});
+  return with_order(
+      lazy_tile(shape, {.make = load,
+                        .prefer = [axes, shape] { return preference_of(axes, shape); },
+                        .depth = depth}),
+      common_order(axes));
 }
 
 void scatter_elements(const AnyTensor& to, const std::vector<IndexTile>& at, const Bundle& values,
@@ -93,6 +96,7 @@ void scatter_elements(const AnyTensor& to, const std::vector<IndexTile>& at, con
   }
   std::vector<Bundle> all = bundles_of(to, at);
   all.push_back(values);
+  common_order(all);
   const TileShape shape = common_shape(all);
   const TileLayout layout = layout_for(shape, preference_of(all, shape));
   const Bundle elements = registers_in(values, layout);
@@ -114,6 +118,7 @@ void scatter_elements(const AnyTensor& to, const std::vector<IndexTile>& at, con
 }
 
 Bundle gather_in_rows(const Bundle& tile, const Bundle& columns) {
+  check_plain_columns(tile, "row_gather()");
   const Registers from = registers_of(tile);
   const int rows = std::max(from.layout.rows, tile_rows(columns));
   if (from.layout.rows != 1 && tile_rows(columns) != 1) {

@@ -1,6 +1,7 @@
 // Checks a product, and finds its sums a fragment layout.
 module;
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -28,6 +30,11 @@ bool can_multiply(DType a, DType b) {
 }
 
 void check_factors(const Factor& a, const Factor& b) {
+  for (const Factor* factor : {&a, &b}) {
+    if (const auto* tile = std::get_if<Bundle>(factor)) {
+      check_plain_columns(*tile, "a product");
+    }
+  }
   if (columns_of(a) != rows_of(b)) {
     refuse("a tile of ", rows_of(a), " x ", columns_of(a), " cannot be multiplied by one of ",
            rows_of(b), " x ", columns_of(b),

@@ -60,7 +60,8 @@ namespace detail {
 
 template <class Sum, class A>
 constexpr void check_sum_type() {
-  static_assert(std::same_as<Sum, ProductOf<A>>, "floats accumulate in f32, and integers in i32");
+  constexpr bool agrees = std::same_as<Sum, ProductOf<A>>;
+  static_assert(agrees, "floats accumulate in f32, and integers in i32");
 }
 
 }  // namespace detail

@@ -14,6 +14,7 @@ module;
 module cubist.tile;
 
 import :activity;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -70,10 +71,11 @@ Bundle apply_over(const TileShape& shape, const std::vector<Bundle>& operands,
       depth = std::max(depth, node_of(operand)->depth() + 1);
     }
   }
+  const ColumnOrder order = common_order(operands);
   const Preference wish = common_preference(operands, shape);
   if (wish.strength == Strength::fixed || depth > deepest_recipe) {
     const TileLayout layout = default_layout(shape, wish);
-    return fixed_tile(layout, apply_in(layout, operands, function));
+    return with_order(fixed_tile(layout, apply_in(layout, operands, function)), order);
   }
   Recipe recipe{
       .make = [operands,
@@ -84,7 +86,7 @@ Bundle apply_over(const TileShape& shape, const std::vector<Bundle>& operands,
       })) {
     recipe.prefer = [operands, shape] { return common_preference(operands, shape); };
   }
-  return lazy_tile(shape, std::move(recipe));
+  return with_order(lazy_tile(shape, std::move(recipe)), order);
 }
 
 }  // namespace

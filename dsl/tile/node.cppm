@@ -13,6 +13,7 @@ module;
 module cubist.tile:node;
 
 import cubist.thread;
+import :column_order;
 import :digits;
 import :register_layout;
 
@@ -73,6 +74,9 @@ class TileNode final : public AnyTile {
   [[nodiscard]] const TileShape& shape() const { return shape_; }
   [[nodiscard]] DType element_type() const override { return shape_.type; }
 
+  [[nodiscard]] const ColumnOrder& order() const { return order_; }
+  void set_order(const ColumnOrder& order) const { order_ = order; }
+
   [[nodiscard]] bool is_free() const { return recipe_.repeats && !recipe_.prefer; }
   [[nodiscard]] Preference preference() const;
 
@@ -102,6 +106,7 @@ class TileNode final : public AnyTile {
 
   mutable std::vector<Registers> versions_;
   mutable std::string name_;
+  mutable ColumnOrder order_;
   mutable Preference preference_;
   mutable int preference_epoch_ = -1;
 };
@@ -159,6 +164,7 @@ class TileVariable final : public AnyTileVariable,
   int warps_;
   Mark mark_;
   RoleState* role_;
+  ColumnOrder order_;  ///< of the last tile written that has one
   std::optional<Bundle> initial_;
   std::optional<TileLayout> layout_;
   std::optional<AnyVariable> registers_;

@@ -2,6 +2,7 @@ module;
 #include <algorithm>
 #include <bit>
 #include <deque>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <optional>
@@ -13,6 +14,7 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -124,10 +126,14 @@ Items Items::of(const Parts& parts, Over over, const std::optional<AnyValue>& id
             .over = over,
             .are_tiles = false};
   }
+  for (const Bundle& part : over == Over::each_column ? parts : Parts{}) {
+    check_plain_columns(part, "a column_ function");
+  }
   const TileLayout layout = layout_to_combine(parts, over);
   Items items{.layout = over == Over::each_column ? layout.transposed() : layout,
               .registers = std::vector<Partial>(layout.registers()),
               .over = over,
+              .order = common_order(parts),
               .are_tiles = true};
   for (const Bundle& part : parts) {
     const Bundle values = registers_in(part, layout);
@@ -157,6 +163,7 @@ Parts Items::results(const TileLayout& result, std::span<const Partial> values) 
                                Bundle::generate(result.registers(), [&](int place) {
                                  return values[place].parts[part].values.front();
                                })));
+    with_order(tiles.back(), order);
   }
   return tiles;
 }

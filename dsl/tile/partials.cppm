@@ -1,5 +1,6 @@
 // What reductions and scans have in common: partial results, and their exchange among a team.
 module;
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -8,6 +9,7 @@ module cubist.tile:partials;
 
 import cubist.ir;
 import cubist.thread;
+import :column_order;
 import :digits;
 import :node;
 import :reduce;
@@ -31,6 +33,7 @@ struct Items {
   TileLayout layout;
   std::vector<Partial> registers;
   Over over;
+  ColumnOrder order;
   bool are_tiles;  ///< or else one item from each thread
 
   /// With an `identity`, that stands in for padding, and so every register is present.

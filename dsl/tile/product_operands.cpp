@@ -23,7 +23,7 @@ namespace {
 /// Why neither ldmatrix nor FMA's loads can read `rows` x `depth` of an MN x K operand, or null.
 const char* load_obstacle(const AnySharedTile& operand, int rows, int depth, bool by_fma) {
   if (operand.rows() != rows || operand.columns() != depth) {
-    return "needs padding";
+    return "needs padding; give the shared tile whole instructions of K, and 8 columns at a time";
   }
   if (!operand.is_whole_matrices()) {
     return "is not known to start at a multiple of 16 bytes";

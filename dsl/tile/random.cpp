@@ -7,6 +7,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :digits;
 import :node;
 
@@ -61,8 +62,9 @@ RegisterTile<T> random_tile(const RandomCorner& corner, int rows, int columns,
     return detail::Preference{.strength = detail::Preference::Strength::hint,
                               .vector = words_per_counter};
   };
-  return RegisterTile<T>{
-      detail::lazy_tile({rows, columns, dtype_of<T>}, {.make = draw, .prefer = wish})};
+  return RegisterTile<T>{detail::with_order(
+      detail::lazy_tile({rows, columns, dtype_of<T>}, {.make = draw, .prefer = wish}),
+      {detail::ColumnOrder::Kind::plain})};
 }
 
 }  // namespace

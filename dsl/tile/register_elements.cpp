@@ -11,6 +11,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -84,7 +85,8 @@ Bundle index_row(int columns) {
       return (placement.origin().column + placement.offset(place).column).any();
     });
   };
-  return lazy_tile({1, columns, DType::i32}, {.make = count});
+  return with_order(lazy_tile({1, columns, DType::i32}, {.make = count}),
+                    {ColumnOrder::Kind::plain});
 }
 
 Bundle tile_from_elements(const TileLayout& layout, std::vector<AnyValue> values) {
@@ -132,7 +134,7 @@ Bundle map_elements(const Bundle& tile, DType result, ElementFunction function) 
   };
   const Registers mapped{layout, map_registers(own, placement, result, wanted, function)};
   if (!runs_once) {
-    return fixed_tile(layout, mapped.values);
+    return with_order(fixed_tile(layout, mapped.values), common_order({&tile, 1}));
   }
   // The other holders hear the results from the owners, if anything uses them.
   const auto hand_round = [mapped](const TileLayout& to) {

@@ -6,6 +6,7 @@ module;
 #include <numeric>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.tile;
@@ -227,6 +228,13 @@ std::optional<TileLayout> detail::reshaped(const TileLayout& layout, int rows, i
   const std::optional<Digits> places = split_at(register_digits(layout), layout.columns, width);
   return threads && places ? std::optional{make_layout(rows, columns, *threads, *places)}
                            : std::nullopt;
+}
+
+TileLayout detail::with_sorted_registers(const TileLayout& layout) {
+  Digits registers = register_digits(layout);
+  std::ranges::sort(registers, {},
+                    [](const Digit& digit) { return std::pair{digit.row, digit.column}; });
+  return make_layout(layout.rows, layout.columns, thread_digits(layout), registers);
 }
 
 TileLayout detail::stacked(const TileLayout& blocked) {

@@ -11,6 +11,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -63,6 +64,7 @@ void check_same_extent(const char* axis, int extent, int other) {
 }
 
 Bundle transposed_tile(const Bundle& tile) {
+  check_plain_columns(tile, "transposed()");
   const Node node = node_of(tile);
   node->check_use();
   if (node->preference().strength == Strength::fixed) {
@@ -83,6 +85,7 @@ Bundle transposed_tile(const Bundle& tile) {
 }
 
 Bundle reshaped_tile(const Bundle& tile, int rows, int columns) {
+  check_plain_columns(tile, "reshaped()");
   const int old_rows = tile_rows(tile);
   const int old_columns = tile_columns(tile);
   if (rows < 1 || columns < 1 || i64{rows} * columns != i64{old_rows} * old_columns) {
@@ -97,7 +100,8 @@ Bundle reshaped_tile(const Bundle& tile, int rows, int columns) {
   }
   const Registers from = registers_of(tile);
   if (const std::optional<TileLayout> layout = reshaped(from.layout, rows, columns)) {
-    return fixed_tile(*layout, from.values);
+    const TileLayout sorted = is_fragment(*layout) ? *layout : with_sorted_registers(*layout);
+    return fixed_tile(sorted, shift_elements({*layout, from.values}, sorted, {}));
   }
   const auto source = [=]<class I>(const PositionOf<I>& at) {
     const I flat = at.row * columns + at.column;
@@ -117,6 +121,11 @@ Bundle part_of(const Bundle& tile, const Value<i32>& row, const Value<i32>& colu
   if (rows == tile_rows(tile) && columns == tile_columns(tile)) {
     return tile;
   }
+  // After a scan, the last column of a window in order is each row's total.
+  if (common_order({&tile, 1}).kind != ColumnOrder::Kind::shifted ||
+      column.known() != tile_columns(tile) - 1) {
+    check_plain_columns(tile, "a part");
+  }
   const Registers from = registers_of(tile);
   const StagedPosition corner{row, column};
   const TileLayout same_threads = resized(from.layout, rows, columns);
@@ -135,12 +144,17 @@ Bundle with_part(const Bundle& tile, const Value<i32>& row, const Value<i32>& co
   const int columns = tile_columns(part);
   check_part("rows", row, rows, tile_rows(tile));
   check_part("columns", column, columns, tile_columns(tile));
+  check_plain_columns(tile, "a part");
+  check_plain_columns(part, "a part");
   const Node whole = node_of(tile);
   Preference wish = whole->preference();
   if (const Preference own = node_of(part)->preference();
-      wish.strength == Strength::none && own.layout && (rows > 1 || whole->rows() == 1) &&
-      (columns > 1 || whole->columns() == 1) && !is_padded(*own.layout)) {
-    wish = {.layout = resized(*own.layout, whole->rows(), whole->columns())};
+      wish.strength == Strength::none && own.layout) {
+    // In the threads that hold the part, unless each would then hold too much.
+    const TileLayout grown = resized(*own.layout, whole->rows(), whole->columns());
+    if (grown.registers() <= 2 * default_layout(whole->shape(), wish).registers()) {
+      wish.layout = grown;
+    }
   }
   const TileLayout layout = default_layout(whole->shape(), wish);
   const Bundle old = whole->in(layout);
@@ -160,6 +174,7 @@ Bundle with_part(const Bundle& tile, const Value<i32>& row, const Value<i32>& co
 }
 
 Bundle joined_columns(const Bundle& left, const Bundle& right) {
+  check_plain_columns(left, "a concatenation");
   const Bundle zeros = filled_tile(tile_rows(left), tile_columns(left) + tile_columns(right),
                                    Bundle::of(AnyValue::constant(left.type(), 0)));
   const Registers first = registers_of(left);

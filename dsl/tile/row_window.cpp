@@ -13,6 +13,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :digits;
 import :node;
 import :row_window_state;
@@ -116,17 +117,30 @@ Value<i32> misalignment(const WindowState& window, std::vector<Index> at) {
 
 /// `function(segment, element)` for each register.
 template <class Function>
-Bundle tile_of_elements(const WindowState& window, const Function& function) {
+Bundle tile_of_elements(const std::shared_ptr<const WindowState>& window,
+                        const Function& function) {
   std::vector<detail::AnyValue> values;
-  for (const Segment& segment : window.segments) {
+  for (const Segment& segment : window->segments) {
     for (int element = 0; element < segment.count; ++element) {
       values.push_back(function(segment, element).any());
     }
   }
-  return detail::fixed_tile(window.layout, Bundle::line(std::move(values)));
+  return detail::window_tile(window, Bundle::line(std::move(values)));
 }
 
 }  // namespace
+
+Bundle detail::window_tile(const std::shared_ptr<const WindowState>& window, Bundle values) {
+  const auto numbers = [window] {
+    return tile_of_elements(window, [&](const Segment& segment, int element) {
+      const Value<i32> column = Value<i32>{window->column.as(DType::i32)} +
+                                segment.column(window->column_major ? 0 : element);
+      return select(window->has(segment, element), column, -1);
+    });
+  };
+  const auto kind = window->is_in_order ? ColumnOrder::Kind::shifted : ColumnOrder::Kind::permuted;
+  return with_order(fixed_tile(window->layout, std::move(values)), {kind, numbers});
+}
 
 Value<bool> WindowState::has(const Segment& segment, int element, int count) const {
   const bool is_uniform = column_major || !may_cut_vectors;
@@ -162,6 +176,7 @@ RowWindow::State RowWindow::place(const AnyTensor& x, const Index& row, const In
       .column_major = options.column_major,
       .is_aligned = is_aligned,
       .may_cut_vectors = is_aligned ? !options.column_major && !ends_on_vector : !peels,
+      .is_in_order = options.in_order || options.column_major,
       .row_begin = row_begin,
       .row_end = row_end,
       .begin = max(row_begin, 0),
@@ -215,7 +230,7 @@ RowWindow::State RowWindow::place(const AnyTensor& x, const Index& row, const In
 
 Bundle RowWindow::column_bundle(DType type) const {
   const auto numbers = [&]<class T>(const Value<T>& first) {
-    return tile_of_elements(*state_, [&](const Segment& segment, int element) {
+    return tile_of_elements(state_, [&](const Segment& segment, int element) {
       return first + cast<T>(segment.column(state_->column_major ? 0 : element));
     });
   };
@@ -226,12 +241,12 @@ Bundle RowWindow::column_bundle(DType type) const {
 RegisterTile<bool> RowWindow::has_column(Here here) const {
   const CallSite site{here};
   return RegisterTile<bool>{tile_of_elements(
-      *state_, [&](const Segment& segment, int element) { return state_->has(segment, element); })};
+      state_, [&](const Segment& segment, int element) { return state_->has(segment, element); })};
 }
 
 RegisterTile<bool> RowWindow::contains(Here here) const {
   const CallSite site{here};
-  return RegisterTile<bool>{tile_of_elements(*state_, [&](const Segment& segment, int element) {
+  return RegisterTile<bool>{tile_of_elements(state_, [&](const Segment& segment, int element) {
     std::vector<Index> at = state_->rows[segment.row].indices;
     at.emplace_back(0);
     return state_->lead.contains(at) & state_->has(segment, element);

@@ -11,6 +11,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :digits;
 import :node;
 import :row_window_state;
@@ -317,7 +318,7 @@ Bundle RowWindow::load_bundle(const AnyTensor& from, f64 other) const {
     append(values, accessor.finish(load));
   }
   detail::remark("copy from " + from.name + " to a window: " + accessor.describe("loads"));
-  return detail::fixed_tile(state_->layout, std::move(values));
+  return detail::window_tile(state_, std::move(values));
 }
 
 std::function<Bundle()> RowWindow::buffer_bundle(const AnyTensor& from, f64 other) const {
@@ -346,7 +347,7 @@ std::function<Bundle()> RowWindow::buffer_bundle(const AnyTensor& from, f64 othe
   copy_async_commit();
   detail::remark("copy from " + from.name +
                  " to a window in shared memory: " + accessor.describe("copies"));
-  return [places, vector, type = from.type, layout = state_->layout] {
+  return [places, vector, type = from.type, window = state_] {
     copy_async_wait();
     Bundle values;
     for (const auto& place : places) {
@@ -354,7 +355,7 @@ std::function<Bundle()> RowWindow::buffer_bundle(const AnyTensor& from, f64 othe
       append(values, slot != nullptr ? slot->load_bundle(type, vector, vector * size_of(type))
                                      : std::get<Bundle>(place));
     }
-    return detail::fixed_tile(layout, std::move(values));
+    return detail::window_tile(window, std::move(values));
   };
 }
 
@@ -365,6 +366,10 @@ void RowWindow::store_bundle(const AnyTensor& to, const Bundle& tile) const {
   if (to.rank() < state_->lead.rank() && !is_one_row(state_->lead)) {
     refuse(to.name, " has rank ", to.rank(), ", but the window is made for ", state_->lead.name,
            ", of rank ", state_->lead.rank(), "; only a load is broadcast");
+  }
+  if (detail::common_order({&tile, 1}).kind == detail::ColumnOrder::Kind::plain) {
+    refuse(
+        "a RowWindow stores tiles whose columns are in its own order; store this one with copy()");
   }
   const Accessor accessor{*state_, to};
   const Bundle values = detail::registers_in(detail::convert(tile, to.type), state_->layout);

@@ -1,5 +1,6 @@
 // Which elements of a `RowWindow` this thread holds.
 module;
+#include <memory>
 #include <vector>
 
 module cubist.tile:row_window_state;
@@ -32,6 +33,7 @@ struct WindowState {
   bool column_major;
   bool is_aligned;       ///< whether vectors start at columns that are multiples of their length
   bool may_cut_vectors;  ///< whether one can lie partly outside
+  bool is_in_order = false;
   bool moves_rows = false;
 
   /// The tensor's columns, as far as they are near the window; and those that the window holds.
@@ -48,5 +50,8 @@ struct WindowState {
   /// Whether it holds `count` of a segment's elements, from that one.
   [[nodiscard]] Value<bool> has(const Segment& segment, int element, int count = 1) const;
 };
+
+/// A tile of the window, from this thread's registers.
+Bundle window_tile(const std::shared_ptr<const WindowState>& window, Bundle values);
 
 }  // namespace cubist::detail

@@ -3,6 +3,7 @@
 module;
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -12,6 +13,7 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :column_order;
 import :digits;
 import :node;
 import :partials;
@@ -191,6 +193,9 @@ Parts scan_items(const Items& items, Combine combine, const Parts* initial, bool
     refuse(
         "a team's scan takes a value from each thread; for a tile, use row_scan() or "
         "column_scan()");
+  }
+  if (items.order.kind == ColumnOrder::Kind::permuted) {
+    refuse("a scan needs its columns in order; make the RowWindow with {.in_order = true}");
   }
   Runs runs;
   for (int place = 0; const Partial& own : items.registers) {

@@ -12,6 +12,7 @@ module;
 module cubist.tile;
 
 import cubist.ir;
+import :column_order;
 import :convert;
 import :digits;
 import :node;
@@ -47,9 +48,8 @@ class Keys {
         last_index_(constant(word_, (u64{1} << (4 * size_of(word_))) - 1)),
         order_(order) {}
 
-  [[nodiscard]] Parts of(const Bundle& tile) const {
-    const Bundle index =
-        apply(Opcode::subtract, last_index_, convert(index_row(tile_columns(tile)), word_));
+  [[nodiscard]] Parts of(const Bundle& tile, const Bundle& columns) const {
+    const Bundle index = apply(Opcode::subtract, last_index_, convert(columns, word_));
     const Bundle rank = convert(rank_of(tile), word_);
     if (size_of(type_) == 8) {
       return {rank, index.broadcast_like(rank)};
@@ -185,8 +185,20 @@ std::pair<Bundle, Bundle> first_in_rows(const Bundle& tile, int count, Order ord
   if (count < 1 || count > columns) {
     refuse("the top ", count, " cannot be taken from ", columns, " elements");
   }
-  const Keys code{tile.type(), columns, order};
-  Parts keys = code.of(tile);
+  const ColumnOrder window = common_order({&tile, 1});
+  const Keys code{tile.type(), window.is_of_window() ? std::numeric_limits<int>::max() : columns,
+                  order};
+  const Bundle numbers = window.is_of_window() ? window.numbers() : index_row(columns);
+  Parts keys = code.of(tile, numbers);
+  if (window.is_of_window()) {
+    if (count == columns && count > 1) {
+      check_plain_columns(tile, "a sort");
+    }
+    keys = choose_parts((RegisterTile<i32>{numbers} < 0).bundle(), blank_like(keys, 1), keys);
+    for (Bundle& part : keys) {
+      with_order(part, {});  // each key holds its column, so their order does not matter
+    }
+  }
   if (count <= most_reductions && (count < columns || count == 1)) {
     keys = largest_by_reductions(keys, count);
   } else {

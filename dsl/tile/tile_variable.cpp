@@ -10,6 +10,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :convert;
 import :node;
 import :state;
@@ -40,7 +41,7 @@ TileVariable::TileVariable(const TileShape& shape, std::string_view name, int le
 
 Bundle TileVariable::read() {
   if (layout_) {
-    return fixed_tile(*layout_, unpacked(registers_->read(), shape_.type));
+    return with_order(fixed_tile(*layout_, unpacked(registers_->read(), shape_.type)), order_);
   }
   mark_.check_is_open(true);
   const std::shared_ptr<TileVariable> self = shared_from_this();
@@ -49,14 +50,18 @@ Bundle TileVariable::read() {
     return convert_layout(
         {.layout = own, .values = unpacked(self->registers_->read(), self->shape_.type)}, layout);
   };
-  return lazy_tile(shape_, {.make = read_in,
-                            .prefer = [self] { return self->preference(); },
-                            .repeats = false,
-                            .depth = node_of(*initial_)->depth() + 1});
+  return with_order(lazy_tile(shape_, {.make = read_in,
+                                       .prefer = [self] { return self->preference(); },
+                                       .repeats = false,
+                                       .depth = node_of(*initial_)->depth() + 1}),
+                    order_);
 }
 
 void TileVariable::write(const Bundle& source) {
   const Bundle plain = without_promotion(source);
+  if (const ColumnOrder order = common_order({&plain, 1}); order.kind != ColumnOrder::Kind::any) {
+    order_ = order;
+  }
   if (!initial_ && !layout_) {
     // The result of a branch is declared outside it, where no mark was left.
     initial_ = plain;

@@ -146,9 +146,11 @@ TEST_CASE("a wait frees one accumulator while another stays in flight, as in att
   });
   keep_all(s, output);
   for_each_sass(s, [](const std::string& sass) {
-    CHECK(occurrences(sass, "HGMMA") == 8);
-    CHECK(occurrences(sass, "WARPGROUP.DEPBAR") == 2);
-    CHECK(occurrences(sass, "F2FP.BF16.F32.PACK_AB") == 16);
+    const auto trips = occurrences(sass, "MUFU.EX2") / 32;  // that a compiler has unrolled
+    REQUIRE(trips > 0);
+    CHECK(occurrences(sass, "HGMMA") == 8 * trips);
+    CHECK(occurrences(sass, "WARPGROUP.DEPBAR") == 2 * trips);
+    CHECK(occurrences(sass, "F2FP.BF16.F32.PACK_AB") == 16 * trips);
     CHECK(sass.find("WARPGROUP.DEPBAR.LE gsb0, 0x1") < sass.find("MUFU.EX2"));
     CHECK(sass.find("MUFU.EX2") < sass.find("WARPGROUP.DEPBAR.LE gsb0, 0x0"));
   });

@@ -115,6 +115,17 @@ void rings(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, Accumulator<f32>& sum, Value<
   roles(s, producer(load), consumers(2, multiply));
 }
 
+void hand_over(Scope& s, Accumulator<f32>& sum, const RegisterTile<f32>& weights,
+               const RegisterTile<f32>& decay, const SharedTile<bf16>& values) {
+  const Ring handoff{
+      s, {.depth = 1, .name = "weights"}, TileSpec<bf16>{64, 64}, TileSpec<f32>{64, 1}};
+  handoff.store(cast<bf16>(weights), decay);
+  const auto slot = handoff.acquire();
+  const auto [p, factor] = slot.tiles();
+  sum *= to_registers(factor);
+  slot.release(mma_async(sum, p, values));
+}
+
 void my_kernel(Scope& s, In<bf16, 2> x, Out<bf16, 2> y, Value<f32> factor);
 
 void launches(const std::vector<bf16>& values, Stream stream, const TensorView& scratch) {

@@ -237,8 +237,8 @@ TEST_CASE("a title stays text, and what cannot be drawn is refused") {
                     ContainsSubstring("not made of aligned runs of 16 bytes"));
   CHECK_THROWS_WITH(drawing.add_banks("", {.layout = Layout::row_major(8, 8)}, 8, 4),
                     ContainsSubstring("in whole elements"));
-  CHECK_THROWS_WITH(drawing.add_banks("", TileSpec<f16>{7, 8}.format),
-                    ContainsSubstring("multiple of 8 rows"));
+  CHECK_THROWS_WITH(drawing.add_banks("", TileSpec<f16>{0, 8}.format),
+                    ContainsSubstring("1 to 1048576 elements"));
   CHECK_THROWS_WITH(drawing.add_fragment("", 16, 8), ContainsSubstring("16 rows at a time"));
   CHECK_THROWS_WITH(drawing.add_layout("", Layout::row_major(0, 8)),
                     ContainsSubstring("positive extents"));

@@ -154,3 +154,59 @@ TEST_CASE("the blocks of a cluster gather and reduce their tiles, in a loop too"
   expect(sums, expected_sums);
   expect(all, expected_all);
 }
+
+TEST_CASE("argmax and top-k of a window name the tensor's columns, whatever its alignment") {
+  const int width = GENERATE(37, 40, 301);
+  const int count = GENERATE(1, 3, 20);
+  CAPTURE(width, count);
+  const Device device = test_device();
+  std::vector<f32> values(3 * static_cast<std::size_t>(width), -infinity);
+  std::vector<i32> expected;
+  for (int row = 0; row < 3; ++row) {
+    // Two peaks at the row's ends; the rest tie with the padding.
+    values[row * width + width - 1 - row] = 9;
+    values[row * width + row] = 8;
+    std::vector<i32> order{width - 1 - row, row};
+    for (int column = 0; std::ssize(order) < count; ++column) {
+      if (column != row) {
+        order.push_back(column);
+      }
+    }
+    expected.insert(expected.end(), order.begin(), order.begin() + count);
+  }
+  const Tensor x = device.upload(values, {3, width});
+  const Tensor found = device.allocate(DType::i32, {3, count});
+  const auto kernel = [&](Scope& s, In<f32, 2> from, Out<i32, 2> to) {
+    s.grid(3);
+    const RowWindow row{from, s.block_index(), 0, 1, width};
+    const Var kept = row.load(from, -infinity) * 2;
+    copy(to.at(s.block_index(), 0), count == 1 ? row_argmax(kept) : row_top_k(kept, count).indices);
+  };
+  compile(device, kernel, x, found)(x, found);
+  CHECK((device.download<i32>(found) == expected));
+}
+
+TEST_CASE("what counts on a column's position refuses a window's tile, whatever its alignment") {
+  using Tile = RegisterTile<f32>;
+  using Use = std::function<void(const RowWindow&, const Tile&, const InOut<f32, 2>&)>;
+  const std::vector<Use> uses{
+      [](const auto&, const Tile& t, const auto& x) { copy(x.at(0, 0), t + 1); },
+      [](const auto&, const Tile& t, const auto&) { static_cast<void>(row_cumsum(t)); },
+      [](const auto&, const Tile& t, const auto&) { static_cast<void>(column_sum(t)); },
+      [](const auto&, const Tile& t, const auto&) { static_cast<void>(row_sort(t)); },
+      [](const auto&, const Tile& t, const auto&) { static_cast<void>(t.column(3)); },
+      [](const auto&, const Tile& t, const auto&) { static_cast<void>(t.transposed()); },
+      [](const auto&, const Tile& t, const auto&) { select(t.column_index() < 3, t, 0); },
+      [](const RowWindow& window, const Tile& t, const auto& x) {
+        window.store(x, to_registers(x.at(0, 0), 2, t.columns()));
+      }};
+  const int width = GENERATE(37, 64);
+  for (const Use& use : uses) {
+    const auto kernel = [&](Scope& s, InOut<f32, 2> x) {
+      s.grid(1);
+      const RowWindow window{x, 0, 0, 2, width};
+      use(window, window.load(x), x);
+    };
+    CHECK_THROWS_WITH(expand(sm_90a, kernel, shape(2, width)), ContainsSubstring("RowWindow"));
+  }
+}

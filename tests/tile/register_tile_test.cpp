@@ -311,6 +311,25 @@ TEST_CASE("a row of any length is split into groups, and joined again, without s
   CHECK((testing::values_on(device, y) == Matrix::of(1, width, expected).values));
 }
 
+TEST_CASE("neighbouring columns are split and joined again within each thread") {
+  const auto kernel = [](Scope& s, In<bf16, 2> x, Out<bf16, 2> y) {
+    s.grid(1);
+    const auto pairs = to_registers(x.at(0, 0), 28, 128).reshaped(28 * 64, 2);
+    copy(y.at(0, 0), concat_columns(pairs.column(1), pairs.column(0)).reshaped(28, 128));
+  };
+  const Device device = testing::test_device();
+  const Tensor x = testing::integers_on(device, DType::bf16, {28, 128}, 1, 100);
+  const Tensor y = testing::zeros_on(device, DType::bf16, {28, 128});
+  const Program program = expand(sm_90a, kernel, x, y);
+  const std::string ptx = compile_to_cubin(program, {.ptx = true}).ptx;
+  CHECK(ptx.find(".shared") == std::string::npos);
+  CHECK(ptx.find("st.global.v4") != std::string::npos);
+  device.load(program)(x, y);
+  const Matrix input{28, 128, testing::values_on(device, x)};
+  CHECK((testing::values_on(device, y) ==
+         Matrix::of(28, 128, [&](int i, int j) { return input(i, j ^ 1); }).values));
+}
+
 TEST_CASE("a long chain of arithmetic on a tile does not exhaust the stack") {
   const auto kernel = [](Scope& s, Out<i32> y) {
     s.grid(1, 32);
