@@ -90,7 +90,8 @@ void attention_kernel(Scope& s, Heads q, Heads k, Heads v, TmaOut<bf16, 3> out, 
         weigh((step + 1) * 128, [&] { mma_async(sum, weights, earlier); });
       });
       values.consume(1, [&](auto last) { mma(sum, weights, last); });
-      copy(out.at(tile.batch, row, 0), cast<bf16>(sum * fast::reciprocal(total)));
+      // Nothing here touches these rows again, so the next tile's turns need not wait for them.
+      copy(out.at(tile.batch, row, 0), cast<bf16>(sum * reciprocal(total)), {.is_final = true});
     }
   };
   roles(s, producer(load).with_warps(1).with_registers(24), consumers(2, attend));
