@@ -135,7 +135,7 @@ class TensorRuns {
   }
 
   [[nodiscard]] std::string describe(const char* accesses) const {
-    const std::string mechanism = concat(bytes(), "-byte ", accesses);
+    std::string mechanism = concat(bytes(), "-byte ", accesses);
     if (bytes() == vector_bytes || length_ == layout_.columns) {
       return mechanism;
     }
