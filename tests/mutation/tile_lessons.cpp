@@ -95,8 +95,9 @@ Subject matmul() {
   return finished(std::move(subject));
 }
 
+/// With a second head, every wait for a slot meets both parities.
 Subject attention() {
-  const std::pair<DType, Extents> heads{DType::bf16, {1, 376, 128}};
+  const std::pair<DType, Extents> heads{DType::bf16, {2, 376, 128}};
   Subject subject = with_tensors({heads, heads, heads, heads});
   const std::vector<Tensor>& t = subject.tensors;
   subject.program = expand(sm_90a, samples::attention_kernel, t[0], t[1], t[2], t[3], true);
