@@ -1,6 +1,7 @@
 // The layouts that tiles are made in, and those that follow from them.
 module;
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <limits>
 #include <numeric>

@@ -6,7 +6,7 @@ module;
 
 export module cubist.untyped:lines;
 
-import cubist.thread;
+import cubist.tile;
 
 export namespace cubist {
 

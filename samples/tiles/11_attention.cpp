@@ -1,5 +1,6 @@
 // Lesson 11: attention, for a Triton user. The kernel and the lesson are in attention.cppm.
 #include <string>
+#include <vector>
 
 import cubist;
 import cubist.reference.attention;

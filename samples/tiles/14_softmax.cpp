@@ -1,6 +1,7 @@
 // Lesson 14: softmax. The kernel is in softmax.cppm, and this program checks it.
 #include <initializer_list>
 #include <string>
+#include <vector>
 
 import cubist;
 import cubist.reference.memory;

@@ -1,5 +1,6 @@
 // Lesson 21: a matmul, for a Triton user. The kernel and the lesson are in matmul.cppm.
 #include <string>
+#include <vector>
 
 import cubist;
 import samples.lesson;

@@ -8,6 +8,7 @@
 module;
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 export module samples.attention;
 

@@ -13,6 +13,7 @@
 module;
 #include <numbers>
 #include <utility>
+#include <vector>
 
 export module samples.gated_delta_rule;
 

@@ -3,6 +3,7 @@ module;
 #include <optional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 export module cubist.thread:value;
 
