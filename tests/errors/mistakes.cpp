@@ -147,8 +147,8 @@ void tiles(Scope& s, In<bf16, 2> x, Accumulator<f32>& sum) {
 #else
   copy(narrow, x.at(0, 0));
 #endif
+  [[maybe_unused]] const SharedTile<i8> bytes{s, "bytes", {64, 64}};
 #ifdef INTEGERS_SUMMED_IN_F32
-  const SharedTile<i8> bytes{s, "bytes", {64, 64}};
   mma(sum, bytes, bytes.transposed());
 #else
   mma(sum, wide, wide.transposed());
