@@ -1,9 +1,10 @@
 // Lesson 8: the GEMM ladder, with the TMA store executor.
 //
 // Tensor cores idle while their warps store a tile. So `copy` only writes it to shared memory, a
-// stage of columns at a time, into two buffers in turn, and an executor has TMA drain them: the last
-// under the next tile's products. `copy` does that warp by warp. Here we give a whole warpgroup an
-// executor of our own, which sends each buffer in one large box, as the library's `matmul` does.
+// stage of columns at a time, into two buffers in turn, and an executor has TMA drain them: the
+// last under the next tile's products. `copy` does that warp by warp. Here we give a whole
+// warpgroup an executor of our own, which sends each buffer in one large box, as the library's
+// `matmul` does.
 #include <iterator>
 #include <string>
 #include <vector>
