@@ -94,6 +94,9 @@ TEST_CASE("what an asynchronous copy or the whole block cannot do is refused") {
   };
   refusal([](Scope& s, auto x) { copy_async(SharedTile{s, "t", square}, x.at(0, 3)); },
           "cp.async needs");
+  refusal([](Scope& s,
+             auto x) { copy_async(SharedTile{s, "t", square}, x.at(0, 0).columns_below(13)); },
+          "the limit on the columns");
   refusal(
       [](Scope& s, auto x) { copy_async(SharedTile{s, "t", square}.columns(3, 8), x.at(0, 0)); },
       "multiples of 16 bytes");
