@@ -8,6 +8,7 @@ module;
 
 module cubist.tile;
 
+import :column_order;
 import :digits;
 import :node;
 
@@ -59,12 +60,14 @@ Bundle map_runs(const Bundle& tile, int length, FunctionRef<Bundle(const Bundle&
     layout = TileLayout::blocked(layout.rows, layout.columns, layout.warps(), length);
   }
   const Bundle values = registers_in(tile, layout);
-  return tile_of_runs(layout, length, [&](const Run& run) {
+  const Bundle mapped = tile_of_runs(layout, length, [&](const Run& run) {
     return function(Bundle::generate(length, [&](int i) { return values.at(run.registers[i]); }));
   });
+  return with_order(mapped, common_order({&tile, 1}));
 }
 
 Bundle mask_columns(const Bundle& tile, const Bundle& limits, const Bundle& other) {
+  check_plain_columns(tile, "mask_columns()");
   const TileLayout layout = node_of(tile)->choose_layout();
   const Placement placement{layout};
   const Bundle ends = registers_in(limits, layout);

@@ -142,8 +142,9 @@ Bundle map_elements(const Bundle& tile, DType result, ElementFunction function) 
     return permute_elements("map with a side effect", mapped, to, {.staged = same});
   };
   const Preference wish{.strength = Preference::Strength::settled, .layout = layout};
-  return lazy_tile({layout.rows, layout.columns, result},
-                   {.make = hand_round, .prefer = [wish] { return wish; }});
+  return with_order(lazy_tile({layout.rows, layout.columns, result},
+                              {.make = hand_round, .prefer = [wish] { return wish; }}),
+                    common_order({&tile, 1}));
 }
 
 void visit_elements(const Bundle& tile, ElementVisitor visit) {

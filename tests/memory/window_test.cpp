@@ -197,6 +197,10 @@ TEST_CASE("what counts on a column's position refuses a window's tile, whatever 
       [](const auto&, const Tile& t, const auto&) { static_cast<void>(t.column(3)); },
       [](const auto&, const Tile& t, const auto&) { static_cast<void>(t.transposed()); },
       [](const auto&, const Tile& t, const auto&) { select(t.column_index() < 3, t, 0); },
+      [](const auto&, const Tile& t, const auto&) { mask_columns(t, t.row_index(), 0.0F); },
+      [](const auto&, const Tile& t, const auto& x) {
+        copy(x.at(0, 0), map_lines<1>(t, [](const Line<f32, 1>& line) { return line; }));
+      },
       [](const RowWindow& window, const Tile& t, const auto& x) {
         window.store(x, to_registers(x.at(0, 0), 2, t.columns()));
       }};
