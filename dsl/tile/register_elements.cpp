@@ -109,6 +109,11 @@ Bundle elements_of(const Bundle& tile, const TileLayout& layout) {
   return registers_in(tile, layout);
 }
 
+Bundle in_layout(const Bundle& tile, const TileLayout& layout) {
+  return with_order(tile_from_elements(layout, elements_of(tile, layout).values),
+                    common_order({&tile, 1}));
+}
+
 Bundle value_of(const Bundle& tile) {
   if (tile_rows(tile) != 1 || tile_columns(tile) != 1) {
     refuse("only a tile of 1 x 1 is a value, and this one is ", tile_rows(tile), " x ",

@@ -39,6 +39,7 @@ Bundle tile_from_elements(const TileLayout& layout, std::vector<AnyValue> values
 TileLayout fragment_in_team(int rows, int columns);
 TileLayout layout_of(const Bundle& tile);
 Bundle elements_of(const Bundle& tile, const TileLayout& layout);
+Bundle in_layout(const Bundle& tile, const TileLayout& layout);
 Bundle value_of(const Bundle& tile);
 
 /// These take an element, its row and its column.
@@ -256,8 +257,7 @@ class RegisterTile : public detail::Immutable<RegisterTile<T>, T> {
 
   [[nodiscard]] RegisterTile with_layout(const TileLayout& wanted, Here here = {}) const {
     const CallSite site{here};
-    return RegisterTile{
-        detail::tile_from_elements(wanted, detail::elements_of(this->bundle(), wanted).values)};
+    return RegisterTile{detail::in_layout(this->bundle(), wanted)};
   }
 
   /// This thread's registers, padding included.

@@ -145,9 +145,7 @@ TileSpec<T> tile_of(const TensorRef<T, Rank, Rights>& tensor, int rows, int colu
 /// In a constant expression, a tile that breaks a rule or overflows the target does not compile.
 template <Scalar T>
 consteval TileSpec<T> checked(const TileSpec<T>& spec, const Target& target, int copies = 1) {
-  if (spec.format.fault() != nullptr) {
-    refuse("this tile breaks a rule of TileFormat::fault()");
-  }
+  detail::refuse_broken_rule(spec.format.fault());
   if (spec.format.bytes() * copies > target.shared_bytes) {
     refuse("these tiles do not fit in the target's shared memory");
   }

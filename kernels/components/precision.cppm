@@ -62,12 +62,10 @@ void require_sums_fit(Scope& s, const Size& depth) {
 
 }  // namespace detail
 
-/// In a constant expression, a config that breaks a rule does not compile.
+/// In a constant expression, a config that breaks a rule does not compile, and the error quotes it.
 template <MatmulPrecision MP, class Config>
 consteval Config checked(const Config& config, const Target& target) {
-  if (config.validate(target, dtype_of<typename MP::Stage>) != nullptr) {
-    refuse("this config breaks a rule of its validate()");
-  }
+  detail::refuse_broken_rule(config.validate(target, dtype_of<typename MP::Stage>));
   return config;
 }
 

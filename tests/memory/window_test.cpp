@@ -201,6 +201,9 @@ TEST_CASE("what counts on a column's position refuses a window's tile, whatever 
       [](const auto&, const Tile& t, const auto& x) {
         copy(x.at(0, 0), map_lines<1>(t, [](const Line<f32, 1>& line) { return line; }));
       },
+      [](const auto&, const Tile& t, const auto& x) {
+        copy(x.at(0, 0), t.with_layout(t.layout()));
+      },
       [](const RowWindow& window, const Tile& t, const auto& x) {
         window.store(x, to_registers(x.at(0, 0), 2, t.columns()));
       }};

@@ -83,6 +83,7 @@ TEST_CASE("the best device is the first GPU that has what is needed") {
   CHECK(hopper.id() != Device::cuda(1).id());
   CHECK(name_of(hopper.target()) == "sm_90a");
   CHECK(hopper.target().sm_count == 114);
+  CHECK(hopper.target().memory_bandwidth == 2039);
   CHECK(hopper.driver_version() == "13.0");
   CHECK_THROWS_MATCHES(Device::cuda(3), DeviceError, says("no GPU 3: the driver sees 3"));
 

@@ -141,6 +141,10 @@ int attribute_of(int capability, CUdevice_attribute attribute) {
       return 2048;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return 114;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+      return 1'593'000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH:
+      return 5120;
     default:
       return 1;
   }

@@ -52,4 +52,15 @@ class InternalError : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
+/// Fails a constant expression unless `rule` is null. The compiler's trace of the call quotes it.
+constexpr void refuse_broken_rule(const char* rule) {
+  if (rule != nullptr) {
+    throw ExpansionError(rule);
+  }
+}
+
+}  // namespace detail
+
 }  // namespace cubist

@@ -33,6 +33,7 @@ struct Target {
   int shared_bytes = 0;        ///< the most that one block can have
   int threads_per_sm = 0;
   int sm_count = 0;  ///< for choosing tiles; grids use the count of the device that runs them
+  int memory_bandwidth = 0;  ///< the peak, in GB/s; for choosing tiles too
 
   static constexpr int max_block_size = 1024;
   static constexpr int max_cluster_size = 8;
@@ -52,26 +53,40 @@ struct Target {
   friend constexpr bool operator==(const Target&, const Target&) = default;
 };
 
-constexpr Target sm_80{
-    .compute_capability = 80, .shared_bytes = 166912, .threads_per_sm = 2048, .sm_count = 108};
+constexpr Target sm_80{.compute_capability = 80,
+                       .shared_bytes = 166912,
+                       .threads_per_sm = 2048,
+                       .sm_count = 108,
+                       .memory_bandwidth = 2039};
 
-constexpr Target sm_86{
-    .compute_capability = 86, .shared_bytes = 101376, .threads_per_sm = 1536, .sm_count = 84};
+constexpr Target sm_86{.compute_capability = 86,
+                       .shared_bytes = 101376,
+                       .threads_per_sm = 1536,
+                       .sm_count = 84,
+                       .memory_bandwidth = 1008};
 
-constexpr Target sm_89 =
-    Target{
-        .compute_capability = 89, .shared_bytes = 101376, .threads_per_sm = 1536, .sm_count = 128}
-        .with(Feature::fp8_mma);
+constexpr Target sm_89 = Target{.compute_capability = 89,
+                                .shared_bytes = 101376,
+                                .threads_per_sm = 1536,
+                                .sm_count = 128,
+                                .memory_bandwidth = 1008}
+                             .with(Feature::fp8_mma);
 
 constexpr Target sm_90a =
-    Target{
-        .compute_capability = 90, .shared_bytes = 232448, .threads_per_sm = 2048, .sm_count = 132}
+    Target{.compute_capability = 90,
+           .shared_bytes = 232448,
+           .threads_per_sm = 2048,
+           .sm_count = 132,
+           .memory_bandwidth = 3352}
         .with(Feature::fp8_mma, Feature::tma, Feature::clusters, Feature::stmatrix, Feature::elect,
               Feature::dependent_launch, Feature::wgmma, Feature::register_budgets);
 
 constexpr Target sm_120 =
-    Target{
-        .compute_capability = 120, .shared_bytes = 101376, .threads_per_sm = 1536, .sm_count = 170}
+    Target{.compute_capability = 120,
+           .shared_bytes = 101376,
+           .threads_per_sm = 1536,
+           .sm_count = 170,
+           .memory_bandwidth = 1792}
         .with(Feature::fp8_mma, Feature::stmatrix, Feature::elect, Feature::dependent_launch);
 
 /// The architecture as compilers spell it: "sm_90a".

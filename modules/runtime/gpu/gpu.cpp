@@ -53,11 +53,15 @@ Target read_target(const Driver& driver, CUdevice device, const std::string& nam
   if (capability < sm_80.compute_capability) {
     throw DeviceError(concat(name, " is sm_", capability, ", and Cubist needs sm_80 or later"));
   }
+  // The clock is in kHz, the width in bits, and data moves twice in a clock.
+  const i64 bits_per_millisecond = i64{2} * read(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+                                   read(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
   return {.compute_capability = capability,
           .features = family_of(capability).features,
           .shared_bytes = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
           .threads_per_sm = read(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
-          .sm_count = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
+          .sm_count = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .memory_bandwidth = static_cast<int>(bits_per_millisecond / 8'000'000)};
 }
 
 /// A pool of our own, so that the settings of the caller's default pool stay as they are.
