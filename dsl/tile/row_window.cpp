@@ -4,6 +4,7 @@
 module;
 #include <algorithm>
 #include <bit>
+#include <concepts>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -45,6 +46,15 @@ std::vector<Index> unravel_as(const AnyTensor& x, const Index& row) {
   std::vector<Index> indices;
   for (int axis = x.rank() - 2; axis > 0; --axis) {
     const Size extent = max(x.axis(axis).extent, 1);
+    if constexpr (std::same_as<T, i32>) {
+      if (!extent.known()) {
+        // A negative row stays negative, and so out of range.
+        const auto [quotient, remainder] = FastDivisor{extent}.divide(max(rest, 0));
+        indices.emplace_back(remainder);
+        rest = min(rest, quotient);
+        continue;
+      }
+    }
     indices.emplace_back(rest % extent);
     rest = rest / extent;
   }
