@@ -77,6 +77,9 @@ void memory_kernels(const Device& device, View x, View gain, View logits, View t
   const MemoryJob job = softmax_job(x, out);
   const Program program = job.program(sm_90a, {.threads = 256, .cluster = 8});
   device.load(program).launch({}, job.arguments());
+
+  job.tune(device);  // softmax(device, x, out) then runs the winner
+  const Program any_rows = job.dynamic().program(sm_90a);  // to ship
 }
 
 }  // namespace examples

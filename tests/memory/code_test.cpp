@@ -36,12 +36,12 @@ void check_sass(const std::string& sass, Stores stores) {
   CHECK((loads > 0 || sass.find("STG.E.128") != std::string::npos));
 }
 
-/// No spill, and 16 bytes in every access.
+/// No spill, and 16 bytes in every access, in the program of its size class.
 void check_code(const MemoryJob& job, const Target& target, Stores stores = Stores::vectors) {
   if (!testing::device().is_simulator()) {
     SKIP("it needs the toolchain, not a GPU");
   }
-  const Program program = job.program(target);
+  const Program program = job.dynamic(op::Range::size_class).program(target);
   CAPTURE(job.arguments().back().tensor.describe(), name_of(target));
   const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
   CHECK_THAT(cuda::explain_warnings(built.log), Catch::Matchers::IsEmpty());

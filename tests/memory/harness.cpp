@@ -4,8 +4,8 @@ module;
 #include <catch2/matchers/catch_matchers_container_properties.hpp>
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -103,9 +103,39 @@ void run(const MemoryJob& job, const MemoryTiling& tiling, std::optional<Target>
   const Device chosen =
       target && device().is_simulator() ? Device::simulator({.seed = 1}, *target) : device();
   const Executable kernel = chosen.load(job.program(chosen.target(), tiling));
-  kernel.launch({}, std::span{job.arguments()});
+  kernel.launch({}, job.arguments());
   chosen.synchronize();
   CHECK_THAT(kernel.warnings(), Catch::Matchers::IsEmpty());
+}
+
+void expect_right(const MemoryJob& job, const NamedTensors& on_host) {
+  for (const auto& [name, comparison] : job.compare(on_host)) {
+    INFO(job.formula() << ": " << name << " " << comparison.describe());
+    CHECK(comparison.passed());
+  }
+}
+
+void run_and_compare(const MemoryJob& job, const std::function<void()>& launch) {
+  NamedTensors on_host;
+  const auto download = [&](bool outputs) {
+    for (const auto& [name, access, view] : job.operands()) {
+      if ((access == Access::out) == outputs) {
+        on_host[name] = Device::simulator().allocate(view.dtype(), view.extents());
+        device().download(view, on_host[name]);
+      }
+    }
+  };
+  // So that no earlier result passes for this one.
+  for (const auto& [name, access, view] : job.operands()) {
+    const auto shares_it = [&](const op::Operand& other) { return other.view.data() == view.data(); };
+    if (access == Access::out && view.is_dense() && std::ranges::count_if(job.operands(), shares_it) == 1) {
+      device().fill_bytes(view, 0xff);
+    }
+  }
+  download(false);
+  launch ? launch() : job.run(device());
+  download(true);
+  expect_right(job, on_host);
 }
 
 void expect(const Placed& out, const reference::Exact& exact) {

@@ -1,4 +1,5 @@
 module;
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -46,6 +47,12 @@ class Placed : public TensorView {
 
 /// Runs a job to a clean verdict. For a `target`, it does so on the simulator only.
 void run(const MemoryJob& job, const MemoryTiling& tiling = {}, std::optional<Target> target = {});
+
+/// Holds the outputs among these host tensors to the job's own reference.
+void expect_right(const MemoryJob& job, const NamedTensors& on_host);
+
+/// The same for tensors on the device, after `launch`, or else after the job's ordinary run.
+void run_and_compare(const MemoryJob& job, const std::function<void()>& launch = {});
 
 void expect(const Placed& out, const reference::Exact& exact);
 

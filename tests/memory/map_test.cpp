@@ -167,7 +167,7 @@ TEST_CASE("a transpose moves whole sectors") {
   const Tensor x = reference::random_normal(DType::bf16, {256, 256}, 1);
   const Tensor out = reference::random_normal(DType::bf16, {256, 256}, 2);
   const MemoryJob job = convert_job(x.transposed(), out);
-  const Verdict verdict = simulate(job.program(sm_90a), {}, std::span{job.arguments()});
+  const Verdict verdict = simulate(job.program(sm_90a), {}, job.arguments());
   i64 sectors = 0;
   for (const auto& line : verdict.lines) {
     sectors += static_cast<i64>(line.sectors_requested);
@@ -181,7 +181,7 @@ TEST_CASE("a transpose writes no sector in two parts, but where a row ends") {
   const Tensor x = reference::random_normal(DType::bf16, {length, rows}, 1);
   const Tensor out = reference::random_normal(DType::bf16, {rows, length}, 2);
   const MemoryJob job = convert_job(x.transposed(), out);
-  const Verdict verdict = simulate(job.program(sm_90a), {}, std::span{job.arguments()});
+  const Verdict verdict = simulate(job.program(sm_90a), {}, job.arguments());
   // The stores are the kernel's last line.
   const auto stores = std::ranges::max_element(verdict.lines, {}, [](const auto& line) {
     return line.sectors_requested > 0 ? line.lines.front().line : 0;

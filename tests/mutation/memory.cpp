@@ -33,7 +33,10 @@ const Kind norm_rows{
     [](View x, View out) { return compare(out, reference::layer_norm(x)).passed(); }};
 
 const Kind sum_rows{[](View x, View out) { return reduce_job(Reduction::sum, x, out); },
-                    [](View x, View out) { return compare(out, reference::sum(x)).passed(); }};
+                    [](View x, View out) {
+                      const MemoryJob job = reduce_job(Reduction::sum, x, out);
+                      return job.compare({{"x", x}, {"out", out}}).front().second.passed();
+                    }};
 
 const Kind scan_row{[](View x, View out) { return scan_job(Reduction::sum, x, out); },
                     [](View x, View out) {
@@ -66,7 +69,8 @@ Subject memory_subject(const Kind& kind, const Extents& input, const Extents& ou
   subject.tensors.push_back(reference::random_integers(DType::f32, output, 1));
   Target target = sm_90a;
   target.sm_count = subject.sm_count;
-  subject.program = kind.job(subject.tensors[0], subject.tensors[1]).program(target, tiling);
+  const MemoryJob job = kind.job(subject.tensors[0], subject.tensors[1]);
+  subject.program = job.dynamic(op::Range::size_class).program(target, tiling);
   return subject;
 }
 
