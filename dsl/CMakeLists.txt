@@ -4,3 +4,4 @@ add_subdirectory(untyped)
 add_subdirectory(inspect)
 
 cubist_add_module(cubist INTERFACES cubist.cppm IMPORTS cubist::tile)
+add_subdirectory(operation)

@@ -8,8 +8,7 @@ function(cubist_add_kernel_module name)
 endfunction()
 
 cubist_add_module(kernels_common
-  INTERFACES common/common.cppm common/internal.cppm SOURCES common/common.cpp
-  IMPORTS cubist::cubist)
+  INTERFACES common/common.cppm common/internal.cppm IMPORTS cubist::operation)
 
 add_subdirectory(attention)
 add_subdirectory(components)
@@ -19,5 +18,5 @@ add_subdirectory(conv)
 add_subdirectory(tuning)
 add_subdirectory(lowering)
 
-cubist_add_module(kernels INTERFACES kernels.cppm
+cubist_add_kernel_module(kernels INTERFACES kernels.cppm SOURCES kernels.cpp
   IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)

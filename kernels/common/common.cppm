@@ -10,31 +10,9 @@ module;
 export module cubist.kernels.common;
 
 export import cubist;
+export import cubist.operation;
 
 export namespace cubist {
-
-/// All of a tensor that a kernel is specialised for.
-struct TensorForm {
-  DType dtype = DType::bf16;
-  Extents extents;
-  Extents strides;
-  int alignment = 16;  ///< in bytes, up to 16
-
-  static TensorForm of(const TensorView& view);
-
-  /// With no memory behind it.
-  [[nodiscard]] TensorView view() const { return {nullptr, dtype, extents, strides}; }
-  [[nodiscard]] TensorSpec spec(std::string name) const;
-
-  /// Whether the last axis is contiguous, and every row starts at a multiple of `bytes`.
-  [[nodiscard]] bool has_aligned_rows(int bytes = 16) const;
-
-  /// With the last two axes swapped.
-  [[nodiscard]] TensorForm transposed() const;
-
-  friend bool operator==(const TensorForm&, const TensorForm&) = default;
-  std::strong_ordering operator<=>(const TensorForm& other) const;
-};
 
 /// The factor of an epilogue's `c`: an f32 that knows whether it was given.
 class Beta {

@@ -4,3 +4,6 @@ cubist_add_kernel_module(conv
           problem.cpp
   IMPORTS cubist::components cubist::dispatch_key cubist::kernels_common
   USES cubist::dispatch)
+
+cubist_add_module(reference_conv
+  INTERFACES reference.cppm SOURCES reference.cpp IMPORTS cubist::reference)

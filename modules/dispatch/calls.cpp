@@ -16,37 +16,24 @@ module cubist.dispatch.calls;
 namespace cubist::detail {
 namespace {
 
-/// A thread that has seen this many forms starts afresh.
-constexpr std::size_t most_forms = 4096;
-
-using Words = std::span<const i64>;
-
-struct SameWords {
-  using is_transparent = void;
-
-  bool operator()(Words a, Words b) const noexcept { return std::ranges::equal(a, b); }
-};
-
-struct HashOfWords {
-  using is_transparent = void;
-
-  std::size_t operator()(Words words) const noexcept {
-    u64 hash = 0;
-    for (const i64 word : words) {
-      hash = (std::rotl(hash, 5) ^ static_cast<u64>(word)) * 0x9e3779b97f4a7c15;
-    }
-    return hash;
-  }
-};
-
 auto& prepared_calls() {
-  thread_local std::unordered_map<std::vector<i64>, std::shared_ptr<PreparedCall>, HashOfWords,
-                                  SameWords>
-      all;
+  thread_local ByForm<std::shared_ptr<PreparedCall>> all;
   return all;
 }
 
 }  // namespace
+
+bool SameWords::operator()(Words a, Words b) const noexcept {
+  return std::ranges::equal(a, b);
+}
+
+std::size_t HashOfWords::operator()(Words words) const noexcept {
+  u64 hash = 0;
+  for (const i64 word : words) {
+    hash = (std::rotl(hash, 5) ^ static_cast<u64>(word)) * 0x9e3779b97f4a7c15;
+  }
+  return hash;
+}
 
 u64 new_call_owner() {
   static std::atomic<u64> count = 0;

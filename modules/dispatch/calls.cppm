@@ -7,7 +7,9 @@ module;
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -25,13 +27,41 @@ struct PreparedCall {
 /// Never the same number twice.
 u64 new_call_owner();
 
+using Words = std::span<const i64>;
+
+struct SameWords {
+  using is_transparent = void;
+  bool operator()(Words a, Words b) const noexcept;
+};
+
+struct HashOfWords {
+  using is_transparent = void;
+  std::size_t operator()(Words words) const noexcept;
+};
+
+/// What one thread remembers of its calls, by their forms' words.
+template <class T>
+using ByForm = std::unordered_map<std::vector<i64>, T, HashOfWords, SameWords>;
+
+/// The most that one thread remembers.
+constexpr std::size_t most_forms = 4096;
+
 /// All about a call but its addresses and factors.
 class CallForm {
  public:
   /// `generation` is that of the tables, read before anything is picked.
   CallForm(u64 owner, const Device& device, u64 generation);
 
-  void note(i64 setting) { words_.at(word_count_++) = setting; }
+  void note(i64 setting) {
+    if (word_count_ < words_.size()) {
+      words_[word_count_] = setting;
+    }
+    ++word_count_;
+  }
+
+  /// Whether all that was noted fits, so that `words` tells this call from every other.
+  [[nodiscard]] bool is_whole() const { return word_count_ <= words_.size(); }
+  [[nodiscard]] Words words() const { return Words(words_).first(word_count_); }
 
   /// Its type, extents, strides and alignment up to 16 bytes.
   void note(const TensorView& view);

@@ -92,6 +92,9 @@ class Contest {
     }
     const Scratch scratch(device_, arguments, uses(arguments.size()), options_.random_inputs,
                           options_.stream);
+    if (options_.fill) {
+      options_.fill(scratch.on_host());
+    }
     check(scratch);
     if (!device_.is_simulator() && !remaining().empty()) {
       race(scratch);

@@ -97,6 +97,9 @@ struct TuningOptions {
 
   /// Candidates that keep these scores, and are not run.
   std::vector<Score> known_failures;
+
+  /// Changes the judge's host copies of the arguments, where random values would not do.
+  std::function<void(std::span<const KernelArgument> on_host)> fill;
 };
 
 /// Compiles the candidates, checks them and times the right ones, all on copies of the arguments.

@@ -8,6 +8,8 @@ module;
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -15,7 +17,8 @@ module;
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <tuple>
+#include <utility>
+#include <vector>
 
 module cubist.dispatch;
 
@@ -59,11 +62,75 @@ DispatchTable load_or_warn(const std::string& path) {
   }
 }
 
-/// What one card knows, with one cache folder.
+/// Tables of which the later override the earlier.
+using Layers = std::vector<const DispatchTable*>;
+
+/// The entries of `kernel` on the cards that `takes`, filed under `card` and `any_candidates`.
+std::shared_ptr<const DispatchTable> refiled(const Layers& layers, const std::string& kernel,
+                                             const std::string& card,
+                                             const std::function<bool(const std::string&)>& takes) {
+  const auto table = std::make_shared<DispatchTable>();
+  for (const DispatchTable* layer : layers) {
+    std::vector<TableEntry> entries;
+    std::ranges::copy_if(layer->entries(), std::back_inserter(entries),
+                         [&](const TableEntry& entry) {
+                           return entry.key.kernel == kernel && takes(entry.key.card);
+                         });
+    std::ranges::stable_sort(entries, {}, [](const TableEntry& entry) {
+      return std::pair{!entry.key.card.starts_with("simulator"),
+                       entry.key.candidate_set == detail::any_candidates};
+    });
+    for (TableEntry& entry : entries) {
+      entry.key.card = card;
+      entry.key.candidate_set = detail::any_candidates;
+      table->add(std::move(entry));
+    }
+  }
+  return table;
+}
+
+/// What is known with one cache folder and one list of shipped tables.
 struct Knowledge {
-  DispatchTable shipped;
-  DispatchTable tuned;
-  std::shared_ptr<const DispatchTable> all;  ///< null after a change
+  DispatchTable built_in;
+  DispatchTable listed;
+  std::map<std::string, DispatchTable>
+      tuned;  ///< by the file's path, or by the card if it has none
+
+  /// What was made of those since the last change, by the card or the target, and the kernel.
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<const DispatchTable>> merged;
+
+  DispatchTable& tuned_in(const std::string& path) {
+    const auto [place, is_new] = tuned.try_emplace(path);
+    if (is_new && ::access(path.c_str(), F_OK) == 0) {
+      place->second = load_or_warn(path);
+    }
+    return place->second;
+  }
+
+  DispatchTable& tuned_for(const std::string& card) {
+    const std::string path = path_for(card);
+    return path.empty() ? tuned[card] : tuned_in(path);
+  }
+
+  /// Of every card of one architecture, as its files' names tell.
+  DispatchTable tuned_for(const Target& target) {
+    if (const std::string any_path = path_for(name_of(target)); !any_path.empty()) {
+      const std::filesystem::path any{any_path};
+      std::error_code absent;
+      for (const auto& file : std::filesystem::directory_iterator(any.parent_path(), absent)) {
+        const std::filesystem::path& path = file.path();
+        if (path.extension() == ".json" &&
+            path.stem().string().find(concat("-", any.stem().string(), "-")) != std::string::npos) {
+          tuned_in(concat(cache_folder(), "/tables/", path.filename().string()));
+        }
+      }
+    }
+    DispatchTable all;
+    for (const auto& [path, table] : tuned) {
+      all.add(table);
+    }
+    return all;
+  }
 };
 
 class Store {
@@ -76,53 +143,79 @@ class Store {
 
   std::shared_ptr<const DispatchTable> table_for(const std::string& card) {
     const std::scoped_lock lock(mutex_);
-    Knowledge& known = knowledge_of(card);
-    if (known.all == nullptr) {
+    Knowledge& known = knowledge();
+    auto& merged = known.merged[{card, ""}];
+    if (merged == nullptr) {
       const auto all = std::make_shared<DispatchTable>();
-      for (const DispatchTable* layer : {&known.shipped, &used_, &known.tuned}) {
+      for (const DispatchTable* layer : layers(known, known.tuned_for(card))) {
         for (const TableEntry& entry : layer->entries()) {
           if (entry.key.card == card) {
             all->add(entry);
           }
         }
       }
-      known.all = all;
+      merged = all;
     }
-    return known.all;
+    return merged;
+  }
+
+  std::shared_ptr<const DispatchTable> table_for(const std::string& kernel,
+                                                 const std::string& card) {
+    const std::scoped_lock lock(mutex_);
+    Knowledge& known = knowledge();
+    auto& merged = known.merged[{card, kernel}];
+    if (merged == nullptr) {
+      merged = refiled(layers(known, known.tuned_for(card)), kernel, card,
+                       [&](const std::string& other) { return other == card; });
+    }
+    return merged;
+  }
+
+  std::shared_ptr<const DispatchTable> table_for(const std::string& kernel, const Target& target) {
+    const std::string architecture = concat(", ", name_of(target), ", ");
+    const std::scoped_lock lock(mutex_);
+    Knowledge& known = knowledge();
+    auto& merged = known.merged[{architecture, kernel}];
+    if (merged == nullptr) {
+      merged = refiled(
+          layers(known, known.tuned_for(target)), kernel, "",
+          [&](const std::string& card) { return card.find(architecture) != std::string::npos; });
+    }
+    return merged;
   }
 
   void use(const DispatchTable& table) {
     const std::scoped_lock lock(mutex_);
     used_.add(table);
     for (auto& [place, known] : knowledge_) {
-      known.all = nullptr;
+      known.merged.clear();
     }
     ++generation;
   }
 
   void add(const TableEntry& entry) {
     const std::scoped_lock lock(mutex_);
-    Knowledge& known = knowledge_of(entry.key.card);
-    known.tuned.add(entry);
-    known.all = nullptr;
+    Knowledge& known = knowledge();
+    known.tuned_for(entry.key.card).add(entry);
+    known.merged.clear();
     ++generation;
   }
 
  private:
-  Knowledge& knowledge_of(const std::string& card) {
-    const std::string path = path_for(card);
+  [[nodiscard]] Layers layers(const Knowledge& known, const DispatchTable& tuned) const {
+    return {&known.built_in, &known.listed, &used_, &tuned};
+  }
+
+  Knowledge& knowledge() {
     const std::string paths = listed_paths();
-    const auto [place, is_new] = knowledge_.try_emplace({card, path, paths});
+    const auto [place, is_new] = knowledge_.try_emplace({cache_folder(), paths});
     Knowledge& known = place->second;
     if (is_new) {
-      known.shipped = DispatchTable::from_json(built_in_json);
+      known.built_in = DispatchTable::from_json(built_in_json);
       for (const auto listed : std::views::split(paths, ':')) {
         if (!listed.empty()) {
-          known.shipped.add(load_or_warn({listed.begin(), listed.end()}));
+          known.listed.add(load_or_warn({listed.begin(), listed.end()}));
         }
-      }
-      if (::access(path.c_str(), F_OK) == 0) {
-        known.tuned = load_or_warn(path);
       }
     }
     return known;
@@ -130,7 +223,7 @@ class Store {
 
   std::mutex mutex_;
   DispatchTable used_;
-  std::map<std::tuple<std::string, std::string, std::string>, Knowledge> knowledge_;
+  std::map<std::pair<std::string, std::string>, Knowledge> knowledge_;
 };
 
 /// A name that no earlier damaged table has.
@@ -186,6 +279,16 @@ u64 detail::table_generation() {
 
 std::shared_ptr<const DispatchTable> table_for(const Device& device) {
   return Store::instance().table_for(card_of(device));
+}
+
+std::shared_ptr<const DispatchTable> detail::operation_table(const std::string& kernel,
+                                                             const Device& device) {
+  return Store::instance().table_for(kernel, card_of(device));
+}
+
+std::shared_ptr<const DispatchTable> detail::operation_table(const std::string& kernel,
+                                                             const Target& target) {
+  return Store::instance().table_for(kernel, target);
 }
 
 void use_table(const DispatchTable& table) {

@@ -208,8 +208,8 @@ void DispatchTable::add(const DispatchTable& other) {
 }
 
 const TableEntry* DispatchTable::find(const TableKey& key) const {
-  const auto same = std::ranges::find(entries_, key, &TableEntry::key);
-  return same == entries_.end() ? nullptr : &*same;
+  const auto same = std::ranges::lower_bound(entries_, key, precedes, &TableEntry::key);
+  return same == entries_.end() || same->key != key ? nullptr : &*same;
 }
 
 std::optional<TablePick> DispatchTable::pick(const TableKey& key,

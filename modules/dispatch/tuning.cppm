@@ -103,6 +103,19 @@ namespace detail {
 /// Rises whenever a table changes, so that picks made before are made again.
 u64 table_generation();
 
+/// The `candidate_set` of an operation's entries. Their winners are configs, which stay good
+/// whatever becomes of the list that they came from.
+inline constexpr const char* any_candidates = "any";
+
+/// All that is known of one kernel, with each entry filed under `any_candidates`.
+std::shared_ptr<const DispatchTable> operation_table(const std::string& kernel,
+                                                     const Device& device);
+
+/// The same from every card of the target's architecture, filed under no card. Within the shipped
+/// tables, and within the cache's, a GPU's entries override the simulator's.
+std::shared_ptr<const DispatchTable> operation_table(const std::string& kernel,
+                                                     const Target& target);
+
 /// One tensor's part of `TableKey::layout`.
 std::string layout_of(const Extents& extents, const Extents& strides, int alignment);
 

@@ -1,0 +1,14 @@
+module;
+#include <vector>
+
+module cubist.kernels;
+
+namespace cubist::library {
+
+std::vector<const op::Operation*> operations() {
+  return {
+      // One line for each.
+  };
+}
+
+}  // namespace cubist::library
