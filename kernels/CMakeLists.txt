@@ -13,6 +13,7 @@ cubist_add_module(kernels_common
 
 add_subdirectory(attention)
 add_subdirectory(components)
+add_subdirectory(gemm_model)
 add_subdirectory(matmul)
 add_subdirectory(memory)
 add_subdirectory(conv)

@@ -2,9 +2,9 @@
 module;
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <optional>
 #include <range/v3/view/cartesian_product.hpp>
-#include <range/v3/view/iota.hpp>
 #include <string>
 #include <utility>
 #include <variant>
@@ -12,143 +12,23 @@ module;
 
 module cubist.kernels.matmul;
 
+import cubist.kernels.gemm_model;
+import :cost_model;
+
 namespace cubist {
 namespace {
 
 using detail::concat;
 
-/// Tiles' rows, and the consumers that take them.
-constexpr std::array<PipelineConfig, 7> team_choices{{
-    {.tile_rows = 128, .consumers = 2},
-    {.tile_rows = 256, .consumers = 2},
-    {.tile_rows = 192, .consumers = 3},
-    {.tile_rows = 128, .consumers = 2, .ping_pong = true},
-    {.tile_rows = 64, .consumers = 2, .ping_pong = true},
-    {.tile_rows = 64, .consumers = 1},
-    {.tile_rows = 128, .consumers = 1},
-}};
-
-struct ClusterShape {
-  int rows = 1;
-  int columns = 1;
-  int layers = 1;
-};
-
-constexpr std::array<ClusterShape, 5> cluster_choices{
-    {{}, {.rows = 2}, {.columns = 2}, {.layers = 2}, {.layers = 4}}};
-
-/// The accumulator must leave room for the epilogue's inputs, and for the addresses and masks of
-/// those that come element by element.
-int most_sum_registers(const MatmulProblem& problem) {
+std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem& problem) {
   // An i32 epilogue checks for overflow, and ptxas uses no more registers in a role that can trap
   // than the launch gave it.
-  if (problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem))) {
-    return 64;
-  }
-  if (!has_epilogue_inputs(problem)) {
-    return problem.activation == Activation::gelu ? 128 : 192;
-  }
-  if (!has_aligned_epilogue(problem)) {
-    return problem.activation == Activation::gelu ? 32 : 64;
-  }
-  return problem.c && problem.residual ? 96 : 128;
-}
-
-/// Whether the tile suits the problem's shape and layout.
-bool fits_shape(const MatmulProblem& problem, const PipelineConfig& config) {
-  const InputIdent right = config.swapped ? InputIdent::lhs : InputIdent::rhs;
-  const i64 rows = config.swapped ? problem.n() : problem.m();
-  const i64 columns = config.swapped ? problem.m() : problem.n();
-  const int slab = 64 * config.cluster_rows * halves_of(problem);
-  const bool fills_slabs =
-      stage_major(problem, right) == Major::k || config.tile_columns % slab == 0;
-  const bool fills_cluster = (config.cluster_rows == 1 || rows > config.tile_rows) &&
-                             (config.cluster_columns == 1 || columns > config.tile_columns);
-  const bool fills_tile = config.tile_columns < 2 * columns || config.tile_columns <= 64;
-  // Three consumers have few registers to spare, and earn their place only on few rows.
-  const bool suits_three = rows <= 3 * config.tile_rows && !has_epilogue_inputs(problem) &&
-                           problem.activation <= Activation::relu;
-  return fills_slabs && fills_cluster && fills_tile && (config.consumers < 3 || suits_three) &&
-         config.sum_registers() <= most_sum_registers(problem) &&
-         (!config.swapped || problem.m() < problem.n());
-}
-
-/// Whether each of the config's devices has something to gain on this many SMs.
-bool fits_grid(const Target& target, const MatmulProblem& problem, const PipelineConfig& config) {
-  const i64 blocks = block_count(problem, config);
-  const bool is_one_wave = blocks <= target.sm_count;
-  if (config.blocks_per_sm > 1) {
-    // For streaming weights through nearly all SMs. Fewer blocks would pair up on the same ones.
-    return is_one_wave && 4 * blocks > 3 * target.sm_count && config.swapped &&
-           config.tile_rows == 128 && config.tile_columns <= 32 && config.cluster_size() == 1 &&
-           config.splits == 1;
-  }
-  if (config.splits > 1) {
-    // The second kernel's blocks start early, and need the registers that one consumer leaves.
-    return config.consumers == 1 && config.cluster_size() == 1;
-  }
-  return is_one_wave ? !config.ping_pong : config.cluster_layers == 1;
-}
-
-/// 1, and for a problem with few tiles, as many as give every SM one.
-std::vector<int> split_choices(const Target& target, const MatmulProblem& problem,
-                               const PipelineConfig& config) {
-  constexpr int fewest_steps = 4;
-  const i64 blocks = std::max<i64>(block_count(problem, config), 1);
-  const i64 steps = ceil_div(problem.k() * size_of(problem.a.dtype), config.step_bytes);
-  const i64 most = std::min(target.sm_count / blocks, steps / fewest_steps);
-  if (most < 2) {
-    return {1};
-  }
-  return {1, static_cast<int>(ceil_div(steps, ceil_div(steps, most)))};
-}
-
-/// Settles the choices that follow from the others.
-PipelineConfig completed(const Target& target, const MatmulProblem& problem,
-                         PipelineConfig config) {
-  const bool promotes = needs_promotion(problem.a.dtype);
-  config.defers_stores = !config.ping_pong && config.consumers < 3 &&
-                         config.sum_registers() <= 128 && !promotes &&
-                         block_count(problem, config) > target.sm_count;
-  // Longer steps halve the promotions, where enough of them fit.
-  PipelineConfig longer = config;
-  longer.step_bytes = 256;
-  if (promotes && problem.k() > 512 && longer.stage_count(target) >= 3) {
-    config = longer;
-  }
-  // When the right operand stays in L2 anyway, low bands keep the output's traffic in whole rows.
-  constexpr i64 cached_bytes = 12 << 20;
-  const i64 columns = config.swapped ? problem.m() : problem.n();
-  if (problem.c && columns * problem.k() * size_of(problem.a.dtype) <= cached_bytes) {
-    config.band = 2;
-  }
-  return config;
-}
-
-void add_pipelined(const Target& target, const MatmulProblem& problem,
-                   std::vector<MatmulConfig>& all) {
-  constexpr std::array either{false, true};
-  const auto widths = ranges::views::closed_iota(0, 16);
-  const auto space =
-      ranges::views::cartesian_product(team_choices, widths, cluster_choices, either, either);
-  for (const auto [teams, sixteens, cluster, swapped, shares_sm] : space) {
-    PipelineConfig config = teams;
-    config.tile_columns = std::max(16 * sixteens, 8);
-    config.cluster_rows = cluster.rows;
-    config.cluster_columns = cluster.columns;
-    config.cluster_layers = cluster.layers;
-    config.swapped = swapped;
-    config.blocks_per_sm = shares_sm ? 2 : 1;
-    config = completed(target, problem, config);
-    for (const int splits : split_choices(target, problem, config)) {
-      config.splits = splits;
-      if (config.validate(target, stage_type(target, problem), halves_of(problem)) == nullptr &&
-          config.stage_count(target) >= 3 && fits_shape(problem, config) &&
-          fits_grid(target, problem, config)) {
-        all.emplace_back(config);
-      }
-    }
-  }
+  const bool can_trap =
+      problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem));
+  const auto leaves_registers = [&](const PipelineConfig& config) {
+    return !can_trap || (config.sum_registers() <= 64 && config.consumers < 3);
+  };
+  return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
 }
 
 std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& problem) {
@@ -241,19 +121,21 @@ std::string describe(const MatmulConfig& config) {
 }
 
 std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulProblem& problem) {
-  std::vector<MatmulConfig> all;
-  if (target.has(Feature::wgmma) && problem.k() > 0) {
-    add_pipelined(target, problem, all);
-  }
-  add_buffered(target, problem, all);
+  const auto time = [&](const MatmulConfig& config) {
+    return detail::modelled_time(target, problem, config);
+  };
+  std::vector<MatmulConfig> others;
+  add_buffered(target, problem, others);
+  std::ranges::stable_sort(others, {}, time);
 
-  std::vector<std::pair<f64, MatmulConfig>> timed;
-  timed.reserve(all.size());
-  for (const MatmulConfig& config : all) {
-    timed.emplace_back(detail::modelled_time(target, problem, config), config);
+  // The pipelined ones keep their order, which weighs more than their time.
+  const std::vector<PipelineConfig> configs = pipelined(target, problem);
+  std::vector<MatmulConfig> all(configs.begin(), configs.end());
+  auto place = all.begin();
+  for (const MatmulConfig& other : others) {
+    place =
+        all.insert(std::ranges::upper_bound(place, all.end(), time(other), {}, time), other) + 1;
   }
-  std::ranges::stable_sort(timed, {}, &std::pair<f64, MatmulConfig>::first);
-  std::ranges::transform(timed, all.begin(), &std::pair<f64, MatmulConfig>::second);
   return all;
 }
 

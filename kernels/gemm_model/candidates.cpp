@@ -1,0 +1,191 @@
+// The configs of `pipelined_matmul` that are worth a thought for one GEMM.
+module;
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <range/v3/view/cartesian_product.hpp>
+#include <utility>
+#include <vector>
+
+module cubist.kernels.gemm_model;
+
+namespace cubist {
+namespace {
+
+/// Tiles' rows, the consumers that take them, and how many such blocks an SM holds.
+constexpr std::array<PipelineConfig, 9> team_choices{{
+    {.tile_rows = 128, .consumers = 2},
+    {.tile_rows = 256, .consumers = 2},
+    {.tile_rows = 192, .consumers = 3},
+    {.tile_rows = 128, .consumers = 2, .ping_pong = true},
+    {.tile_rows = 64, .consumers = 2, .ping_pong = true},
+    {.tile_rows = 64, .consumers = 1},
+    {.tile_rows = 128, .consumers = 1},
+    {.tile_rows = 64, .consumers = 1, .blocks_per_sm = 2},
+    {.tile_rows = 128, .consumers = 1, .blocks_per_sm = 2},
+}};
+
+constexpr std::array width_choices{8,  16,  24,  32,  40,  48,  56,  64,  72,  80,  88,
+                                   96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256};
+
+struct ClusterShape {
+  int rows = 1;
+  int columns = 1;
+  int layers = 1;
+};
+
+constexpr std::array<ClusterShape, 6> cluster_choices{
+    {{}, {.rows = 2}, {.columns = 2}, {.layers = 2}, {.layers = 4}, {.layers = 8}}};
+
+constexpr std::array split_choices{2, 3, 4, 6, 8, 11, 16, 22, 33, 44, 66, 132};
+
+constexpr int fewest_stages = 3;
+
+/// Of one part of a split K.
+constexpr int fewest_steps = 4;
+
+int halves_of(const GemmDescription& gemm) {
+  return gemm.activation == Activation::swiglu ? 2 : 1;
+}
+
+bool has_epilogue_inputs(const GemmDescription& gemm) {
+  return gemm.matrix_inputs + gemm.vector_inputs > 0;
+}
+
+/// The accumulator must leave room for the epilogue's inputs, and for the addresses and masks of
+/// those that come element by element.
+int most_sum_registers(const GemmDescription& gemm) {
+  const bool is_gelu = gemm.activation == Activation::gelu;
+  if (!has_epilogue_inputs(gemm)) {
+    return is_gelu ? 128 : 208;
+  }
+  if (!gemm.is_aligned) {
+    return is_gelu ? 32 : 64;
+  }
+  return gemm.matrix_inputs > 1 ? 96 : 128;
+}
+
+/// Whether the tile suits the GEMM's shape and layout.
+bool fits_shape(const GemmDescription& gemm, const PipelineConfig& config) {
+  const i64 rows = config.swapped ? gemm.n : gemm.m;
+  const i64 columns = config.swapped ? gemm.m : gemm.n;
+  const int slab = 64 * config.cluster_rows * halves_of(gemm);
+  const bool fills_slabs =
+      (config.swapped ? gemm.a : gemm.b).major == Major::k || config.tile_columns % slab == 0;
+  const bool fills_cluster = (config.cluster_rows == 1 || rows > config.tile_rows) &&
+                             (config.cluster_columns == 1 || columns > config.tile_columns);
+  // A cluster that splits K shares out the tile's columns in groups of 8.
+  const bool fills_tile = config.tile_columns < 2 * columns ||
+                          config.tile_columns <= 8 * config.cluster_size() * halves_of(gemm) ||
+                          (config.tile_columns == slab && gemm.a.major != gemm.b.major) ||
+                          config.tile_columns == 64;
+  // Unless it is swapped, a tile's width is that of its stores, which need whole sectors.
+  const bool fills_sectors = config.swapped || config.tile_columns % 16 == 0 || columns <= 8;
+  // Three consumers have few registers to spare.
+  const bool suits_three = !has_epilogue_inputs(gemm) && gemm.activation <= Activation::relu;
+  return fills_slabs && fills_cluster && fills_tile && fills_sectors &&
+         (config.consumers < 3 || suits_three) &&
+         config.sum_registers() <= most_sum_registers(gemm);
+}
+
+/// Whether each of the config's devices has something to gain on this many SMs.
+bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
+  const i64 items = work_items(gemm, config);
+  const bool is_one_wave = items <= target.sm_count;
+  if (config.splits > 1) {
+    // The second kernel's blocks start early, and need the registers that one consumer leaves.
+    return config.consumers == 1 && config.cluster_size() == 1;
+  }
+  if (config.cluster_layers > 1) {
+    return items <= i64{target.sm_count} * config.blocks_per_sm;
+  }
+  if (config.blocks_per_sm > 1) {
+    return config.cluster_size() == 1;
+  }
+  return !is_one_wave || !config.ping_pong;
+}
+
+/// The most parts of K that still fit one wave; 1 if it has no room for more.
+int most_splits(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
+  const i64 places = i64{target.sm_count} * config.blocks_per_sm;
+  const i64 most = std::min(places / std::max<i64>(work_items(gemm, config), 1),
+                            step_count(gemm, config) / fewest_steps);
+  const auto past = std::ranges::upper_bound(split_choices, most);
+  return past == split_choices.begin() ? 1 : *(past - 1);
+}
+
+/// Settles the choices that follow from the others.
+PipelineConfig completed(const Target& target, const GemmDescription& gemm, PipelineConfig config) {
+  const bool promotes = needs_promotion(gemm.stage);
+  config.defers_stores = !config.ping_pong && config.consumers < 3 && config.blocks_per_sm == 1 &&
+                         config.cluster_layers == 1 && config.sum_registers() <= 128 && !promotes &&
+                         work_items(gemm, config) > target.sm_count;
+  // Longer steps halve the promotions, where enough of them fit.
+  PipelineConfig longer = config;
+  longer.step_bytes = 256;
+  if (promotes && gemm.k > 512 && !gemm.a.is_im2col &&
+      longer.stage_count(target) >= fewest_stages) {
+    config = longer;
+  }
+  // When the right operand stays in L2 anyway, low bands keep the output's traffic in whole rows.
+  constexpr i64 cached_bytes = 12 << 20;
+  const i64 columns = config.swapped ? gemm.m : gemm.n;
+  if (gemm.matrix_inputs > 0 && !gemm.a.is_im2col && config.defers_stores &&
+      columns <= cached_bytes / (gemm.k * size_of(gemm.stage))) {
+    config.band = 2;
+  }
+  return config;
+}
+
+/// Calls `visit` with the config, and with each other way to run its tile.
+void for_each_variant(const Target& target, const GemmDescription& gemm, PipelineConfig config,
+                      FunctionRef<void(const PipelineConfig&)> visit) {
+  visit(config);
+  // Small tiles spend much of a short step on its barriers.
+  PipelineConfig longer = config;
+  longer.step_bytes = 256;
+  if (config.step_bytes == 128 && config.tile_rows + config.tile_columns <= 160 &&
+      !gemm.a.is_im2col && step_count(gemm, longer) >= fewest_steps * config.cluster_layers) {
+    visit(longer);
+  }
+  config.splits = most_splits(target, gemm, config);
+  if (config.splits > 1) {
+    visit(config);
+  }
+}
+
+}  // namespace
+
+std::vector<PipelineConfig> pipeline_candidates(
+    const Target& target, const GemmDescription& gemm,
+    const std::function<bool(const PipelineConfig&)>& allows) {
+  if (!target.has(Feature::wgmma) || gemm.k == 0) {
+    return {};
+  }
+  std::vector<std::pair<f64, PipelineConfig>> timed;
+  const auto consider = [&](const PipelineConfig& config) {
+    if (config.validate(target, gemm.stage, halves_of(gemm)) == nullptr &&
+        config.stage_count(target) >= fewest_stages && fits_shape(gemm, config) &&
+        fits_grid(target, gemm, config) && (!allows || allows(config))) {
+      timed.emplace_back(pipeline_time(target, gemm, config), config);
+    }
+  };
+  constexpr std::array either{false, true};
+  for (const auto [swapped, teams, width, cluster] :
+       ranges::views::cartesian_product(either, team_choices, width_choices, cluster_choices)) {
+    PipelineConfig config = teams;
+    config.tile_columns = width;
+    config.cluster_rows = cluster.rows;
+    config.cluster_columns = cluster.columns;
+    config.cluster_layers = cluster.layers;
+    config.swapped = swapped;
+    for_each_variant(target, gemm, completed(target, gemm, config), consider);
+  }
+
+  std::ranges::stable_sort(timed, {}, &std::pair<f64, PipelineConfig>::first);
+  std::vector<PipelineConfig> configs(timed.size());
+  std::ranges::transform(timed, configs.begin(), &std::pair<f64, PipelineConfig>::second);
+  return configs;
+}
+
+}  // namespace cubist
