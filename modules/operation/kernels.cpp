@@ -19,7 +19,7 @@ import :kernels;
 namespace cubist::op {
 namespace {
 
-std::atomic<u64> ticks = 0;
+std::atomic<u64> ticks = 1;
 
 /// A device, and two hashes of a program's code.
 using CodeKey = std::tuple<u64, u64, std::size_t>;
@@ -67,10 +67,8 @@ struct Cache {
 }  // namespace
 
 void CachedKernel::touch() {
-  // Only a change is written, so that threads which share a kernel do not contend for it.
-  if (const u64 now = ticks.load(std::memory_order_relaxed);
-      last_use.load(std::memory_order_relaxed) != now) {
-    last_use.store(now, std::memory_order_relaxed);
+  if (last_use.load(std::memory_order_relaxed) != ticks.load(std::memory_order_relaxed)) {
+    last_use.store(++ticks, std::memory_order_relaxed);
   }
 }
 
@@ -119,8 +117,7 @@ std::shared_ptr<CachedKernel> load_kernel(const KernelRequest& request, Expanded
       is_new = true;
     }
   }
-  kernel->last_use = ++ticks;
-  ++ticks;  // so that a kernel which is used from now on counts as more recent
+  kernel->touch();
 
   Kernels evicted;
   const std::scoped_lock lock(cache.mutex);
