@@ -37,38 +37,40 @@ Taint read_traced(const Step& step, int lane, const Place& place, u32 size);
 Taint read_taint(const Place& place, u32 size);
 
 /// Reports unwritten data that reaches an argument. False if the bytes are to be left alone.
-bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 size, Taint taint);
+bool write_taint(Machine& machine, const OpEvent& writer, const Place& place, u32 size,
+                 Taint taint);
 
 /// Checks each lane's access of `size` bytes against earlier ones, and remembers it. Lanes that
 /// share a place count as one writer.
-void check_lanes(const Step& step, const Deed& deed, AccessKind kind, const Places& places,
+void check_lanes(const Step& step, const OpEvent& event, AccessKind kind, const Places& places,
                  u32 size);
 
-/// Checks touches of whole granules of the block's shared memory, the i-th at `rows[i]`.
-void check_rows(const Step& step, std::span<const Touch> touches, const Places& rows);
+/// Checks accesses to whole granules of the block's shared memory, the i-th at `rows[i]`.
+void check_rows(const Step& step, std::span<const AccessRecord> records, const Places& rows);
 
 /// Checks the accesses that one asynchronous operation makes to one memory.
 class AsyncAccess {
  public:
   /// `block` is null for global memory.
-  AsyncAccess(const Step& step, const Deed& deed, AccessKind kind, Block* block,
-              std::span<const Observer> observers);
+  AsyncAccess(const Step& step, const OpEvent& event, AccessKind kind, Block* block,
+              std::span<const ClockView> clock_views);
 
   void check(Buffer* buffer, u64 address, u64 bytes);
 
  private:
   const Step* step_;
   Block* block_;
-  Touch touch_;
-  Judge judge_;
+  AccessRecord record_;
+  RaceChecker checker_;
   bool has_begun_ = false;
 };
 
 /// Notes a use of shared memory that the block must outlast.
-void note_visit(const Place& place, const Deed& deed, std::optional<Epoch> phase = {});
+void note_outstanding_access(const Place& place, const OpEvent& event,
+                             std::optional<Epoch> phase = {});
 
 /// Reports a block that has ended before all uses of its shared memory are known to be over.
-void check_visits(Machine& machine, Block& block);
+void check_outstanding_accesses(Machine& machine, Block& block);
 
 void count_shared(const Step& step, LaneMask lanes, const Places& places, u32 size);
 void count_global(const Step& step, LaneMask lanes, const Places& places, u32 size);

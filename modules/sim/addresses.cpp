@@ -1,4 +1,4 @@
-// From an address to a place, or to a report.
+// Address translation, with the checks of bounds and alignment.
 module;
 #include <algorithm>
 #include <string>
@@ -47,7 +47,7 @@ Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
                           .what = concat(describe(element), " is written, but is an input"),
                           .remedy = "correct the address, or declare the argument InOut",
                           .element = element,
-                          .deed = step.deed(lane_bit(lane))});
+                          .event = step.event(lane_bit(lane))});
   }
   if (Footprint* footprint = buffer->memory.footprint) {
     (*footprint)[ir::index(usage_of(step, extent))].add({address, address + extent.bytes});
@@ -57,14 +57,14 @@ Place locate_global(const Step& step, int lane, u64 address, Extent extent) {
 
 void check_presence(const Step& step, int lane, const Place& place) {
   const Block& peer = *place.block;
-  const auto knows_start = [&](const Knowledge::View& view) {
+  const auto knows_start = [&](const WarpClocks::View& view) {
     return (view.lanes & lane_bit(lane)) != 0 &&
            view.clock.knows_any(make_agent(AgentKind::warp, peer.warps.front().serial),
                                 make_agent(AgentKind::warp, peer.warps.back().serial));
   };
   const bool has_exited = peer.live_warps == 0;
   if (!has_exited &&
-      (!step.checks() || std::ranges::any_of(step.warp.knowledge.views(), knows_start))) {
+      (!step.checks() || std::ranges::any_of(step.warp.clocks.views(), knows_start))) {
     return;
   }
   const Element element = element_at(step.machine, place);
@@ -75,7 +75,7 @@ void check_presence(const Step& step, int lane, const Place& place) {
       .remedy = has_exited ? "end the kernel with s.sync_cluster()"
                            : "call s.sync_cluster() before using a peer's memory",
       .element = element,
-      .deed = step.deed(lane_bit(lane))};
+      .event = step.event(lane_bit(lane))};
   if (has_exited) {
     finding.other = peer.last_exit;
   }
@@ -91,7 +91,7 @@ Place locate_shared(const Step& step, int lane, ir::Space space, u64 address, Ex
                           .what = concat("the rank given to on_peer() is not one of a cluster of ",
                                          blocks.size()),
                           .remedy = "give a rank from 0 to s.cluster_size() - 1",
-                          .deed = step.deed(lane_bit(lane))});
+                          .event = step.event(lane_bit(lane))});
   }
   if (tag != 0 && tag <= blocks.size()) {
     place = {.block = &blocks[tag - 1], .address = address & low_bits(rank_shift)};
@@ -126,7 +126,7 @@ Place locate(const Step& step, int lane, ir::Space space, u64 address, Extent ex
                                          " bytes past a multiple of ", extent.alignment),
                           .remedy = "align the buffer and the index, or use a narrower access",
                           .element = element,
-                          .deed = step.deed(lane_bit(lane))});
+                          .event = step.event(lane_bit(lane))});
   }
   return place;
 }
@@ -147,7 +147,8 @@ Taint read_taint(const Place& place, u32 size) {
                            : Taint{};
 }
 
-bool write_taint(Machine& machine, const Deed& writer, const Place& place, u32 size, Taint taint) {
+bool write_taint(Machine& machine, const OpEvent& writer, const Place& place, u32 size,
+                 Taint taint) {
   if (place.block != nullptr) {
     place.block->taints.write(place.address, size, taint);
     return true;

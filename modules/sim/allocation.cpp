@@ -1,3 +1,4 @@
+// The simulator's device memory, with a fill pattern by which unwritten bytes are found.
 module;
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,3 +1,4 @@
+// Pointer provenance: a static analysis that follows each address back to its array.
 module;
 #include <algorithm>
 #include <array>
@@ -104,7 +105,7 @@ void report_outside(const Step& step, int lane, const Element& element, const Ex
                          describe(element), " is not within ", element.buffer),
           .remedy = "guard or mask the access, or correct its index",
           .element = element,
-          .deed = step.deed(lane_bit(lane))});
+          .event = step.event(lane_bit(lane))});
 }
 
 std::vector<Arrays> trace_arrays(const Machine& machine) {

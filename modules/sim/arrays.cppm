@@ -1,4 +1,4 @@
-// Which array each address was made from. An access must stay in it, whatever lies next to it.
+// Pointer provenance: an access must stay in the array that its address was derived from.
 module;
 #include <array>
 #include <vector>

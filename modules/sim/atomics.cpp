@@ -50,7 +50,7 @@ class StrongAccess {
   StrongAccess(const Step& step, const MemoryAccess& access, LaneMask lanes, const Place& place,
                u32 size)
       : step_(&step), access_(access), lanes_(lanes), place_(place), size_(size) {
-    // Without a reader that could tell, the latest value is all that matters.
+    // If no load can return a stale value, only the latest one is kept.
     const Code& code = step.machine.code;
     if (step.checks() && (code.has_strong_loads || code.can_acquire || code.mixes_updates)) {
       histories_ = place.block != nullptr ? &place.block->histories : &step.machine.histories;
@@ -70,15 +70,15 @@ class StrongAccess {
     const bool is_latest = chosen == latest();
     check({.observes = is_latest});
     const Version version = history_->versions()[chosen];
-    history_->add_witness(chosen, step_->warp.knowledge.now(lanes_));
-    receive(version.message);
+    history_->add_access(chosen, step_->warp.clocks.now(lanes_));
+    receive(version.sequence);
     if (is_latest) {
       return {read_bits(place_, size_), read_traced(*step_, lane, place_, size_)};
     }
     if (step_->instruction.is_used) {
       note_stale_read(*step_);
     }
-    return {version.bits, trace(step_->machine, version.taint, step_->deed(lanes_), place_)};
+    return {version.bits, trace(step_->machine, version.taint, step_->event(lanes_), place_)};
   }
 
   void store(u64 bits, Taint taint) {
@@ -96,7 +96,7 @@ class StrongAccess {
     const bool is_used = step_->instruction.is_used;
     const Taint old_taint = read_traced(*step_, lane, place_, size_);
     if (expected && old_taint.origin > Origin::skipped) {
-      report_taint(step_->machine, step_->deed(lanes_), old_taint, "a comparison");
+      report_taint(step_->machine, step_->event(lanes_), old_taint, "a comparison");
     }
     start_history();
     const bool is_real = !taint && !old_taint;
@@ -106,26 +106,27 @@ class StrongAccess {
     const u64 old = is_latest ? read_bits(place_, size_) : history_->versions()[chosen].bits;
     check({.writes = true, .updates = true, .observes = is_latest});
     if (history_ != nullptr) {
-      // If nothing looks at the result, nothing rules out that the update came first.
-      receive(history_->versions()[is_used ? chosen : oldest_allowed()].message);
+      // If its result is unused, the update may come earlier in the modification order.
+      receive(history_->versions()[is_used ? chosen : oldest_allowed()].sequence);
     }
     if (!is_latest) {
       note_stale_read(*step_);
     }
     if (expected && old != *expected) {
       if (history_ != nullptr) {
-        history_->add_witness(chosen, step_->warp.knowledge.now(lanes_));
+        history_->add_access(chosen, step_->warp.clocks.now(lanes_));
       }
       return {old, old_taint};
     }
     const u64 bits = update.apply(old);
     const Origin origin = (taint | (update.op == AtomicOp::exchange ? Taint{} : old_taint)).origin;
     write_bits(*step_, lane, place_, size_, bits, Taint::whole(static_cast<int>(size_), origin));
-    step_->machine.disturbances += bits != old ? 1 : 0;
+    step_->machine.side_effects += bits != old ? 1 : 0;
     if (history_ != nullptr) {
       const bool may_be_overtaken = is_real && !is_used && !expected;
-      record(chosen, {.message = history_->versions()[chosen].message,
-                      .unseen_update = may_be_overtaken ? std::optional(update) : std::nullopt});
+      record(chosen,
+             {.sequence = history_->versions()[chosen].sequence,
+              .unobserved_update = may_be_overtaken ? std::optional(update) : std::nullopt});
     }
     if (!is_latest) {
       write_bits(*step_, lane, place_, size_, history_->versions().back().bits, {});
@@ -143,7 +144,7 @@ class StrongAccess {
       for (const int lane : EachLane(lanes_)) {
         places[lane] = place_;
       }
-      check_lanes(*step_, step_->deed(lanes_), kind, places, size_);
+      check_lanes(*step_, step_->event(lanes_), kind, places, size_);
     }
   }
 
@@ -158,8 +159,8 @@ class StrongAccess {
   void record(std::size_t after, Version version) {
     version.bits = read_bits(place_, size_);
     version.taint = read_taint(place_, size_);
-    version.witnesses = {step_->warp.knowledge.now(lanes_)};
-    publish(version.message);
+    version.accesses = {step_->warp.clocks.now(lanes_)};
+    publish(version.sequence);
     history_->add(after, std::move(version));
   }
 
@@ -167,26 +168,26 @@ class StrongAccess {
     return history_ != nullptr ? history_->versions().size() - 1 : 0;
   }
 
-  /// Whether any of the lanes follows it.
-  [[nodiscard]] bool follows(const Epoch& witness) const {
-    const Knowledge& knowledge = step_->warp.knowledge;
-    if (witness.agent == knowledge.now(0).agent && (witness.lanes & lanes_) != 0) {
+  /// Whether it happens before any of the lanes.
+  [[nodiscard]] bool follows(const Epoch& access) const {
+    const WarpClocks& clocks = step_->warp.clocks;
+    if (access.agent == clocks.now(0).agent && (access.lanes & lanes_) != 0) {
       return true;
     }
-    return std::ranges::any_of(knowledge.views(), [&](const Knowledge::View& view) {
+    return std::ranges::any_of(clocks.views(), [&](const WarpClocks::View& view) {
       const auto known = [&](Level level) {
-        return knowledge.observer(view).lanes_known(witness.agent, witness.time, level);
+        return clocks.clock_view(view).lanes_known(access.agent, access.time, level);
       };
       return (view.lanes & lanes_) != 0 &&
-             ((known(Level::visible) | known(Level::sc_ordered)) & witness.lanes) != 0;
+             ((known(Level::visible) | known(Level::sc_ordered)) & access.lanes) != 0;
     });
   }
 
   [[nodiscard]] std::size_t oldest_allowed() const {
     std::size_t version = latest();
     while (version > 0 && !step_->machine.loads_latest &&
-           std::ranges::none_of(history_->versions()[version].witnesses,
-                                [&](const Epoch& witness) { return follows(witness); })) {
+           std::ranges::none_of(history_->versions()[version].accesses,
+                                [&](const Epoch& access) { return follows(access); })) {
       --version;
     }
     return version;
@@ -200,51 +201,51 @@ class StrongAccess {
     return random.below(3) == 0 ? latest() : oldest + random.below(latest() - oldest);
   }
 
-  /// A read-modify-write may overtake updates that nothing has seen or ordered before it.
+  /// A read-modify-write may go before updates that are unobserved and not ordered before it.
   [[nodiscard]] std::size_t choose_place() const {
     std::size_t first = latest();
-    while (first > 0 && history_->versions()[first].unseen_update) {
+    while (first > 0 && history_->versions()[first].unobserved_update) {
       --first;
     }
     return first == latest() ? first : choose_from(std::max(first, oldest_allowed()));
   }
 
-  void receive(const Message& message) const {
+  void receive(const ReleaseSequence& sequence) const {
     Warp& warp = step_->warp;
     const std::size_t widest = scope_index(access_.scope);
     const bool is_acquire = acquires(access_.order);
     for (std::size_t scope = 0; scope <= widest; ++scope) {
-      const Handover& handover = message.handovers[scope];
-      if (handover.empty() || message.domains[scope] != domain_of(*step_, scope)) {
+      const ReleaseClocks& clocks = sequence.by_scope[scope];
+      if (clocks.empty() || sequence.domains[scope] != domain_of(*step_, scope)) {
         continue;
       }
       if (is_acquire) {
-        warp.knowledge.acquire(lanes_, handover.released);
-        note_glimpse(*step_, lanes_, scope, {.sc_fenced = handover.sc_fenced});
+        warp.clocks.acquire(lanes_, clocks.released);
+        defer_acquire(*step_, lanes_, scope, {.sc_fenced = clocks.sc_fenced});
       } else {
-        note_glimpse(*step_, lanes_, scope, handover);
-        join_into(warp.own_accesses[place_.key()].seen, {lanes_, scope, handover.released});
+        defer_acquire(*step_, lanes_, scope, clocks);
+        join_into(warp.own_accesses[place_.key()].seen, {lanes_, scope, clocks.released});
       }
     }
     const auto own = is_acquire ? warp.own_accesses.find(place_.key()) : warp.own_accesses.end();
     if (own != warp.own_accesses.end()) {
       for (const LaneClock& seen : own->second.seen) {
-        warp.knowledge.acquire(seen.scope <= widest ? seen.lanes & lanes_ : 0, seen.clock);
+        warp.clocks.acquire(seen.scope <= widest ? seen.lanes & lanes_ : 0, seen.clock);
       }
     }
   }
 
-  void publish(Message& message) const {
+  void publish(ReleaseSequence& sequence) const {
     Warp& warp = step_->warp;
     const std::size_t widest = scope_index(access_.scope);
     if (releases(access_.order)) {
       join_into(warp.own_accesses[place_.key()].released,
-                {lanes_, widest, warp.knowledge.release(lanes_)});
+                {lanes_, widest, warp.clocks.release(lanes_)});
     }
     const auto own = warp.own_accesses.find(place_.key());
     for (std::size_t scope = 0; scope <= widest; ++scope) {
-      Handover added{.released = released_by_fences(*step_, lanes_, scope),
-                     .sc_fenced = warp.knowledge.sc_fenced(lanes_, scope)};
+      ReleaseClocks added{.released = released_by_fences(*step_, lanes_, scope),
+                          .sc_fenced = warp.clocks.sc_fenced(lanes_, scope)};
       if (own != warp.own_accesses.end()) {
         for (const LaneClock& released : own->second.released) {
           if (released.lanes == lanes_ && released.scope >= scope) {
@@ -255,7 +256,7 @@ class StrongAccess {
       if (added.empty()) {
         return;
       }
-      message.add(scope, domain_of(*step_, scope), added);
+      sequence.add(scope, domain_of(*step_, scope), added);
     }
   }
 
@@ -288,9 +289,9 @@ void for_each_lane(const Step& step, const Visit& visit) {
 }
 
 void note_poll(const Step& step, const Places& places) {
-  step.strand.spin.poll = {step.position, places[first_lane(step.lanes)].address};
-  if (step.instruction.decides != 0) {
-    step.strand.deciding_poll = step.strand.spin.poll;
+  step.lane_group.spin.poll = {step.position, places[first_lane(step.lanes)].address};
+  if (step.instruction.loop_exits != 0) {
+    step.lane_group.exit_poll = step.lane_group.spin.poll;
   }
 }
 

@@ -1,4 +1,4 @@
-// Named and cluster barriers, and dependent launch.
+// Named and cluster barriers, and programmatic dependent launch (PDL).
 module;
 #include <array>
 #include <bit>
@@ -17,9 +17,9 @@ namespace cubist::sim {
 namespace {
 
 void try_complete(Block& block, NamedBarrier& barrier) {
-  const int excused = barrier.takes_whole_block ? block.returned_warps : 0;
+  const int dropped_warps = barrier.takes_whole_block ? block.returned_warps : 0;
   if (barrier.arrived_warps == 0 ||
-      (std::popcount(barrier.arrived_warps) + excused) * warp_size < barrier.expected) {
+      (std::popcount(barrier.arrived_warps) + dropped_warps) * warp_size < barrier.expected) {
     return;
   }
   barrier.arrived_warps = 0;
@@ -31,7 +31,7 @@ void try_complete(Block& block, NamedBarrier& barrier) {
   for (Warp& warp : block.warps) {
     if (warp.awaited_barrier == &barrier) {
       warp.awaited_barrier = nullptr;
-      warp.knowledge.acquire(all_lanes, completed);
+      warp.clocks.acquire(all_lanes, completed);
     }
   }
 }
@@ -51,7 +51,7 @@ void try_complete(Cluster& cluster) {
           .remedy = "give s.named_barrier() exactly the threads that take part, and each group of "
                     "threads a barrier of its own",
           .element = {concat("barrier ", id)},
-          .deed = step.deed(),
+          .event = step.event(),
           .other = step.block.barriers[id].last_arrival});
 }
 
@@ -74,23 +74,23 @@ void arrive(const Step& step, u64 id) {
     report_miscount(step, id, "has a second arrival from one warp before it completes");
   }
   if (step.checks()) {
-    Knowledge& knowledge = step.warp.knowledge;
+    WarpClocks& clocks = step.warp.clocks;
     if (barrier.generation == 0 && barrier.arrived_warps == 0) {
       barrier.agent = step.machine.new_barrier_agent();
     } else if (barrier.generation > 0 &&
-               !knowledge.knows(step.lanes, {barrier.agent, all_lanes, barrier.generation},
-                                Level::issued)) {
+               !clocks.knows(step.lanes, {barrier.agent, all_lanes, barrier.generation},
+                             Level::issued)) {
       report_miscount(step, id,
                       concat("may count this arrival among the ", barrier.expected,
                              " threads of its previous use"));
     }
-    barrier.gathered.join(knowledge.release(all_lanes));
+    barrier.gathered.join(clocks.release(all_lanes));
   }
-  step.machine.steps += threads / warp_size;  // An arrival merges what each warp knows.
+  step.machine.steps += threads / warp_size;  // An arrival joins each warp's clock.
   barrier.expected = threads;
   barrier.takes_whole_block = takes_whole_block;
   barrier.arrived_warps |= lane_bit(step.warp.index);
-  barrier.last_arrival = step.deed();
+  barrier.last_arrival = step.event();
 }
 
 }  // namespace
@@ -122,15 +122,15 @@ void cluster_arrive(const Step& step) {
     report(step.machine, {.hazard = Hazard::miscounted_barrier,
                           .what = "a warp arrives on the cluster barrier twice",
                           .remedy = "call s.cluster_wait() after each s.cluster_arrive()",
-                          .deed = step.deed()});
+                          .event = step.event()});
   }
   if (step.checks()) {
-    Knowledge& knowledge = warp.knowledge;
+    WarpClocks& clocks = warp.clocks;
     if (step.get<ir::MemoryAccess>().order == MemoryOrder::relaxed) {
       cluster.gathered.join(released_by_fences(step, all_lanes, scope_index(MemoryScope::cluster)));
-      cluster.gathered.join(knowledge.release(all_lanes).only({Level::issued, Level::initialised}));
+      cluster.gathered.join(clocks.release(all_lanes).only({Level::issued, Level::initialised}));
     } else {
-      cluster.gathered.join(knowledge.release(all_lanes));
+      cluster.gathered.join(clocks.release(all_lanes));
     }
   }
   ++warp.cluster_arrivals;
@@ -145,11 +145,11 @@ Status cluster_wait(const Step& step) {
     return Status::blocked;
   }
   ++warp.cluster_waits;
-  warp.knowledge.acquire(all_lanes, cluster.completed);
+  warp.clocks.acquire(all_lanes, cluster.completed);
   return Status::yielded;
 }
 
-void excuse_from_barriers(const Step& step) {
+void drop_from_barriers(const Step& step) {
   Block& block = step.block;
   ++block.returned_warps;
   for (NamedBarrier& barrier : block.barriers) {
@@ -164,13 +164,13 @@ void excuse_from_barriers(const Step& step) {
 void dependency_wait(const Step& step) {
   step.machine.has_awaited_dependency = true;
   if (step.checks()) {
-    step.warp.knowledge.acquire(step.lanes, Clock(earlier_kernels));
+    step.warp.clocks.acquire(step.lanes, Clock(earlier_kernels));
   }
 }
 
 void launch_dependents(const Step& step) {
   step.machine.has_triggered_early |=
-      !step.warp.knowledge.knows(step.lanes, earlier_kernels, Level::issued);
+      !step.warp.clocks.knows(step.lanes, earlier_kernels, Level::issued);
 }
 
 }  // namespace cubist::sim

@@ -1,3 +1,4 @@
+// Vector clocks: join, release and acquire.
 module;
 #include <algorithm>
 #include <array>
@@ -44,7 +45,7 @@ void append(std::vector<Entry>& entries, const Entry& entry) {
   }
 }
 
-/// Drops what an entry with more lanes already says. Such an entry sorts later.
+/// Drops the times that an entry with more lanes already covers. Such an entry sorts later.
 void prune(std::vector<Entry>& entries) {
   bool dropped = false;
   for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
@@ -230,7 +231,7 @@ Clock Clock::proxy_fenced(u32 first_warp, u32 warps) const {
   return Clock(std::move(added));
 }
 
-LaneMask Observer::lanes_that_awaited(Epoch epoch) const {
+LaneMask ClockView::lanes_that_awaited(Epoch epoch) const {
   LaneMask lanes = 0;
   for (const Epoch& awaited : own_copies) {
     lanes |= awaited.agent == epoch.agent && awaited.time >= epoch.time ? awaited.lanes : 0;
@@ -238,7 +239,7 @@ LaneMask Observer::lanes_that_awaited(Epoch epoch) const {
   return lanes;
 }
 
-void Knowledge::await_copies(Epoch epoch) {
+void WarpClocks::await_copies(Epoch epoch) {
   std::erase_if(own_copies_, [&](const Epoch& older) {
     return older.agent == epoch.agent && older.time <= epoch.time &&
            (older.lanes & ~epoch.lanes) == 0;
@@ -247,21 +248,21 @@ void Knowledge::await_copies(Epoch epoch) {
   agree_on_order_ = false;
 }
 
-bool Knowledge::knows(LaneMask lanes, Epoch epoch, Level level) const {
+bool WarpClocks::knows(LaneMask lanes, Epoch epoch, Level level) const {
   return std::ranges::all_of(views_, [&](const View& view) {
     const LaneMask asking = view.lanes & lanes;
     if (asking == 0) {
       return true;
     }
     const LaneMask unknown =
-        epoch.lanes & ~observer(view).lanes_known(epoch.agent, epoch.time, level);
+        epoch.lanes & ~clock_view(view).lanes_known(epoch.agent, epoch.time, level);
     const bool is_own = epoch.agent == agent_ && unknown == asking &&
                         (level == Level::issued || level == Level::visible);
     return unknown == 0 || is_own;
   });
 }
 
-Clock Knowledge::release(LaneMask lanes) {
+Clock WarpClocks::release(LaneMask lanes) {
   std::vector<Entry> own{make_entry(agent_, lanes, now_, now_),
                          make_entry(agent_, all_lanes, converged_at_, synced_at_)};
   for (const Epoch& copies : own_copies_) {
@@ -279,7 +280,7 @@ Clock Knowledge::release(LaneMask lanes) {
   return clock;
 }
 
-void Knowledge::acquire(LaneMask lanes, const Clock& clock) {
+void WarpClocks::acquire(LaneMask lanes, const Clock& clock) {
   if (clock.empty() || lanes == 0) {
     return;
   }
@@ -299,19 +300,19 @@ void Knowledge::acquire(LaneMask lanes, const Clock& clock) {
   merge_equal_views();
 }
 
-Clock Knowledge::sc_fenced(LaneMask lanes, std::size_t scope) const {
+Clock WarpClocks::sc_fenced(LaneMask lanes, std::size_t scope) const {
   const auto has_fenced = [&](const Entry& entry) { return sc_fenced_until(entry, scope) != 0; };
   Clock clock;
   for (const View& view : views_) {
     if ((view.lanes & lanes) != 0 && std::ranges::any_of(view.clock.entries(), has_fenced)) {
-      Knowledge copy = *this;
+      WarpClocks copy = *this;
       clock.join(copy.release(view.lanes & lanes).sc_fenced(scope));
     }
   }
   return clock;
 }
 
-void Knowledge::converge() {
+void WarpClocks::converge() {
   converged_at_ = now_++;
   if (!agree_on_order_ && (views_.size() > 1 || !own_copies_.empty())) {
     acquire(all_lanes, release(all_lanes).only({Level::issued}));
@@ -319,7 +320,7 @@ void Knowledge::converge() {
   agree_on_order_ = true;
 }
 
-void Knowledge::synchronise() {
+void WarpClocks::synchronise() {
   converged_at_ = now_;
   synced_at_ = now_++;
   for (; views_.size() > 1; views_.pop_back()) {
@@ -332,7 +333,7 @@ void Knowledge::synchronise() {
   agree_on_order_ = true;
 }
 
-void Knowledge::merge_equal_views() {
+void WarpClocks::merge_equal_views() {
   for (std::size_t i = views_.size() - 1; i > 0; --i) {
     for (std::size_t j = 0; j < i; ++j) {
       if (views_[j].clock.same_as(views_[i].clock)) {

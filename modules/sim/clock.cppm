@@ -1,4 +1,5 @@
-// Happens-before: who knows of whose past, and how well.
+// Vector clocks for the happens-before relation of PTX's memory model. A clock "knows" an epoch if
+// that epoch is ordered before it. Each entry has a time for every strength of order (`Level`).
 module;
 #include <array>
 #include <cstddef>
@@ -14,8 +15,8 @@ import :lanes;
 
 namespace cubist::sim {
 
-/// Something with a time of its own. An asynchronous operation takes its agent and time from its
-/// completion mechanism, so only a wait on that mechanism tells of it.
+/// A component of the vector clock. An asynchronous operation takes its agent and time from its
+/// completion mechanism, so only a wait on that mechanism is ordered after it.
 enum class AgentKind : u8 {
   warp,
   async_copies,  ///< a warp's cp.async, by order of issue
@@ -42,9 +43,9 @@ constexpr u32 serial_of(Agent agent) {
   return static_cast<u32>(agent) & low_bits(agent_serial_bits);
 }
 
-/// What is known of an agent's past.
+/// How strongly an agent's epoch is ordered before a clock.
 enum class Level : u8 {
-  /// It has been issued. Any meeting of threads tells this much, which settles the phases of
+  /// It has been issued. Any barrier or convergence gives this order, which settles the phases of
   /// barriers but orders no access to memory.
   issued,
   ended,        ///< its copies, its wgmma and its reads of its block's shared memory are over
@@ -80,7 +81,7 @@ struct Epoch {
   u32 time = 0;
 };
 
-/// To know it is to have passed a dependency wait.
+/// A thread acquires it at griddepcontrol.wait (PDL).
 constexpr Epoch earlier_kernels{make_agent(AgentKind::earlier_kernels, 0), all_lanes, 1};
 
 /// A sparse vector clock. Copies share their storage.
@@ -116,7 +117,7 @@ class Clock {
   /// What is known at these levels, and nothing else.
   [[nodiscard]] Clock only(std::initializer_list<Level> levels) const;
 
-  /// What a block-scope arrival tells a peer: what was issued, and what is known to have ended.
+  /// What a block-scope arrival releases to a peer: the levels `issued` and `ended` alone.
   [[nodiscard]] Clock ended() const;
 
   /// What was known when an sc fence of `scope` or wider ran.
@@ -136,8 +137,8 @@ class Clock {
   std::shared_ptr<const std::vector<Entry>> entries_;  ///< sorted by agent, then lanes
 };
 
-/// What an accessor knows.
-struct Observer {
+/// The vector clock of the lanes that make an access, with their own warp's program order.
+struct ClockView {
   const Clock* clock = nullptr;
   Agent own{};
   u32 converged_at = 0;  ///< every lane of `own` has issued up to this time
@@ -156,40 +157,40 @@ struct Observer {
   }
 };
 
-/// What each lane of a warp knows. Lanes that know the same share a view.
-class Knowledge {
+/// The vector clock of each lane of a warp. Lanes with equal clocks share a view.
+class WarpClocks {
  public:
   struct View {
     LaneMask lanes = all_lanes;
     Clock clock;
   };
 
-  Knowledge() = default;
-  explicit Knowledge(Agent agent) : agent_(agent) {}
+  WarpClocks() = default;
+  explicit WarpClocks(Agent agent) : agent_(agent) {}
 
   [[nodiscard]] Epoch now(LaneMask lanes) const { return {agent_, lanes, now_}; }
   [[nodiscard]] std::span<const View> views() const { return views_; }
-  [[nodiscard]] Observer observer(const View& view) const {
+  [[nodiscard]] ClockView clock_view(const View& view) const {
     return {&view.clock, agent_, converged_at_, synced_at_, own_copies_};
   }
 
   /// Whether each of `lanes` knows all of the epoch.
   [[nodiscard]] bool knows(LaneMask lanes, Epoch epoch, Level level) const;
 
-  /// All that `lanes` know and have done. What they do next is later.
+  /// The join of the lanes' clocks, with their current epoch. It then advances their time.
   Clock release(LaneMask lanes);
   void acquire(LaneMask lanes, const Clock& clock);
 
-  /// What any lane does next is later than all that has been done.
+  /// Starts a new epoch for every lane.
   void tick() { ++now_; }
 
-  /// Each lane of the epoch learns that its own copies are over, and nothing of the others'.
+  /// Orders each lane of the epoch after its own copies, and not after other lanes'.
   void await_copies(Epoch epoch);
 
   /// What sc fences of `scope` had seen, among those that happen before `lanes`.
   [[nodiscard]] Clock sc_fenced(LaneMask lanes, std::size_t scope) const;
 
-  /// Adds to what each of `lanes` knows that which `promote` makes of it.
+  /// Joins `promote(clock)` into the clock of each of `lanes`.
   template <class Promote>
   void fence(LaneMask lanes, const Promote& promote) {
     for (const View& view : std::vector(views_)) {
@@ -199,10 +200,10 @@ class Knowledge {
     }
   }
 
-  /// The lanes meet, which orders none of their accesses to memory.
+  /// The lanes converge, which orders none of their accesses to memory.
   void converge();
 
-  /// The lanes meet, and see each other's writes.
+  /// __syncwarp: the lanes converge, and see each other's writes.
   void synchronise();
 
  private:

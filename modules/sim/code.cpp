@@ -1,3 +1,4 @@
+// Flattens the IR, and allocates register slots by live range.
 module;
 #include <algorithm>
 #include <cstddef>
@@ -22,7 +23,7 @@ bool is_collective(Opcode opcode) {
          (opcode >= Opcode::load_matrix && opcode <= Opcode::set_registers);
 }
 
-bool disturbs(Opcode opcode) {
+bool has_side_effect(Opcode opcode) {
   return opcode == Opcode::store || opcode == Opcode::print ||
          (opcode >= Opcode::barrier_sync && opcode <= Opcode::mbarrier_arrive_expect) ||
          (opcode >= Opcode::copy_async && opcode <= Opcode::wgmma_wait);
@@ -31,17 +32,18 @@ bool disturbs(Opcode opcode) {
 /// Lays out the operations, and finds how long each value lives.
 class Flattener {
  public:
-  Flattener(const ir::Kernel& kernel, Code& code) : code_(&code), lives_(kernel.values.size()) {
+  Flattener(const ir::Kernel& kernel, Code& code)
+      : code_(&code), live_ranges_(kernel.values.size()) {
     static const ir::Operation end_of_kernel{.opcode = Opcode::exit};
     add_region(kernel.body);
     add(end_of_kernel, true);
   }
 
   /// The last position at which the value may be read.
-  [[nodiscard]] Position last_use(ir::ValueId id) const { return lives_[ir::index(id)].last; }
+  [[nodiscard]] Position last_use(ir::ValueId id) const { return live_ranges_[ir::index(id)].last; }
 
  private:
-  struct Life {
+  struct LiveRange {
     std::size_t depth = 0;  ///< how many loops hold its definition
     Position last = 0;
   };
@@ -49,7 +51,7 @@ class Flattener {
   struct OpenLoop {
     std::vector<Position> breaks;
     std::vector<Position> continues;
-    std::vector<ir::ValueId> held;  ///< values from outside, which every trip needs
+    std::vector<ir::ValueId> held;  ///< values from outside, which every iteration needs
   };
 
   [[nodiscard]] Position here() const { return static_cast<Position>(code_->instructions.size()); }
@@ -59,7 +61,7 @@ class Flattener {
                                    .opcode = operation.opcode,
                                    .closes = closes,
                                    .collective = is_collective(operation.opcode),
-                                   .disturbs = disturbs(operation.opcode),
+                                   .has_side_effect = has_side_effect(operation.opcode),
                                    .loop_depth = unbounded_loops_});
     return here() - 1;
   }
@@ -67,10 +69,10 @@ class Flattener {
   void aim(Position jump, Position target) { code_->instructions[jump].target = target; }
 
   void use(ir::ValueId id, Position position) {
-    Life& life = lives_[ir::index(id)];
-    life.last = position;
-    if (life.depth < loops_.size()) {
-      loops_[life.depth].held.push_back(id);
+    LiveRange& live_range = live_ranges_[ir::index(id)];
+    live_range.last = position;
+    if (live_range.depth < loops_.size()) {
+      loops_[live_range.depth].held.push_back(id);
     }
   }
 
@@ -87,7 +89,7 @@ class Flattener {
       use(operand, position);
     }
     for (const ir::ValueId result : operation.results) {
-      lives_[ir::index(result)] = {.depth = loops_.size(), .last = position};
+      live_ranges_[ir::index(result)] = {.depth = loops_.size(), .last = position};
     }
     if (operation.opcode == Opcode::branch) {
       add_branch(operation, position);
@@ -134,13 +136,13 @@ class Flattener {
     }
     for (const auto* values : {&loop.held, &operation.results}) {
       for (const ir::ValueId id : *values) {
-        lives_[ir::index(id)].last = latch;
+        live_ranges_[ir::index(id)].last = latch;
       }
     }
   }
 
   Code* code_;
-  std::vector<Life> lives_;
+  std::vector<LiveRange> live_ranges_;
   std::vector<OpenLoop> loops_;
   int unbounded_loops_ = 0;
 };
@@ -155,7 +157,7 @@ class SlotAllocator {
     }
   }
 
-  void assign(const Flattener& lives) {
+  void assign(const Flattener& live_ranges) {
     std::vector<std::vector<Slot>> dying(code_->instructions.size());
     for (std::size_t position = 0; position < dying.size(); ++position) {
       Instruction& instruction = code_->instructions[position];
@@ -165,7 +167,7 @@ class SlotAllocator {
       for (const ir::ValueId id : instruction.operation->results) {
         if (!instruction.closes) {
           slots_[ir::index(id)] = take();
-          dying[lives.last_use(id)].push_back(slot_of(id));
+          dying[live_ranges.last_use(id)].push_back(slot_of(id));
         }
         instruction.results.push_back(slot_of(id));
       }

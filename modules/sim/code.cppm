@@ -1,4 +1,4 @@
-// A kernel laid out in a line, so that a position in it is one number.
+// A kernel flattened to a list of instructions with jumps, so that a position is a program counter.
 module;
 #include <vector>
 
@@ -23,15 +23,15 @@ struct Instruction {
   const ir::Operation* operation = nullptr;
   ir::Opcode opcode = ir::Opcode::exit;
   bool closes = false;  ///< it stands at the end of the operation's first region, or the kernel's
-  bool collective = false;  ///< every lane of the warp must run it together
-  bool disturbs = false;    ///< another thread may see a difference after it
-  Position target = 0;      ///< where control flow may jump
-  int loop_depth = 0;       ///< how many unbounded loops hold it
-  bool is_used = false;     ///< some operation takes its result
-  u8 decides =
+  bool collective = false;       ///< every lane of the warp must run it together
+  bool has_side_effect = false;  ///< another thread may see a difference after it
+  Position target = 0;           ///< where control flow may jump
+  int loop_depth = 0;            ///< how many unbounded loops hold it
+  bool is_used = false;          ///< some operation takes its result
+  u8 loop_exits =
       0;  ///< a bit for each loop around it, by depth, whose exit may depend on what it reads
-  u64 steers = 0;      ///< for a strong read, the bit that stands for it in `steered_by`
-  u64 steered_by = 0;  ///< the strong reads that may decide whether, or where, it accesses memory
+  u64 dependence_bit = 0;  ///< for a strong read, the bit that stands for it in `depends_on`
+  u64 depends_on = 0;  ///< the strong reads that may decide whether, or where, it accesses memory
   std::vector<Slot> operands;
   std::vector<Slot> results;
   ir::Arithmetic arithmetic;
@@ -42,7 +42,7 @@ struct VariableLayout {
   int loop_depth = 0;  ///< of its declaration
 };
 
-/// Lanes that part ways meet again if those at the lowest position always run first.
+/// Diverged lanes reconverge if those with the lowest program counter always run first.
 struct Code {
   std::vector<Instruction> instructions;
   std::vector<Register> constants;
@@ -56,7 +56,7 @@ struct Code {
   bool can_acquire = false;    ///< it has a fence, or an atomic access that acquires
 };
 
-/// Fills in what each instruction decides and steers.
+/// Fills in each instruction's `loop_exits`, `dependence_bit` and `depends_on`.
 void find_dependences(const ir::Kernel& kernel, Code& code);
 
 /// `parameters` holds the bits of each kernel parameter.

@@ -1,3 +1,4 @@
+// Modification orders and release sequences.
 module;
 #include <algorithm>
 #include <array>
@@ -19,22 +20,22 @@ namespace {
 // Dropping the oldest values only rules out some stale loads, so these bound time and memory
 // safely.
 constexpr std::size_t most_versions = 8;
-constexpr std::size_t most_witnesses = 64;
+constexpr std::size_t most_accesses = 64;
 
 constexpr u32 widest_access = 8;
 
 }  // namespace
 
-void Handover::join(const Handover& other) {
+void ReleaseClocks::join(const ReleaseClocks& other) {
   released.join(other.released);
   sc_fenced.join(other.sc_fenced);
 }
 
-void Message::add(std::size_t scope, u32 domain, const Handover& handover) {
+void ReleaseSequence::add(std::size_t scope, u32 domain, const ReleaseClocks& clocks) {
   if (std::exchange(domains[scope], domain) != domain) {
-    handovers[scope] = {};
+    by_scope[scope] = {};
   }
-  handovers[scope].join(handover);
+  by_scope[scope].join(clocks);
 }
 
 u64 Update::apply(u64 old) const {
@@ -62,12 +63,12 @@ void History::add(std::size_t after, Version version) {
   versions_.insert(versions_.begin() + static_cast<std::ptrdiff_t>(after) + 1, std::move(version));
   for (std::size_t i = after + 2; i < versions_.size(); ++i) {
     const Version& previous = versions_[i - 1];
-    versions_[i].bits = versions_[i].unseen_update->apply(previous.bits);
+    versions_[i].bits = versions_[i].unobserved_update->apply(previous.bits);
     for (std::size_t scope = 0; scope < scope_count; ++scope) {
-      Message& message = versions_[i].message;
-      if (message.handovers[scope].empty() ||
-          message.domains[scope] == previous.message.domains[scope]) {
-        message.add(scope, previous.message.domains[scope], previous.message.handovers[scope]);
+      ReleaseSequence& sequence = versions_[i].sequence;
+      if (sequence.by_scope[scope].empty() ||
+          sequence.domains[scope] == previous.sequence.domains[scope]) {
+        sequence.add(scope, previous.sequence.domains[scope], previous.sequence.by_scope[scope]);
       }
     }
   }
@@ -76,17 +77,17 @@ void History::add(std::size_t after, Version version) {
   }
 }
 
-void History::add_witness(std::size_t version, Epoch reader) {
-  versions_[version].unseen_update.reset();
-  std::vector<Epoch>& witnesses = versions_[version].witnesses;
+void History::add_access(std::size_t version, Epoch reader) {
+  versions_[version].unobserved_update.reset();
+  std::vector<Epoch>& accesses = versions_[version].accesses;
   const auto covers = [&](const Epoch& earlier) {
     return earlier.agent == reader.agent && (reader.lanes & ~earlier.lanes) == 0;
   };
-  if (version == 0 || std::ranges::any_of(witnesses, covers)) {
+  if (version == 0 || std::ranges::any_of(accesses, covers)) {
     return;
   }
-  witnesses.push_back(reader);
-  if (witnesses.size() > most_witnesses) {
+  accesses.push_back(reader);
+  if (accesses.size() > most_accesses) {
     versions_.erase(versions_.begin(), versions_.begin() + static_cast<std::ptrdiff_t>(version));
   }
 }

@@ -1,4 +1,4 @@
-// The recent values of each atomically written address, and what their writers released.
+// Coherence: the modification order of each atomically written address, and its release sequences.
 module;
 #include <array>
 #include <cstddef>
@@ -14,22 +14,22 @@ import :lanes;
 
 namespace cubist::sim {
 
-/// What a strong write hands to a read that observes it, within one scope.
-struct Handover {
+/// The clocks that a strong write passes to a read that observes it, within one scope.
+struct ReleaseClocks {
   Clock released;   ///< by a release pattern, for an acquire pattern
   Clock sc_fenced;  ///< by sc fences that happen before the write, for one after the read
 
-  void join(const Handover& other);
+  void join(const ReleaseClocks& other);
   [[nodiscard]] bool empty() const { return released.empty() && sc_fenced.empty(); }
 };
 
-/// What a write and the writes that it continues have handed over, for each scope.
-struct Message {
+/// What the release sequence that ends in a write has released, for each scope.
+struct ReleaseSequence {
   std::array<u32, scope_count> domains{};
-  std::array<Handover, scope_count> handovers;
+  std::array<ReleaseClocks, scope_count> by_scope;
 
   /// Adds to one scope. What another block or cluster left there is lost.
-  void add(std::size_t scope, u32 domain, const Handover& handover);
+  void add(std::size_t scope, u32 domain, const ReleaseClocks& clocks);
 };
 
 /// The writing half of a read-modify-write.
@@ -46,11 +46,12 @@ struct Update {
 struct Version {
   u64 bits = 0;
   Taint taint;
-  Message message;
-  std::vector<Epoch> witnesses;  ///< its writer and readers: what follows one sees no older value
+  ReleaseSequence sequence;
+  std::vector<Epoch> accesses;  ///< its write and reads: no later load returns an older value
 
-  /// What made it, while nothing has seen it or its predecessor: another update may yet come first.
-  std::optional<Update> unseen_update;
+  /// The update that made it, while nothing has observed it or its predecessor. Until then another
+  /// update may still be ordered first.
+  std::optional<Update> unobserved_update;
 };
 
 /// The values that a load of one address may still return, oldest first.
@@ -61,9 +62,9 @@ class History {
   [[nodiscard]] u32 size() const { return size_; }
   [[nodiscard]] const std::vector<Version>& versions() const { return versions_; }
 
-  /// Puts a version after the given one. Those that followed, all unseen updates, are made again.
+  /// Puts a version after the given one. Those that followed, all unobserved updates, are redone.
   void add(std::size_t after, Version version);
-  void add_witness(std::size_t version, Epoch reader);
+  void add_access(std::size_t version, Epoch reader);
 
  private:
   u32 size_;
@@ -95,14 +96,14 @@ class Histories {
 struct ReleaseFence {
   LaneMask lanes = 0;
   std::size_t scope = 0;
-  Knowledge knowledge;  ///< as it was then
+  WarpClocks clocks;  ///< as it was then
 };
 
-/// What a relaxed read has seen, which a later fence acquires.
-struct Glimpse {
+/// The clocks that a relaxed read has observed, which a later fence acquires.
+struct PendingAcquire {
   Epoch epoch;
   std::size_t scope = 0;
-  Handover seen;
+  ReleaseClocks seen;
 };
 
 /// A clock for some lanes of a warp, in one scope.

@@ -21,7 +21,7 @@ Status fork(const Step& step, LaneMask jumping) {
   if (jumping == 0) {
     return Status::next;
   }
-  step.strand.position = step.position + 1;
+  step.lane_group.position = step.position + 1;
   step.send(jumping, step.instruction.target);
   return Status::moved;
 }
@@ -29,31 +29,31 @@ Status fork(const Step& step, LaneMask jumping) {
 void end_block(const Step& step) {
   Block& block = step.block;
   if (step.checks()) {
-    check_visits(step.machine, block);
+    check_outstanding_accesses(step.machine, block);
     check_budget_changes(step.machine, block);
     check_teams(step.machine, block);
   }
   for (Warp& warp : block.warps) {
     finish_copies(step.machine, warp.bulk_stores, {all_lanes, warp.bulk_stores.issued});
   }
-  ++step.machine.disturbances;
+  ++step.machine.side_effects;
   --block.cluster->live_blocks;
 }
 
 }  // namespace
 
 void Step::send(LaneMask leaving, Position target) const {
-  if (leaving == strand.lanes) {
-    strand.position = target;
+  if (leaving == lane_group.lanes) {
+    lane_group.position = target;
     return;
   }
-  strand.lanes &= ~leaving;
-  // A warp has room for a strand for each lane, so this moves none.
-  Strand& parted = warp.strands.emplace_back(strand);
-  parted.position = target;
-  parted.lanes = leaving;
-  for (Trip& trip : parted.trips) {
-    trip.hash = 0;  // The parts are added up when they rejoin.
+  lane_group.lanes &= ~leaving;
+  // The vector has capacity for one group for each lane, so this does not reallocate.
+  LaneGroup& diverged = warp.lane_groups.emplace_back(lane_group);
+  diverged.position = target;
+  diverged.lanes = leaving;
+  for (Iteration& iteration : diverged.iterations) {
+    iteration.hash = 0;  // The parts are added up when they reconverge.
   }
 }
 
@@ -103,39 +103,39 @@ Status for_loop(const Step& step) {
 }
 
 Status loop(const Step& step) {
-  SpinWatch& spin = step.strand.spin;
+  SpinWatch& spin = step.lane_group.spin;
   if (!step.instruction.closes) {
     spin = {};
     if (step.instruction.loop_depth < watched_depth) {
-      step.strand.trips[step.instruction.loop_depth] = {.entry = step.warp.steps};
+      step.lane_group.iterations[step.instruction.loop_depth] = {.entry = step.warp.steps};
     }
     if (step.instruction.loop_depth == 0) {
-      step.strand.deciding_poll.reset();
+      step.lane_group.exit_poll.reset();
     }
     return Status::next;
   }
-  // A trip that changed nothing would repeat itself until another thread acts.
-  if (spin.poll && spin.latch == step.position && spin.disturbances == step.machine.disturbances &&
+  // A iteration that changed nothing would repeat itself until another thread acts.
+  if (spin.poll && spin.latch == step.position && spin.side_effects == step.machine.side_effects &&
       spin.changed_depth >= step.instruction.loop_depth) {
     return Status::blocked;
   }
-  spin = {.latch = step.position, .disturbances = step.machine.disturbances};
-  end_trip(step);
+  spin = {.latch = step.position, .side_effects = step.machine.side_effects};
+  end_iteration(step);
   return fork(step, step.lanes);
 }
 
 Status exit_lanes(const Step& step) {
   Warp& warp = step.warp;
   Block& block = step.block;
-  block.last_exit = step.deed();
+  block.last_exit = step.event();
   if (step.checks()) {
-    block.parting.join(warp.knowledge.release(step.lanes));
+    block.exit_clock.join(warp.clocks.release(step.lanes));
   }
   warp.returned |= step.instruction.closes ? 0 : step.lanes;
-  step.strand.lanes = 0;
-  if (warp.strands.size() == 1) {
+  step.lane_group.lanes = 0;
+  if (warp.lane_groups.size() == 1) {
     if (warp.returned == warp.lanes) {
-      excuse_from_barriers(step);
+      drop_from_barriers(step);
     }
     if (--block.live_warps == 0) {
       end_block(step);

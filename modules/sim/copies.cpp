@@ -28,18 +28,18 @@ constexpr u32 box_alignment = 128;
 void enqueue(Machine& machine, CopyQueue& queue, Transfer transfer) {
   constexpr std::size_t most_pending = 1024;
   if (queue.pending.size() == most_pending) {
-    finish_copies(machine, queue, {all_lanes, queue.pending[most_pending / 2].deed.epoch.time});
+    finish_copies(machine, queue, {all_lanes, queue.pending[most_pending / 2].event.epoch.time});
   }
   queue.pending.push_back(std::move(transfer));
 }
 
-Deed async_deed(const Step& step, AgentKind kind, LaneMask lanes, u32 time) {
+OpEvent async_event(const Step& step, AgentKind kind, LaneMask lanes, u32 time) {
   return {{make_agent(kind, step.warp.serial), lanes, time}, step.position, step.warp.serial};
 }
 
 void await(const Step& step, AgentKind kind, CopyGroups::Group group) {
   if (step.checks()) {
-    step.warp.knowledge.await_copies(async_deed(step, kind, group.lanes, group.through).epoch);
+    step.warp.clocks.await_copies(async_event(step, kind, group.lanes, group.through).epoch);
   }
 }
 
@@ -59,7 +59,7 @@ class BulkCopy {
     }
     step.machine.steps += bytes_ / (step.machine.options.synchronisation_only ? 4096 : 256);
     if (step.checks()) {
-      clock_ = step.warp.knowledge.release(lane_bit(lane));
+      clock_ = step.warp.clocks.release(lane_bit(lane));
     }
   }
 
@@ -84,9 +84,9 @@ class BulkCopy {
     CopyQueue& queue = step.warp.bulk_stores;
     ++queue.issued;
     transfer_.block = locate_box(Space::shared, shared).block;
-    transfer_.deed = async_deed(step, AgentKind::bulk_reads, lane_bit(lane_), queue.issued);
+    transfer_.event = async_event(step, AgentKind::bulk_reads, lane_bit(lane_), queue.issued);
     check_shared(transfer_);
-    check_global(async_deed(step, AgentKind::bulk_writes, lane_bit(lane_), queue.issued));
+    check_global(async_event(step, AgentKind::bulk_writes, lane_bit(lane_), queue.issued));
     enqueue(step.machine, queue, std::move(transfer_));
   }
 
@@ -114,23 +114,23 @@ class BulkCopy {
       report_invalid(step, lane_, "a copy's destination and its mbarrier are in different blocks",
                      "use a barrier of the block that receives the bytes");
     }
-    transfer.deed = {promise_bytes(step, lane_, barrier), step.position, step.warp.serial};
+    transfer.event = {begin_transaction(step, lane_, barrier), step.position, step.warp.serial};
     check_shared(transfer);
     if (stands_for_the_read) {
-      check_global(transfer.deed);
+      check_global(transfer.event);
     }
-    post(step.machine, {.transfer = std::move(transfer),
-                        .barrier = static_cast<u32>(barrier.address),
-                        .bytes = bytes_});
+    schedule_completion(step.machine, {.transfer = std::move(transfer),
+                                       .barrier = static_cast<u32>(barrier.address),
+                                       .bytes = bytes_});
   }
 
   void check_shared(const Transfer& transfer) const {
     if (!step_->checks()) {
       return;
     }
-    const std::array observers{Observer{&clock_}};
-    AsyncAccess access(*step_, transfer.deed, {.writes = !transfer.stores}, transfer.block,
-                       observers);
+    const std::array clock_views{ClockView{&clock_}};
+    AsyncAccess access(*step_, transfer.event, {.writes = !transfer.stores}, transfer.block,
+                       clock_views);
     for (const Piece& piece : transfer.pieces) {
       const u32 bytes = transfer.stores ? piece.present : piece.bytes;
       for (u32 offset = 0; offset < bytes; offset += granule) {
@@ -139,17 +139,17 @@ class BulkCopy {
     }
   }
 
-  void check_global(const Deed& deed) const {
+  void check_global(const OpEvent& event) const {
     if (!step_->checks()) {
       return;
     }
-    const std::array observers{Observer{&clock_}};
+    const std::array clock_views{ClockView{&clock_}};
     const AccessKind kind{
         .writes = transfer_.stores,
         .strong = transfer_.reduction.has_value(),
         .size = static_cast<u8>(transfer_.reduction ? size_of(transfer_.map->type) : 0),
         .scope = MemoryScope::device};
-    AsyncAccess access(*step_, deed, kind, nullptr, observers);
+    AsyncAccess access(*step_, event, kind, nullptr, clock_views);
     for (const Piece& piece : transfer_.pieces) {
       if (piece.present > 0) {
         access.check(piece.buffer, piece.global, piece.present);
@@ -202,7 +202,7 @@ std::vector<i64> coordinates_of(const Step& step, int lane, int first) {
                                          " bytes into a row, which is not a multiple of 16"),
                           .remedy = "align the innermost coordinate",
                           .element = {name, {coordinates.rbegin(), coordinates.rend()}},
-                          .deed = step.deed(lane_bit(lane))});
+                          .event = step.event(lane_bit(lane))});
   }
   if (!map.starts_in_window(coordinates)) {
     report_invalid(step, lane, concat("an im2col load of ", name, " starts outside its corners"),
@@ -228,7 +228,7 @@ void widen_ragged_rows(const Step& step, int lane, std::vector<Piece>& pieces) {
                              piece.present - inside, " bytes from ", describe(element), " on"),
               .remedy = "use ordinary stores where a row is no multiple of 16 bytes long",
               .element = element,
-              .deed = step.deed(lane_bit(lane))});
+              .event = step.event(lane_bit(lane))});
     }
   }
 }
@@ -238,7 +238,7 @@ void widen_ragged_rows(const Step& step, int lane, std::vector<Piece>& pieces) {
 void copy_async(const Step& step) {
   const u32 size = step.get<ir::AsyncCopy>().bytes;
   CopyQueue& queue = step.warp.async_copies;
-  Transfer transfer{.deed = async_deed(step, AgentKind::async_copies, step.lanes, ++queue.issued),
+  Transfer transfer{.event = async_event(step, AgentKind::async_copies, step.lanes, ++queue.issued),
                     .block = &step.block};
   Places to;
   Places from;
@@ -260,7 +260,7 @@ void copy_async(const Step& step) {
     } else if (present > 0) {
       count_global(step, lane_bit(lane), from, present);
       if (step.checks()) {
-        check_lanes(step, by_lanes(transfer.deed, lane_bit(lane)), {}, from, present);
+        check_lanes(step, by_lanes(transfer.event, lane_bit(lane)), {}, from, present);
       }
     }
     transfer.pieces.push_back({static_cast<u32>(to[lane].address), size, present, lane,
@@ -269,9 +269,9 @@ void copy_async(const Step& step) {
   count_shared(step, step.lanes, to, size);
   count_global(step, whole, from, size);
   if (step.checks()) {
-    check_lanes(step, by_lanes(transfer.deed, whole), {}, from, size);
-    check_lanes(step, transfer.deed, {.writes = true}, to, size);
-    note_visit(to[first_lane(step.lanes)], transfer.deed);
+    check_lanes(step, by_lanes(transfer.event, whole), {}, from, size);
+    check_lanes(step, transfer.event, {.writes = true}, to, size);
+    note_outstanding_access(to[first_lane(step.lanes)], transfer.event);
   }
   enqueue(step.machine, queue, std::move(transfer));
 }

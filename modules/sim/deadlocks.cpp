@@ -1,4 +1,4 @@
-// Says who waits on what when no warp can go on.
+// Deadlock reports: which threads wait on what, when no warp can run.
 module;
 #include <algorithm>
 #include <array>
@@ -22,12 +22,12 @@ namespace {
 
 using ir::Opcode;
 
-/// Why a strand is stuck. Those listed first are more likely the cause than a consequence.
+/// Why a lane group is stuck. Those listed first are more likely the cause than a consequence.
 enum class Cause : u8 { divergence, registers, spin, bytes, mbarrier, warpgroup, barrier, running };
 
 struct Stuck {
   Cause cause = Cause::running;
-  Deed deed;
+  OpEvent event;
   u64 steps = 0;  ///< that its warp has taken
   Wait wait;
   Element element;
@@ -50,10 +50,10 @@ void explain_mbarrier(const Step& step, Stuck& stuck) {
 }
 
 void explain_spin(const Step& step, Stuck& stuck) {
-  const Poll poll = step.strand.deciding_poll.value_or(*step.strand.spin.poll);
+  const Poll poll = step.lane_group.exit_poll.value_or(*step.lane_group.spin.poll);
   Buffer* buffer = step.machine.simulation.memory.find(poll.address, 1);
   stuck.cause = Cause::spin;
-  stuck.deed.position = poll.position;
+  stuck.event.position = poll.position;
   stuck.element = element_at(step.machine, {buffer, &step.block, poll.address});
   stuck.wait.object = concat("a change of ", describe(stuck.element));
 }
@@ -61,7 +61,7 @@ void explain_spin(const Step& step, Stuck& stuck) {
 Stuck explain(const Step& step) {
   const Warp& warp = step.warp;
   const Opcode opcode = step.instruction.opcode;
-  Stuck stuck{.deed = step.deed(), .steps = warp.steps};
+  Stuck stuck{.event = step.event(), .steps = warp.steps};
   const auto counted = [&](Cause cause, const std::string& object, i64 actual, i64 expected) {
     stuck.cause = cause;
     stuck.wait = {.object = object, .expected = expected, .actual = actual};
@@ -83,30 +83,30 @@ Stuck explain(const Step& step) {
     counted(Cause::warpgroup, "a wgmma that other warps of its warpgroup have not issued", 0, 0);
   } else if (opcode == Opcode::mbarrier_wait || opcode == Opcode::mbarrier_wait_token) {
     explain_mbarrier(step, stuck);
-  } else if (step.strand.spin.poll) {
+  } else if (step.lane_group.spin.poll) {
     explain_spin(step, stuck);
   }
-  stuck.wait.site = site_of(step.machine, stuck.deed);
+  stuck.wait.site = site_of(step.machine, stuck.event);
   stuck.wait.threads = std::popcount(step.lanes);
   return stuck;
 }
 
 void add_warp(Machine& machine, Warp& warp, std::vector<Stuck>& all) {
-  std::vector<Stuck> strands;
-  strands.reserve(warp.strands.size());
-  for (Strand& strand : warp.strands) {
-    strands.push_back(
-        explain({machine, warp, *warp.block, strand, machine.code.instructions[strand.position],
-                 strand.position, strand.lanes}));
+  std::vector<Stuck> lane_groups;
+  lane_groups.reserve(warp.lane_groups.size());
+  for (LaneGroup& lane_group : warp.lane_groups) {
+    lane_groups.push_back(explain({machine, warp, *warp.block, lane_group,
+                                   machine.code.instructions[lane_group.position],
+                                   lane_group.position, lane_group.lanes}));
   }
   // Lanes that wait for others which are stuck themselves have not diverged for good.
   const auto has_diverged = [](const Stuck& stuck) { return stuck.cause == Cause::divergence; };
-  if (!std::ranges::all_of(strands, has_diverged)) {
-    std::erase_if(strands, has_diverged);
+  if (!std::ranges::all_of(lane_groups, has_diverged)) {
+    std::erase_if(lane_groups, has_diverged);
   }
-  for (const Stuck& stuck : strands) {
+  for (const Stuck& stuck : lane_groups) {
     const auto same = std::ranges::find_if(all, [&](const Stuck& other) {
-      return other.deed.position == stuck.deed.position && other.wait.object == stuck.wait.object;
+      return other.event.position == stuck.event.position && other.wait.object == stuck.wait.object;
     });
     if (same == all.end()) {
       all.push_back(stuck);
@@ -131,7 +131,7 @@ std::vector<Stuck> list_stuck(Machine& machine) {
   return all;
 }
 
-Finding word_deadlock(const Machine& machine, Cause cause) {
+Finding describe_deadlock(const Machine& machine, Cause cause) {
   const std::string stuck = "no thread can go on";
   const i64 unstarted =
       (machine.clusters_to_run - machine.clusters_started) * machine.kernel.cluster_size;
@@ -170,7 +170,7 @@ Finding word_deadlock(const Machine& machine, Cause cause) {
     finding.waits.push_back(stuck.wait);
   }
   if (!all.empty()) {
-    finding.deed = all.front().deed;
+    finding.event = all.front().event;
     finding.element = all.front().element;
   }
   report(machine, finding);
@@ -192,7 +192,7 @@ void report_deadlock(Machine& machine) {
     give_up(machine, concat("stopped at a wait that a cluster which was not chosen may end, in ",
                             describe(first.wait.site)));
   }
-  report_stuck(machine, word_deadlock(machine, first.cause), all);
+  report_stuck(machine, describe_deadlock(machine, first.cause), all);
 }
 
 void report_endless(Machine& machine) {
@@ -200,9 +200,9 @@ void report_endless(Machine& machine) {
   for (const std::unique_ptr<Cluster>& cluster : machine.resident) {
     for (Block& block : cluster->blocks) {
       for (Warp& warp : block.warps) {
-        for (Strand& strand : warp.strands) {
-          if (strand.deciding_poll && repeating_since(machine, strand) != 0) {
-            strand.spin.poll = strand.deciding_poll;
+        for (LaneGroup& lane_group : warp.lane_groups) {
+          if (lane_group.exit_poll && repeating_since(machine, lane_group) != 0) {
+            lane_group.spin.poll = lane_group.exit_poll;
             polls = true;
           }
         }

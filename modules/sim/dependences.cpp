@@ -50,7 +50,7 @@ u64 bit_for(std::size_t number) {
 }
 
 /// Sets of bits that only grow, for finding a fixed point.
-class Growth {
+class FixedPoint {
  public:
   void add(u64& set, u64 bits) {
     has_grown_ |= (bits & ~set) != 0;
@@ -85,23 +85,23 @@ struct Flow {
     return bits;
   }
 
-  void pass_on(Growth& growth, const Operation& operation, u64 bits) {
+  void propagate(FixedPoint& fixed_point, const Operation& operation, u64 bits) {
     if (operation.opcode == Opcode::write_variable) {
-      growth.add(variables[index(operation.get<ir::VariableId>())], bits);
+      fixed_point.add(variables[index(operation.get<ir::VariableId>())], bits);
     } else if (operation.opcode == Opcode::read_variable) {
       bits |= variables[index(operation.get<ir::VariableId>())];
     }
     for (const ir::ValueId id : operation.results) {
-      growth.add(values[index(id)], bits);
+      fixed_point.add(values[index(id)], bits);
     }
   }
 };
 
-class Steering {
+class ForwardSlice {
  public:
-  Steering(const ir::Kernel& kernel, const Instructions& instructions)
+  ForwardSlice(const ir::Kernel& kernel, const Instructions& instructions)
       : instructions_(&instructions), flow_(kernel) {
-    growth_.settle([&] { follow(kernel.body, 0); });
+    fixed_point_.settle([&] { follow(kernel.body, 0); });
   }
 
  private:
@@ -110,16 +110,17 @@ class Steering {
     for (const Operation& operation : region) {
       Instruction& instruction = *instructions_->at(&operation);
       u64 inputs = flow_.of_operands(operation) | control;
-      instruction.steered_by = control | everything_;
+      instruction.depends_on = control | everything_;
       if (const ir::MemoryAccess* access = access_of(operation)) {
-        instruction.steered_by |= flow_.values[index(operation.operands.front())];
+        instruction.depends_on |= flow_.values[index(operation.operands.front())];
         u64& memory = memory_[access->space == ir::Space::global ? 1 : 0];
-        growth_.add(memory, operation.opcode == Opcode::load ? 0 : inputs);
-        inputs |= memory | instruction.steers;
+        fixed_point_.add(memory, operation.opcode == Opcode::load ? 0 : inputs);
+        inputs |= memory | instruction.dependence_bit;
       } else if (leaves(operation.opcode) || is_barrier(operation.opcode)) {
-        growth_.add(everything_, inputs);  // Other threads may wait for what this one does next.
+        fixed_point_.add(everything_,
+                         inputs);  // Other threads may wait for what this one does next.
       }
-      flow_.pass_on(growth_, operation, inputs);
+      flow_.propagate(fixed_point_, operation, inputs);
       for (const ir::Region& nested : operation.regions) {
         follow(nested, inputs);
       }
@@ -127,7 +128,7 @@ class Steering {
   }
 
   const Instructions* instructions_;
-  Growth growth_;
+  FixedPoint fixed_point_;
   Flow flow_;
   std::array<u64, 2> memory_{};
   u64 everything_ = 0;
@@ -148,7 +149,7 @@ class LoopExits {
     // Loops of one depth hold different operations, but may share variables.
     std::vector<u64> values(kernel.values.size());
     std::vector<std::unordered_map<std::size_t, u64>> variables(loops.size());
-    growth_.settle([&] {
+    fixed_point_.settle([&] {
       for (std::size_t i = 0; i < loops.size(); ++i) {
         slice(loops[i]->regions.front(), {bit_for(depth_of(*loops[i])), &values, &variables[i]});
       }
@@ -177,13 +178,13 @@ class LoopExits {
       const ir::ValueId id = kernel.parameters[i];
       buffers_.values[index(id)] = kernel[id].type == DType::u64 ? bit_for(i) : 0;
     }
-    growth_.settle([&] {
+    fixed_point_.settle([&] {
       ir::walk(kernel.body, [&](const Operation& operation) {
         if (operation.opcode == Opcode::shared_address) {
           const std::size_t buffer = index(operation.get<ir::SharedBufferId>());
-          buffers_.pass_on(growth_, operation, bit_for(kernel.parameters.size() + buffer));
+          buffers_.propagate(fixed_point_, operation, bit_for(kernel.parameters.size() + buffer));
         } else if (access_of(operation) == nullptr) {
-          buffers_.pass_on(growth_, operation, buffers_.of_operands(operation));
+          buffers_.propagate(fixed_point_, operation, buffers_.of_operands(operation));
         }
       });
     });
@@ -225,13 +226,13 @@ class LoopExits {
                                               : slice(nested, needs, was_live(operation, needs));
       }
       if (is_needed && !operation.regions.empty()) {
-        growth_.add(live_[&operation], needs.bit);
+        fixed_point_.add(live_[&operation], needs.bit);
       }
       if (is_read) {
         note_read(operation, needs);
       }
       for (const ir::ValueId id : operation.operands) {
-        growth_.add((*needs.values)[index(id)], is_needed ? needs.bit : 0);
+        fixed_point_.add((*needs.values)[index(id)], is_needed ? needs.bit : 0);
       }
       is_live |= is_needed;
     }
@@ -245,19 +246,19 @@ class LoopExits {
 
   void note_read(const Operation& operation, const Needs& needs) {
     if (operation.opcode == Opcode::read_variable) {
-      growth_.add(needs.of_variable(operation), 1);
+      fixed_point_.add(needs.of_variable(operation), 1);
     } else if (access_of(operation) != nullptr) {
-      growth_.add(is_strong(operation) ? polled_ : weakly_read_, buffers_of(operation));
+      fixed_point_.add(is_strong(operation) ? polled_ : weakly_read_, buffers_of(operation));
     } else if (operation.opcode == Opcode::load_matrix) {
-      growth_.add(weakly_read_, buffers_of(operation));
+      fixed_point_.add(weakly_read_, buffers_of(operation));
     } else if (operation.opcode != Opcode::inline_ptx) {
       return;
     }
-    instructions_->at(&operation)->decides |= static_cast<u8>(needs.bit);
+    instructions_->at(&operation)->loop_exits |= static_cast<u8>(needs.bit);
   }
 
   const Instructions* instructions_;
-  Growth growth_;
+  FixedPoint fixed_point_;
   Flow buffers_;
   std::unordered_map<const Operation*, u64> live_;  ///< by the depth of the loop that needs it
   u64 polled_ = 0;  ///< the buffers that some loop's exit depends on, through strong reads
@@ -287,7 +288,7 @@ void find_dependences(const ir::Kernel& kernel, Code& code) {
       code.has_strong_loads |= operation.opcode == Opcode::load;
       has_update[instruction.is_used ? 1 : 0] |= operation.opcode == Opcode::atomic;
       code.can_acquire |= access_of(operation)->order > MemoryOrder::relaxed;
-      instruction.steers = instruction.is_used ? bit_for(strong_reads++) : 0;
+      instruction.dependence_bit = instruction.is_used ? bit_for(strong_reads++) : 0;
     }
   }
   code.mixes_updates = has_update[0] && has_update[1];
@@ -299,7 +300,7 @@ void find_dependences(const ir::Kernel& kernel, Code& code) {
     instructions.try_emplace(instruction.operation, &instruction);
   }
   if (strong_reads > 0) {
-    const Steering steering(kernel, instructions);
+    const ForwardSlice forward_slice(kernel, instructions);
   }
   if (has_loop) {
     const LoopExits exits(kernel, instructions);

@@ -33,7 +33,7 @@ void elect(const Step& step) {
 
 void warp_sync(const Step& step) {
   if (step.checks()) {
-    step.warp.knowledge.synchronise();
+    step.warp.clocks.synchronise();
   }
 }
 

@@ -18,21 +18,21 @@ constexpr std::size_t largest_sc_order = 1024;
 
 /// A fence acquires what its own lanes have read. Two sc fences also synchronise through a write
 /// and a read of other threads, since the other order of the two would contradict that read.
-void acquire_glimpses(const Step& step, std::size_t scope, bool is_sc) {
-  Knowledge& knowledge = step.warp.knowledge;
-  for (const Glimpse& glimpse : step.block.glimpses) {
-    if (glimpse.scope > scope) {
+void complete_acquires(const Step& step, std::size_t scope, bool is_sc) {
+  WarpClocks& clocks = step.warp.clocks;
+  for (const PendingAcquire& pending : step.block.pending_acquires) {
+    if (pending.scope > scope) {
       continue;
     }
-    const auto [agent, lanes, time] = glimpse.epoch;
-    LaneMask after = agent == knowledge.now(0).agent ? lanes : 0;
-    knowledge.acquire(after & step.lanes, glimpse.seen.released);
+    const auto [agent, lanes, time] = pending.epoch;
+    LaneMask after = agent == clocks.now(0).agent ? lanes : 0;
+    clocks.acquire(after & step.lanes, pending.seen.released);
     if (is_sc) {
-      for (const Knowledge::View& view : knowledge.views()) {
-        const LaneMask known = knowledge.observer(view).lanes_known(agent, time, Level::visible);
+      for (const WarpClocks::View& view : clocks.views()) {
+        const LaneMask known = clocks.clock_view(view).lanes_known(agent, time, Level::visible);
         after |= (known & lanes) != 0 ? view.lanes : 0;
       }
-      knowledge.acquire(after & step.lanes, glimpse.seen.sc_fenced);
+      clocks.acquire(after & step.lanes, pending.seen.sc_fenced);
     }
   }
 }
@@ -45,7 +45,7 @@ void join_sc_order(const Step& step, std::size_t scope) {
     return;
   }
   const std::array orders{&step.block.sc_order, &step.block.cluster->sc_order, &machine.sc_order};
-  step.warp.knowledge.fence(step.lanes, [&](const Clock& known) {
+  step.warp.clocks.fence(step.lanes, [&](const Clock& known) {
     Clock order = known.promoted(Level::sc_ordered);
     order.join(known.only({Level::sc_ordered}));
     for (std::size_t i = 0; i <= scope; ++i) {
@@ -61,27 +61,27 @@ void join_sc_order(const Step& step, std::size_t scope) {
 
 }  // namespace
 
-void note_glimpse(const Step& step, LaneMask lanes, std::size_t scope, const Handover& seen) {
+void defer_acquire(const Step& step, LaneMask lanes, std::size_t scope, const ReleaseClocks& seen) {
   if (seen.empty()) {
     return;
   }
-  const Epoch now = step.warp.knowledge.now(lanes);
-  for (Glimpse& glimpse : step.block.glimpses) {
-    if (glimpse.epoch.agent == now.agent && glimpse.epoch.lanes == lanes &&
-        glimpse.scope == scope) {
-      glimpse.epoch = now;
-      glimpse.seen.join(seen);
+  const Epoch now = step.warp.clocks.now(lanes);
+  for (PendingAcquire& pending : step.block.pending_acquires) {
+    if (pending.epoch.agent == now.agent && pending.epoch.lanes == lanes &&
+        pending.scope == scope) {
+      pending.epoch = now;
+      pending.seen.join(seen);
       return;
     }
   }
-  step.block.glimpses.push_back({.epoch = now, .scope = scope, .seen = seen});
+  step.block.pending_acquires.push_back({.epoch = now, .scope = scope, .seen = seen});
 }
 
 Clock released_by_fences(const Step& step, LaneMask lanes, std::size_t scope) {
   Clock released;
   for (const ReleaseFence& earlier : step.warp.release_fences) {
     if (earlier.scope >= scope && (earlier.lanes & lanes) != 0) {
-      released.join(Knowledge(earlier.knowledge).release(earlier.lanes & lanes));
+      released.join(WarpClocks(earlier.clocks).release(earlier.lanes & lanes));
     }
   }
   return released;
@@ -94,24 +94,24 @@ void memory_fence(const Step& step, MemoryOrder order, MemoryScope scope) {
   const std::size_t width = scope_index(scope);
   const bool is_sc = order == MemoryOrder::seq_cst;
   if (order != MemoryOrder::release) {
-    acquire_glimpses(step, width, is_sc);
+    complete_acquires(step, width, is_sc);
   }
   if (order == MemoryOrder::acquire) {
     return;
   }
-  Knowledge& knowledge = step.warp.knowledge;
+  WarpClocks& clocks = step.warp.clocks;
   if (is_sc) {
     join_sc_order(step, width);
-    knowledge.fence(step.lanes,
-                    [&](const Clock& known) { return known.promoted(sc_fenced_level(width)); });
+    clocks.fence(step.lanes,
+                 [&](const Clock& known) { return known.promoted(sc_fenced_level(width)); });
   }
   std::vector<ReleaseFence>& fences = step.warp.release_fences;
   for (ReleaseFence& earlier : fences) {
     earlier.lanes &= earlier.scope <= width ? ~step.lanes : all_lanes;
   }
   std::erase_if(fences, [](const ReleaseFence& earlier) { return earlier.lanes == 0; });
-  fences.push_back({.lanes = step.lanes, .scope = width, .knowledge = knowledge});
-  knowledge.tick();
+  fences.push_back({.lanes = step.lanes, .scope = width, .clocks = clocks});
+  clocks.tick();
 }
 
 void fence(const Step& step) {
@@ -124,7 +124,7 @@ void proxy_fence(const Step& step) {
     return;
   }
   const bool is_global = step.get<ir::MemoryAccess>().space == ir::Space::global;
-  step.warp.knowledge.fence(step.lanes, [&](const Clock& known) {
+  step.warp.clocks.fence(step.lanes, [&](const Clock& known) {
     return is_global ? known.promoted(Level::global_fenced)
                      : known.proxy_fenced(step.block.warps.front().serial,
                                           step.machine.scopes.warps_per_block);
@@ -134,9 +134,9 @@ void proxy_fence(const Step& step) {
 void mbarrier_init_fence(const Step& step) {
   if (step.checks()) {
     // It covers the same thread's initialisations alone.
-    Knowledge& knowledge = step.warp.knowledge;
-    knowledge.acquire(step.lanes, Clock(knowledge.now(step.lanes)).promoted(Level::initialised));
-    knowledge.tick();
+    WarpClocks& clocks = step.warp.clocks;
+    clocks.acquire(step.lanes, Clock(clocks.now(step.lanes)).promoted(Level::initialised));
+    clocks.tick();
   }
 }
 

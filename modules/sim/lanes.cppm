@@ -1,4 +1,4 @@
-// A warp's values: 32 lanes of bits, each with a note of the bytes that hold no real data.
+// A warp's values: 32 lanes of bits, with taint tracking of the bytes that hold no real data.
 module;
 #include <algorithm>
 #include <array>

@@ -110,12 +110,12 @@ void choose_clusters(Machine& machine) {
 void start_warp(Machine& machine, Warp& warp) {
   const int threads = std::min(warp_size, machine.kernel.block_size - warp.index * warp_size);
   warp.lanes = low_bits(threads);
-  warp.strands.reserve(warp_size);
-  warp.strands.push_back({.lanes = warp.lanes});
-  warp.sloth = static_cast<u32>(machine.simulation.random.below(15));
+  warp.lane_groups.reserve(warp_size);
+  warp.lane_groups.push_back({.lanes = warp.lanes});
+  warp.skip_rate = static_cast<u32>(machine.simulation.random.below(15));
   warp.registers.resize(machine.code.registers);
   warp.variables.resize(machine.code.variable_elements);
-  warp.knowledge = Knowledge(make_agent(AgentKind::warp, warp.serial));
+  warp.clocks = WarpClocks(make_agent(AgentKind::warp, warp.serial));
   if (machine.code.sets_registers) {
     warp.register_budget = machine.kernel.entry_registers();
   }
@@ -174,19 +174,19 @@ void check_dependency_awaited(Machine& machine) {
                   .what = "no thread waits for the previous kernel, so later ones may overtake it",
                   .remedy = "call s.wait_for_previous_kernel() before any early return or branch"};
   if (wait != instructions.end()) {
-    finding.deed =
-        Deed{.epoch = {.lanes = 1}, .position = static_cast<Position>(wait - instructions.begin())};
+    finding.event = OpEvent{.epoch = {.lanes = 1},
+                            .position = static_cast<Position>(wait - instructions.begin())};
   }
   report(machine, finding);
 }
 
-/// Records what the next kernel may and may not rely on.
-void hand_over(Machine& machine) {
+/// Records which buffers may still be being written when the next kernel starts (PDL).
+void end_kernel(Machine& machine) {
   const bool overlaps_earlier =
       machine.launch.dependent && (machine.has_triggered_early || !machine.has_awaited_dependency);
   const bool ran_all = machine.clusters_to_run * machine.kernel.cluster_size == machine.block_count;
   for (Buffer& buffer : machine.simulation.memory.buffers()) {
-    buffer.unsettled = buffer.written || (buffer.unsettled && overlaps_earlier);
+    buffer.may_be_in_flight = buffer.written || (buffer.may_be_in_flight && overlaps_earlier);
     buffer.skipped |= buffer.written && !ran_all;
     buffer.written = false;
   }
@@ -263,7 +263,7 @@ void run_kernel(Simulation& simulation, std::size_t index) {
     throw;
   }
   add_up(machine);
-  hand_over(machine);
+  end_kernel(machine);
 }
 
 }  // namespace cubist::sim

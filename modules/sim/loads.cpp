@@ -50,7 +50,7 @@ void check_store(const Step& step, AccessKind kind, const Places& places, u32 si
   }
   for (LaneMask rest = step.lanes; rest != 0;) {
     const LaneMask lanes = ascends ? rest : agreeing_lanes(step, rest, places);
-    check_lanes(step, step.deed(lanes), kind, places, size);
+    check_lanes(step, step.event(lanes), kind, places, size);
     rest &= ~lanes;
   }
 }
@@ -67,17 +67,17 @@ void check_matrices(const Step& step, AccessKind kind, const Places& rows, int m
                     bool transposed) {
   constexpr LaneMask quad = 0xFU;
   constexpr LaneMask every_fourth = 0x11111111U;
-  std::array<Touch, warp_size> touches;
+  std::array<AccessRecord, warp_size> records;
   for (int row = 0; row < 8 * matrices; ++row) {
     const u32 in_matrix = row % 8;
     const LaneMask lanes = transposed ? every_fourth << (in_matrix / 2) : quad << (4 * in_matrix);
-    touches[row] = {.deed = step.deed(lanes),
+    records[row] = {.event = step.event(lanes),
                     .bytes = 0xFFFF,
                     .stride = static_cast<u8>(transposed ? 2 : 4),
                     .lane_step = static_cast<u8>(transposed ? 4 : 1),
                     .kind = kind};
   }
-  check_rows(step, std::span(touches).first(8 * static_cast<std::size_t>(matrices)), rows);
+  check_rows(step, std::span(records).first(8 * static_cast<std::size_t>(matrices)), rows);
 }
 
 }  // namespace
@@ -85,7 +85,7 @@ void check_matrices(const Step& step, AccessKind kind, const Places& rows, int m
 Places locate_lanes(const Step& step, LaneMask lanes, ir::Space space, u32 size, bool writes) {
   const Register& addresses = step.operand(0);
   if (const LaneMask tainted = addresses.tainted & lanes; tainted != 0) {
-    report_taint(step.machine, step.deed(tainted), addresses.taint(first_lane(tainted)),
+    report_taint(step.machine, step.event(tainted), addresses.taint(first_lane(tainted)),
                  "an address");
   }
   Places places;
@@ -113,11 +113,11 @@ u64 read_bits(const Place& place, u32 size) {
 
 Taint read_traced(const Step& step, int lane, const Place& place, u32 size) {
   const Taint taint = read_taint(place, size);
-  return taint ? trace(step.machine, taint, step.deed(lane_bit(lane)), place) : taint;
+  return taint ? trace(step.machine, taint, step.event(lane_bit(lane)), place) : taint;
 }
 
 void write_bits(const Step& step, int lane, const Place& place, u32 size, u64 bits, Taint taint) {
-  if (write_taint(step.machine, step.deed(lane_bit(lane)), place, size, taint)) {
+  if (write_taint(step.machine, step.event(lane_bit(lane)), place, size, taint)) {
     std::memcpy(place.data(), &bits, size);
   }
 }
@@ -142,7 +142,7 @@ Status load(const Step& step) {
   const u32 bytes = size * step.result_count();
   const Places places = locate_lanes(step, step.lanes, access.space, bytes, false);
   if (step.checks()) {
-    check_lanes(step, step.deed(), {.read_only = access.read_only}, places, bytes);
+    check_lanes(step, step.event(), {.read_only = access.read_only}, places, bytes);
   }
   for (int i = 0; i < step.result_count(); ++i) {
     Register& result = step.result(i);

@@ -81,20 +81,20 @@ struct Machine {
   i64 clusters_to_run = 0;
   i64 clusters_started = 0;
   std::vector<std::unique_ptr<Cluster>> resident;
-  std::vector<Landing> landings;
+  std::vector<Completion> completions;
   u64 round = 0;
   u64 steps = 0;         ///< since a cluster last finished
-  u64 disturbances = 0;  ///< goes up whenever a spinning thread might see something new
+  u64 side_effects = 0;  ///< counts the steps whose effect a spinning thread might see
   u32 barrier_serials = 0;
 
   // What has happened since the scheduler last looked.
-  bool has_stirred = false;               ///< a step outside the loops that only repeat themselves
-  bool has_advanced = false;              ///< something that can happen only so many times
-  std::unordered_set<u64> touched_lines;  ///< of global memory, by unbounded loops
+  bool has_new_state = false;              ///< a step outside the loops that only repeat themselves
+  bool has_advanced = false;               ///< something that can happen only so many times
+  std::unordered_set<u64> accessed_lines;  ///< of global memory, by unbounded loops
 
   Shadow shadow;  ///< of global memory
   Histories histories;
-  Clock sc_order;             ///< what the sc fences of device scope have seen
+  Clock sc_order;             ///< the join of the clocks of the sc fences of device scope
   bool loads_latest = false;  ///< the order of sc fences has grown too large to follow
   std::map<std::pair<Position, u64>, Origin> origins;
   std::vector<LineCounts> counts;  ///< by position
@@ -103,7 +103,7 @@ struct Machine {
   std::vector<MmaOperand> mma_operands;
   std::vector<Arrays> arrays;  ///< by position
   SharedLoads shared_loads;
-  TeamVisits team_visits;
+  PromiseArrivals promise_arrivals;
 
   [[nodiscard]] int block_index(u32 warp_serial) const;
   [[nodiscard]] const ir::Operation& operation_at(Position position) const {
@@ -112,12 +112,12 @@ struct Machine {
   Agent new_barrier_agent();
 };
 
-/// One instruction, run by one strand.
+/// One instruction, run by one lane group.
 struct Step {
   Machine& machine;
   Warp& warp;
   Block& block;
-  Strand& strand;
+  LaneGroup& lane_group;
   const Instruction& instruction;
   Position position;
   LaneMask lanes;
@@ -140,7 +140,7 @@ struct Step {
     return machine.kernel[instruction.operation->results[i]].type;
   }
 
-  /// An operand that steers: an address, a condition, a count. It must hold real data.
+  /// A control operand: an address, a condition, a count. It must hold real data.
   [[nodiscard]] const Register& control(int i) const {
     const Register& value = operand(i);
     if ((value.tainted & lanes) != 0) {
@@ -149,7 +149,7 @@ struct Step {
     return value;
   }
 
-  /// A steering operand that all lanes must agree on.
+  /// A control operand that all lanes must agree on.
   [[nodiscard]] u64 uniform(int i) const;
 
   template <class Attribute>
@@ -157,10 +157,10 @@ struct Step {
     return instruction.operation->get<Attribute>();
   }
 
-  [[nodiscard]] Deed deed(LaneMask doers) const {
-    return {warp.knowledge.now(doers), position, warp.serial};
+  [[nodiscard]] OpEvent event(LaneMask active_lanes) const {
+    return {warp.clocks.now(active_lanes), position, warp.serial};
   }
-  [[nodiscard]] Deed deed() const { return deed(lanes); }
+  [[nodiscard]] OpEvent event() const { return event(lanes); }
 
   /// Sends some of the lanes to another position. The rest stay where they are.
   void send(LaneMask leaving, Position target) const;
@@ -171,7 +171,7 @@ struct Step {
 
 /// What became of a step.
 enum class Status : u8 {
-  next,     ///< the strand goes on to the next instruction
+  next,     ///< the lane group goes on to the next instruction
   yielded,  ///< as `next`, but another warp should have a turn
   moved,    ///< the instruction has placed the lanes itself
   stayed,   ///< it has begun to wait, and must be tried again

@@ -64,7 +64,7 @@ MBarrier& find_barrier(const Step& step, LaneMask lanes, const Place& place) {
   const auto found = place.block->mbarriers.find(static_cast<u32>(place.address));
   const bool exists = found != place.block->mbarriers.end();
   const auto knows = [&](Level level) {
-    return step.warp.knowledge.knows(lanes, found->second.initialisation.epoch, level);
+    return step.warp.clocks.knows(lanes, found->second.initialisation.epoch, level);
   };
   if (exists && (!step.checks() || knows(Level::visible) ||
                  (knows(Level::initialised) && knows(Level::issued)))) {
@@ -76,13 +76,13 @@ MBarrier& find_barrier(const Step& step, LaneMask lanes, const Place& place) {
        .what = exists ? "is used before its initialisation is visible" : "is not initialised",
        .remedy = "make it with s.mbarrier(); or call initialize() and mbarrier_init_fence() in one "
                  "thread, then s.sync_block(), or s.sync_cluster() if peers use it",
-       .deed = step.deed(lanes),
+       .event = step.event(lanes),
        .other = exists ? std::optional(found->second.initialisation) : std::nullopt});
 }
 
 bool has_seen_phases(const Step& step, LaneMask lanes, const MBarrier& barrier, u32 count) {
   return count == 0 ||
-         step.warp.knowledge.knows(lanes, {barrier.agent, all_lanes, count}, Level::issued);
+         step.warp.clocks.knows(lanes, {barrier.agent, all_lanes, count}, Level::issued);
 }
 
 void check_phase(const Step& step, LaneMask lanes, const Place& place, const MBarrier& barrier) {
@@ -95,23 +95,23 @@ void check_phase(const Step& step, LaneMask lanes, const Place& place, const MBa
                                    " which took ",
                                    barrier.expected, " arrivals"),
                     .remedy = recount,
-                    .deed = step.deed(lanes),
+                    .event = step.event(lanes),
                     .other = barrier.completer});
   }
 }
 
 void check_completion(Machine& machine, const Place& place, const MBarrier& barrier,
-                      const Deed& deed) {
+                      const OpEvent& event) {
   if (barrier.in_flight > 0) {
     report_barrier(machine, place,
                    {.hazard = Hazard::miscounted_barrier,
                     .what = concat("completes a phase while a copy of that phase is in flight",
                                    describe_counts(barrier)),
                     .remedy = recount,
-                    .deed = deed,
+                    .event = event,
                     .other = barrier.last_in_flight});
   }
-  for (const Deed& waiter : barrier.waiters) {
+  for (const OpEvent& waiter : barrier.waiters) {
     const auto [agent, lanes, time] = waiter.epoch;
     if ((barrier.gathered[0].lanes_known(agent, time, Level::issued) & lanes) == 0) {
       report_barrier(machine, place,
@@ -120,18 +120,18 @@ void check_completion(Machine& machine, const Place& place, const MBarrier& barr
                                      " before a wait for the previous phase has passed"),
                       .remedy = "make the next phase depend on every waiter, as a ring's `empty` "
                                 "barrier does, and check the parities",
-                      .deed = deed,
+                      .event = event,
                       .other = waiter});
     }
   }
 }
 
-void try_complete(Machine& machine, const Place& place, MBarrier& barrier, const Deed& deed) {
+void try_complete(Machine& machine, const Place& place, MBarrier& barrier, const OpEvent& event) {
   if (barrier.arrivals != barrier.expected || barrier.bytes != barrier.expected_bytes) {
     return;
   }
   if (machine.options.checks) {
-    check_completion(machine, place, barrier, deed);
+    check_completion(machine, place, barrier, event);
     const Clock phase(Epoch{barrier.agent, all_lanes, barrier.phase + 1});
     barrier.completed = std::exchange(barrier.gathered, {});
     for (Clock& clock : barrier.completed) {
@@ -140,22 +140,22 @@ void try_complete(Machine& machine, const Place& place, MBarrier& barrier, const
   }
   ++barrier.phase;
   barrier.arrivals = barrier.bytes = barrier.expected_bytes = 0;
-  barrier.completer = deed;
+  barrier.completer = event;
   barrier.waiters.clear();
 }
 
-void count_arrival(Machine& machine, const Place& place, MBarrier& barrier, const Deed& deed) {
+void count_arrival(Machine& machine, const Place& place, MBarrier& barrier, const OpEvent& event) {
   if (barrier.arrivals == barrier.expected) {
     report_barrier(machine, place,
                    {.hazard = Hazard::miscounted_barrier,
                     .what = concat("has one arrival too many", describe_counts(barrier)),
                     .remedy = recount,
-                    .deed = deed,
+                    .event = event,
                     .other = barrier.last_arrival});
   }
   ++barrier.arrivals;
-  barrier.last_arrival = deed;
-  try_complete(machine, place, barrier, deed);
+  barrier.last_arrival = event;
+  try_complete(machine, place, barrier, event);
 }
 
 void expect_bytes(const Step& step, int lane, const Place& place, MBarrier& barrier) {
@@ -166,20 +166,21 @@ void expect_bytes(const Step& step, int lane, const Place& place, MBarrier& barr
         {.hazard = Hazard::miscounted_barrier,
          .what = concat("expects more than ", max_count, " bytes", describe_counts(barrier)),
          .remedy = recount,
-         .deed = step.deed(lane_bit(lane))});
+         .event = step.event(lane_bit(lane))});
   }
 }
 
 void release_to(const Step& step, LaneMask lanes, const Place& place, MBarrier& barrier) {
   const auto& access = step.get<ir::MemoryAccess>();
-  Knowledge& knowledge = step.warp.knowledge;
+  WarpClocks& clocks = step.warp.clocks;
   const bool is_local = place.block == &step.block;
   const bool releases =
       access.order != MemoryOrder::relaxed && step.instruction.opcode != Opcode::mbarrier_expect;
   if (!is_local) {
-    note_visit(place, step.deed(lanes), Epoch{barrier.agent, all_lanes, barrier.phase + 1});
+    note_outstanding_access(place, step.event(lanes),
+                            Epoch{barrier.agent, all_lanes, barrier.phase + 1});
   }
-  const Clock all = knowledge.release(lanes);
+  const Clock all = clocks.release(lanes);
   if (releases && is_local) {
     barrier.gathered[0].join(all);
     return;
@@ -193,16 +194,16 @@ void release_to(const Step& step, LaneMask lanes, const Place& place, MBarrier& 
 }
 
 void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
-  const Deed deed = step.deed(lanes);
-  const auto same_waiter = [&](const Deed& waiter) {
-    return waiter.warp == deed.warp && waiter.epoch.lanes == lanes;
+  const OpEvent event = step.event(lanes);
+  const auto same_waiter = [&](const OpEvent& waiter) {
+    return waiter.warp == event.warp && waiter.epoch.lanes == lanes;
   };
   std::erase_if(barrier.waiters, same_waiter);
-  barrier.waiters.push_back(deed);
+  barrier.waiters.push_back(event);
 
-  step.warp.knowledge.acquire(lanes, barrier.completed[0]);
+  step.warp.clocks.acquire(lanes, barrier.completed[0]);
   if (step.get<ir::MemoryAccess>().scope != MemoryScope::block) {
-    step.warp.knowledge.acquire(lanes, barrier.completed[1]);
+    step.warp.clocks.acquire(lanes, barrier.completed[1]);
   }
 }
 
@@ -210,19 +211,19 @@ void pass(const Step& step, LaneMask lanes, MBarrier& barrier) {
 void promise(const Step& step, LaneMask lanes, const Place& place, MBarrier& barrier) {
   check_phase(step, lanes, place, barrier);
   ++barrier.in_flight;
-  barrier.last_in_flight = step.deed(lanes);
+  barrier.last_in_flight = step.event(lanes);
   if (step.checks()) {
-    barrier.gathered[0].join(step.warp.knowledge.release(lanes).only({Level::issued}));
+    barrier.gathered[0].join(step.warp.clocks.release(lanes).only({Level::issued}));
   }
 }
 
 void check_idle(const Step& step, LaneMask lanes, const Place& place, const MBarrier& barrier) {
-  std::optional<Deed> user;
+  std::optional<OpEvent> user;
   if (barrier.in_flight > 0) {
     user = barrier.last_in_flight;
   }
-  for (const Deed& waiter : barrier.waiters) {
-    if (!step.warp.knowledge.knows(lanes, waiter.epoch, Level::visible)) {
+  for (const OpEvent& waiter : barrier.waiters) {
+    if (!step.warp.clocks.knows(lanes, waiter.epoch, Level::visible)) {
       user = waiter;
     }
   }
@@ -231,7 +232,7 @@ void check_idle(const Step& step, LaneMask lanes, const Place& place, const MBar
                    {.hazard = Hazard::data_race,
                     .what = "is invalidated or initialised again while it may be in use",
                     .remedy = "wait() for its last phase, and call s.sync_block(), first",
-                    .deed = step.deed(lanes),
+                    .event = step.event(lanes),
                     .other = user});
   }
 }
@@ -251,10 +252,10 @@ void mbarrier_init(const Step& step) {
     if (step.checks()) {
       Places places;
       places.fill(place);
-      check_lanes(step, step.deed(lanes), {.writes = true}, places, barrier_bytes);
+      check_lanes(step, step.event(lanes), {.writes = true}, places, barrier_bytes);
     }
     barrier = {.agent = step.machine.new_barrier_agent(),
-               .initialisation = step.deed(lane_bit(lane)),
+               .initialisation = step.event(lane_bit(lane)),
                .expected = count};
   });
 }
@@ -277,7 +278,7 @@ void mbarrier_arrive(const Step& step) {
                      }
                      const u32 phase = barrier.phase;
                      for (const int lane : EachLane(lanes)) {
-                       const Deed deed = step.deed(lane_bit(lane));
+                       const OpEvent event = step.event(lane_bit(lane));
                        if (barrier.phase != phase) {
                          check_phase(step, lane_bit(lane), place, barrier);
                        }
@@ -288,7 +289,7 @@ void mbarrier_arrive(const Step& step) {
                          expect_bytes(step, lane, place, barrier);
                        }
                        (opcode == Opcode::mbarrier_expect ? try_complete : count_arrival)(
-                           step.machine, place, barrier, deed);
+                           step.machine, place, barrier, event);
                      }
                    });
 }
@@ -308,7 +309,7 @@ Status mbarrier_wait(const Step& step) {
                           barrier.phase - 2, ", of the same parity"),
            .remedy = "wait for every phase in turn, keep the next from completing before "
                      "that, and check the parities",
-           .deed = step.deed(lanes),
+           .event = step.event(lanes),
            .other = barrier.completer});
     }
     // A token is the number of its phase, of which the hardware keeps the parity alone.
@@ -330,22 +331,22 @@ void copy_async_arrive(const Step& step) {
   for_each_barrier(step, ir::Space::shared, [&](LaneMask lanes, const Place& place) {
     MBarrier& barrier = find_barrier(step, lanes, place);
     promise(step, lanes, place, barrier);
-    Deed deed = step.deed(lanes);
-    deed.epoch = {make_agent(AgentKind::async_copies, step.warp.serial), lanes,
-                  step.warp.async_copies.issued};
+    OpEvent event = step.event(lanes);
+    event.epoch = {make_agent(AgentKind::async_copies, step.warp.serial), lanes,
+                   step.warp.async_copies.issued};
     if (step.checks()) {
-      barrier.gathered[0].join(Clock(deed.epoch));
+      barrier.gathered[0].join(Clock(event.epoch));
     }
-    post(step.machine, {.transfer = {.deed = deed, .block = place.block},
-                        .barrier = static_cast<u32>(place.address),
-                        .arriver = &step.warp});
+    schedule_completion(step.machine, {.transfer = {.event = event, .block = place.block},
+                                       .barrier = static_cast<u32>(place.address),
+                                       .arriver = &step.warp});
   });
 }
 
-Epoch promise_bytes(const Step& step, int lane, const Place& place) {
+Epoch begin_transaction(const Step& step, int lane, const Place& place) {
   MBarrier& barrier = find_barrier(step, lane_bit(lane), place);
   const auto knows = [&](Level level) {
-    return step.warp.knowledge.knows(lane_bit(lane), barrier.initialisation.epoch, level);
+    return step.warp.clocks.knows(lane_bit(lane), barrier.initialisation.epoch, level);
   };
   if (step.checks() && !knows(Level::initialised) && !knows(Level::shared_fenced)) {
     report_barrier(step.machine, place,
@@ -353,43 +354,43 @@ Epoch promise_bytes(const Step& step, int lane, const Place& place) {
                     .what = "is used by a bulk copy, to which its initialisation is not visible",
                     .remedy = "call mbarrier_init_fence() in the thread that called initialize(), "
                               "before the barrier that follows",
-                    .deed = step.deed(lane_bit(lane)),
+                    .event = step.event(lane_bit(lane)),
                     .other = barrier.initialisation});
   }
   promise(step, lane_bit(lane), place, barrier);
   return {barrier.agent, lane_bit(lane), barrier.phase + 1};
 }
 
-void post(Machine& machine, Landing landing) {
+void schedule_completion(Machine& machine, Completion completion) {
   Random& random = machine.simulation.random;
-  landing.due = machine.round + 1 + random.below(u64{2} << random.below(6));
-  machine.landings.push_back(std::move(landing));
+  completion.due = machine.round + 1 + random.below(u64{2} << random.below(6));
+  machine.completions.push_back(std::move(completion));
 }
 
-void land(Machine& machine, Landing& landing) {
-  const Deed& deed = landing.transfer.deed;
-  const Place place{.block = landing.transfer.block, .address = landing.barrier};
-  MBarrier& barrier = place.block->mbarriers.at(landing.barrier);
-  ++machine.disturbances;
+void complete(Machine& machine, Completion& completion) {
+  const OpEvent& event = completion.transfer.event;
+  const Place place{.block = completion.transfer.block, .address = completion.barrier};
+  MBarrier& barrier = place.block->mbarriers.at(completion.barrier);
+  ++machine.side_effects;
   --barrier.in_flight;
-  if (landing.arriver == nullptr) {
-    move_bytes(machine, landing.transfer, all_lanes);
-    barrier.bytes += landing.bytes;
-    try_complete(machine, place, barrier, deed);
+  if (completion.arriver == nullptr) {
+    move_bytes(machine, completion.transfer, all_lanes);
+    barrier.bytes += completion.bytes;
+    try_complete(machine, place, barrier, event);
     return;
   }
-  finish_copies(machine, landing.arriver->async_copies, {deed.epoch.lanes, deed.epoch.time});
+  finish_copies(machine, completion.arriver->async_copies, {event.epoch.lanes, event.epoch.time});
   const u32 phase = barrier.phase;
-  for (const int lane : EachLane(deed.epoch.lanes)) {
+  for (const int lane : EachLane(event.epoch.lanes)) {
     if (barrier.phase != phase && machine.options.checks) {
       report_barrier(machine, place,
                      {.hazard = Hazard::miscounted_barrier,
                       .what = concat("has more than ", barrier.expected, " arrivals in a phase"),
                       .remedy = recount,
-                      .deed = by_lanes(deed, lane_bit(lane)),
+                      .event = by_lanes(event, lane_bit(lane)),
                       .other = barrier.completer});
     }
-    count_arrival(machine, place, barrier, by_lanes(deed, lane_bit(lane)));
+    count_arrival(machine, place, barrier, by_lanes(event, lane_bit(lane)));
   }
 }
 

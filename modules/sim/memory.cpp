@@ -1,3 +1,4 @@
+// Global memory: the buffers of arguments and of the workspace.
 module;
 #include <algorithm>
 #include <bit>

@@ -93,12 +93,12 @@ class Buffer {
   std::string name;
   bool writable = false;
   bool is_scratch = false;
-  bool is_checked = false;  ///< reads of its allocation's unwritten bytes are tainted
-  bool skipped = false;     ///< its bytes are left alone, and stand for no real data
-  bool written = false;     ///< by the current kernel
-  bool unsettled = true;    ///< a kernel that may still be running writes it
-  TaintMap taints;          ///< scratch only
-  ArgumentMemory memory;    ///< arguments only
+  bool is_checked = false;       ///< reads of its allocation's unwritten bytes are tainted
+  bool skipped = false;          ///< its bytes are left alone, and stand for no real data
+  bool written = false;          ///< by the current kernel
+  bool may_be_in_flight = true;  ///< a kernel that may still be running writes it
+  TaintMap taints;               ///< scratch only
+  ArgumentMemory memory;         ///< arguments only
 
  private:
   struct Axis {

@@ -51,19 +51,19 @@ void mbarrier_init_fence(const Step& step);
 /// What a relaxed write by `lanes` releases in `scope`, thanks to their own earlier fences.
 Clock released_by_fences(const Step& step, LaneMask lanes, std::size_t scope);
 
-/// Keeps what a relaxed read by `lanes` has seen, for a later fence of `scope`.
-void note_glimpse(const Step& step, LaneMask lanes, std::size_t scope, const Handover& seen);
+/// Keeps the clocks that a relaxed read by `lanes` has observed, for a later fence of `scope`.
+void defer_acquire(const Step& step, LaneMask lanes, std::size_t scope, const ReleaseClocks& seen);
 
 // progress.cpp
 void note_step(const Step& step);
-void end_trip(const Step& step);
+void end_iteration(const Step& step);
 void note_global_access(const Step& step, u64 address);
 
-/// The strand has read a value that it will not go on reading.
+/// The lanes have read a stale value, so their loop is not a livelock: a later read will differ.
 void note_stale_read(const Step& step);
 
-/// The round since which the strand has gone once round a cycle of trips; 0 if it is in none.
-u64 repeating_since(const Machine& machine, const Strand& strand);
+/// The round at which the lanes began their last whole cycle of iterations; 0 if they are in none.
+u64 repeating_since(const Machine& machine, const LaneGroup& lane_group);
 
 // barriers.cpp
 Status named_barrier(const Step& step);
@@ -73,7 +73,7 @@ void dependency_wait(const Step& step);
 void launch_dependents(const Step& step);
 
 /// A warp that leaves by an early exit holds up no barrier of its whole block or cluster.
-void excuse_from_barriers(const Step& step);
+void drop_from_barriers(const Step& step);
 
 // registers.cpp
 Status set_registers(const Step& step);
@@ -89,9 +89,9 @@ Status mbarrier_wait(const Step& step);
 void copy_async_arrive(const Step& step);
 
 /// Checks that a copy may complete on the barrier, and gives the epoch at which it will have.
-Epoch promise_bytes(const Step& step, int lane, const Place& place);
-void post(Machine& machine, Landing landing);
-void land(Machine& machine, Landing& landing);
+Epoch begin_transaction(const Step& step, int lane, const Place& place);
+void schedule_completion(Machine& machine, Completion completion);
+void complete(Machine& machine, Completion& completion);
 
 // copies.cpp
 void copy_async(const Step& step);
@@ -115,6 +115,6 @@ void wgmma(const Step& step);
 Status wgmma_wait(const Step& step);
 
 /// Other code uses an element of a variable.
-void touch_register(const Step& step, int lane, u32 index, bool writes);
+void note_register_access(const Step& step, int lane, u32 index, bool writes);
 
 }  // namespace cubist::sim

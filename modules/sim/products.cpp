@@ -45,16 +45,16 @@ u32 first_element(const Machine& machine, ir::Registers registers) {
       .remedy = is_busy ? "call mma_wait() first, or after wgmma(), wgmma_commit() and wgmma_wait()"
                         : "call wgmma_fence() before the wgmma",
       .element = element,
-      .deed = step.deed(lane_bit(lane))};
+      .event = step.event(lane_bit(lane))};
   if (other) {
-    finding.other = finding.deed;
+    finding.other = finding.event;
     finding.other->position = *other;
   }
   report(step.machine, finding);
 }
 
 void claim_registers(const Step& step, ir::Registers registers, int count, bool accumulates) {
-  ProductQueue& queue = step.warp.products;
+  WgmmaQueue& queue = step.warp.products;
   const u32 first = first_element(step.machine, registers);
   for (int i = 0; i < count; ++i) {
     RegisterUse& use = queue.uses[first + i];
@@ -62,8 +62,8 @@ void claim_registers(const Step& step, ir::Registers registers, int count, bool 
       report_register(step, 0, hazard,
                       element_of(step.machine, registers.variable, registers.first + i), other);
     };
-    if (use.fences_at_touch == queue.fences) {
-      fail(Hazard::missing_wgmma_fence, use.toucher);
+    if (use.fences_at_access == queue.fences) {
+      fail(Hazard::missing_wgmma_fence, use.last_access);
     }
     if (use.busy_until > queue.awaited && use.accumulates != accumulates) {
       fail(Hazard::register_in_use, use.user);
@@ -81,8 +81,8 @@ void claim_registers(const Step& step, ir::Registers registers, int count, bool 
   }
 }
 
-void check_chunks(const Step& step, const Deed& deed, std::span<const Chunk> chunks,
-                  std::span<const Observer> observers, Operand operand = Operand::first) {
+void check_chunks(const Step& step, const OpEvent& event, std::span<const Chunk> chunks,
+                  std::span<const ClockView> clock_views, Operand operand = Operand::first) {
   const auto [lowest, highest] = std::ranges::minmax(chunks, {}, &Chunk::address);
   for (const u32 address : {lowest.address, highest.address}) {
     check_array(step, 0, ir::Space::shared, address, {.bytes = granule, .operand = operand});
@@ -96,39 +96,39 @@ void check_chunks(const Step& step, const Deed& deed, std::span<const Chunk> chu
     }
   }
   if (step.checks()) {
-    AsyncAccess access(step, deed, {}, &step.block, observers);
+    AsyncAccess access(step, event, {}, &step.block, clock_views);
     for (const Chunk& chunk : chunks) {
       access.check(nullptr, chunk.address, granule);
     }
   }
 }
 
-/// Each warp reads its own rows of A and all of B, knowing only what it knew at its own issue.
-void start(const Step& step, Product& product) {
+/// Each warp reads its own rows of A and all of B, with the clock that it had at its own issue.
+void start(const Step& step, PendingWgmma& product) {
   const auto& shape = step.get<ir::Wgmma>();
-  std::array<Observer, warps_per_warpgroup> observers;
-  for (std::size_t i = 0; i < observers.size(); ++i) {
-    observers[i].clock = &product.clocks[i];
+  std::array<ClockView, warps_per_warpgroup> clock_views;
+  for (std::size_t i = 0; i < clock_views.size(); ++i) {
+    clock_views[i].clock = &product.clocks[i];
   }
   ChunkStorage storage;
   if (!shape.a_registers) {
     const auto chunks =
         MatrixDescriptor(product.a, shape.a_major, shape.types.a).chunks(wgmma_rows, storage);
-    for (std::size_t i = 0; i < observers.size(); ++i) {
-      check_chunks(step, product.deed, chunks.subspan(i * 2 * warp_rows, 2 * warp_rows),
-                   std::span(observers).subspan(i, 1));
+    for (std::size_t i = 0; i < clock_views.size(); ++i) {
+      check_chunks(step, product.event, chunks.subspan(i * 2 * warp_rows, 2 * warp_rows),
+                   std::span(clock_views).subspan(i, 1));
     }
   }
-  check_chunks(step, product.deed,
+  check_chunks(step, product.event,
                MatrixDescriptor(product.b, shape.b_major, shape.types.b).chunks(shape.n, storage),
-               observers, Operand::second);
+               clock_views, Operand::second);
 
   LineCounts& counts = step.machine.counts[step.position];
   counts.shared_bytes += (shape.n + (shape.a_registers ? 0 : wgmma_rows)) * mma_k_bytes;
   counts.multiply_adds += wgmma_rows * shape.n * mma_k_bytes / size_of(shape.types.a);
 }
 
-void unpack_shared(const Step& step, const Deed& deed, MmaOperand& operand, u64 descriptor,
+void unpack_shared(const Step& step, const OpEvent& event, MmaOperand& operand, u64 descriptor,
                    Major major, int rows) {
   ChunkStorage storage;
   for (const Chunk chunk :
@@ -136,18 +136,18 @@ void unpack_shared(const Step& step, const Deed& deed, MmaOperand& operand, u64 
     const Place place{.block = &step.block, .address = chunk.address};
     const Taint taint = step.block.taints.read(chunk.address, granule);
     unpack_chunk(operand, chunk, major, place.data(),
-                 taint ? trace(step.machine, taint, deed, place) : taint);
+                 taint ? trace(step.machine, taint, event, place) : taint);
   }
 }
 
 /// A warp's registers for a wgmma, with an origin for any that nothing wrote.
-std::span<Register> registers_of(Machine& machine, const Deed& deed, Warp& warp,
+std::span<Register> registers_of(Machine& machine, const OpEvent& event, Warp& warp,
                                  ir::Registers registers, int count, bool are_read) {
   const auto elements = std::span(warp.variables).subspan(first_element(machine, registers), count);
   for (int i = 0; are_read && i < count; ++i) {
     for (const int lane : EachLane(elements[i].tainted)) {
       elements[i].taints[lane] =
-          trace(machine, elements[i].taints[lane], deed, registers.variable, registers.first + i);
+          trace(machine, elements[i].taints[lane], event, registers.variable, registers.first + i);
     }
   }
   return elements;
@@ -159,13 +159,13 @@ void skip(std::span<Register> accumulator) {
   }
 }
 
-void compute_product(const Step& step, const Product& product) {
+void compute_wgmma(const Step& step, const PendingWgmma& product) {
   Machine& machine = step.machine;
-  const Deed& deed = product.deed;
-  const auto& shape = machine.operation_at(deed.position).get<ir::Wgmma>();
+  const OpEvent& event = product.event;
+  const auto& shape = machine.operation_at(event.position).get<ir::Wgmma>();
   if (machine.options.synchronisation_only) {
     for (Warp& warp : warps_of_group(step)) {
-      skip(registers_of(machine, deed, warp, shape.accumulator, shape.n / 2, false));
+      skip(registers_of(machine, event, warp, shape.accumulator, shape.n / 2, false));
     }
     return;
   }
@@ -173,49 +173,50 @@ void compute_product(const Step& step, const Product& product) {
   MmaOperand& b = machine.mma_operands[1];
   a.reset(shape.types.a);
   b.reset(shape.types.b);
-  unpack_shared(step, deed, b, product.b, shape.b_major, shape.n);
+  unpack_shared(step, event, b, product.b, shape.b_major, shape.n);
   if (!shape.a_registers) {
-    unpack_shared(step, deed, a, product.a, shape.a_major, wgmma_rows);
+    unpack_shared(step, event, a, product.a, shape.a_major, wgmma_rows);
   }
   for (Warp& warp : warps_of_group(step)) {
     const int first_row = warp.index % warps_per_warpgroup * warp_rows;
     if (shape.a_registers) {
       const auto fragments =
-          registers_of(machine, deed, warp, *shape.a_registers, a_registers, true);
+          registers_of(machine, event, warp, *shape.a_registers, a_registers, true);
       for (int i = 0; i < a_registers; ++i) {
         unpack_a(a, first_row, i, fragments[i]);
       }
     }
-    multiply(a, first_row, b,
-             registers_of(machine, deed, warp, shape.accumulator, shape.n / 2, product.accumulates),
-             {.accumulates = product.accumulates, .exact = machine.options.exact_mma});
+    multiply(
+        a, first_row, b,
+        registers_of(machine, event, warp, shape.accumulator, shape.n / 2, product.accumulates),
+        {.accumulates = product.accumulates, .exact = machine.options.exact_mma});
   }
 }
 
 /// Finds the warpgroup's record of the wgmma that this warp is issuing.
-Product& join_product(const Step& step) {
+PendingWgmma& join_wgmma(const Step& step) {
   const int last = step.operand_count() - 1;
   const u32 serial = ++step.warp.products.issued;
   const u32 leader = warps_of_group(step).front().serial;
-  const Product issued{.deed = {{make_agent(AgentKind::products, leader), all_lanes, serial},
-                                step.position,
-                                step.warp.serial},
-                       .a = last == 2 ? step.uniform(0) : 0,
-                       .b = step.uniform(last - 1),
-                       .accumulates = step.uniform(last) != 0};
+  const PendingWgmma issued{.event = {{make_agent(AgentKind::products, leader), all_lanes, serial},
+                                      step.position,
+                                      step.warp.serial},
+                            .a = last == 2 ? step.uniform(0) : 0,
+                            .b = step.uniform(last - 1),
+                            .accumulates = step.uniform(last) != 0};
   Warpgroup& group = warpgroup_of(step);
   if (serial > group.retired + group.products.size()) {
     return group.products.emplace_back(issued);
   }
-  Product& product = group.products[serial - group.retired - 1];
-  if (product.deed.position != step.position || product.a != issued.a || product.b != issued.b ||
+  PendingWgmma& product = group.products[serial - group.retired - 1];
+  if (product.event.position != step.position || product.a != issued.a || product.b != issued.b ||
       product.accumulates != issued.accumulates) {
     report(step.machine,
            {.hazard = Hazard::divergence,
             .what = "two warps of a warpgroup differ in a wgmma or in its operands",
             .remedy = "run the same wgmma with the same descriptors in all four warps",
-            .deed = step.deed(),
-            .other = product.deed});
+            .event = step.event(),
+            .other = product.event});
   }
   return product;
 }
@@ -231,8 +232,8 @@ Warpgroup& warpgroup_of(const Step& step) {
   return step.block.warpgroups[index];
 }
 
-void touch_register(const Step& step, int lane, u32 index, bool writes) {
-  ProductQueue& queue = step.warp.products;
+void note_register_access(const Step& step, int lane, u32 index, bool writes) {
+  WgmmaQueue& queue = step.warp.products;
   if (queue.uses.empty()) {
     return;
   }
@@ -243,8 +244,8 @@ void touch_register(const Step& step, int lane, u32 index, bool writes) {
                     use.user);
   }
   if (writes || use.accumulates) {
-    use.fences_at_touch = queue.fences;
-    use.toucher = step.position;
+    use.fences_at_access = queue.fences;
+    use.last_access = step.position;
   }
 }
 
@@ -281,14 +282,14 @@ void mma_sync(const Step& step) {
 void wgmma(const Step& step) {
   const auto& shape = step.get<ir::Wgmma>();
   warpgroup_of(step);
-  Product& product = join_product(step);
+  PendingWgmma& product = join_wgmma(step);
   step.machine.steps += step.machine.options.synchronisation_only ? 8 : 32 + shape.n;
   if (step.checks()) {
     claim_registers(step, shape.accumulator, shape.n / 2, true);
     if (shape.a_registers) {
       claim_registers(step, *shape.a_registers, a_registers, false);
     }
-    product.clocks[step.warp.index % warps_per_warpgroup] = step.warp.knowledge.release(all_lanes);
+    product.clocks[step.warp.index % warps_per_warpgroup] = step.warp.clocks.release(all_lanes);
   }
   if (++product.issuers == warps_per_warpgroup) {
     start(step, product);
@@ -296,7 +297,7 @@ void wgmma(const Step& step) {
 }
 
 Status wgmma_wait(const Step& step) {
-  ProductQueue& queue = step.warp.products;
+  WgmmaQueue& queue = step.warp.products;
   const auto finished = std::ssize(queue.groups) - step.get<ir::GroupWait>().pending;
   if (finished <= 0) {
     return Status::yielded;
@@ -307,17 +308,17 @@ Status wgmma_wait(const Step& step) {
     if (products.back().issuers < warps_per_warpgroup) {
       return Status::blocked;
     }
-    for (Product& product : products) {
+    for (PendingWgmma& product : products) {
       if (!std::exchange(product.done, true)) {
-        compute_product(step, product);
+        compute_wgmma(step, product);
       }
     }
     if (step.checks()) {
-      Clock completion(products.back().deed.epoch);
+      Clock completion(products.back().event.epoch);
       for (const Clock& clock : products.back().clocks) {
         completion.join(clock.only({Level::issued}));
       }
-      step.warp.knowledge.acquire(all_lanes, completion);
+      step.warp.clocks.acquire(all_lanes, completion);
     }
     queue.awaited = last;
   }

@@ -1,3 +1,4 @@
+// Checks promises, and that the blocks of a multicast load the same tile.
 module;
 #include <algorithm>
 #include <bit>
@@ -34,15 +35,15 @@ bool are_one_tile(const Machine& machine, const SharedLoad& a, const SharedLoad&
   return a.corner == b.corner || (a.outermost == b.outermost && a.outermost >= end);
 }
 
-void note_visit(const Step& step, const ir::Promise& promise) {
+void note_outstanding_access(const Step& step, const ir::Promise& promise) {
   const int warp = step.warp.index - promise.first_warp;
-  Attendance& visits =
-      step.machine.team_visits[step.block.index][{step.position, warp / promise.team_warps}];
-  if (visits.sums.empty()) {
-    visits = {.first = step.deed(), .sums = std::vector<u64>(promise.team_warps * warp_size)};
+  TeamArrivals& arrivals =
+      step.machine.promise_arrivals[step.block.index][{step.position, warp / promise.team_warps}];
+  if (arrivals.sums.empty()) {
+    arrivals = {.first = step.event(), .sums = std::vector<u64>(promise.team_warps * warp_size)};
   }
   for (const int lane : EachLane(step.lanes)) {
-    visits.sums[warp % promise.team_warps * warp_size + lane] +=
+    arrivals.sums[warp % promise.team_warps * warp_size + lane] +=
         Random{step.operand(0).bits[lane]}.below(~u64{0});
   }
 }
@@ -50,23 +51,23 @@ void note_visit(const Step& step, const ir::Promise& promise) {
 }  // namespace
 
 void check_teams(Machine& machine, const Block& block) {
-  for (const auto& [place, visits] : machine.team_visits[block.index]) {
-    if (std::ranges::adjacent_find(visits.sums, std::not_equal_to{}) != visits.sums.end()) {
-      const auto& promise = machine.operation_at(visits.first.position).get<ir::Promise>();
+  for (const auto& [place, arrivals] : machine.promise_arrivals[block.index]) {
+    if (std::ranges::adjacent_find(arrivals.sums, std::not_equal_to{}) != arrivals.sums.end()) {
+      const auto& promise = machine.operation_at(arrivals.first.position).get<ir::Promise>();
       report(machine, {.hazard = Hazard::divergence,
                        .what = promise.breach,
                        .remedy = promise.remedy,
-                       .deed = visits.first});
+                       .event = arrivals.first});
     }
   }
-  machine.team_visits.erase(block.index);
+  machine.promise_arrivals.erase(block.index);
 }
 
 void check_promise(const Step& step) {
   const auto& promise = step.get<ir::Promise>();
   if (promise.team_warps != 0) {
     if (step.checks()) {
-      note_visit(step, promise);
+      note_outstanding_access(step, promise);
     }
     return;
   }
@@ -90,7 +91,7 @@ void check_promise(const Step& step) {
     report(step.machine, {.hazard = is_multiple ? Hazard::out_of_bounds : Hazard::misaligned,
                           .what = what,
                           .remedy = promise.remedy,
-                          .deed = step.deed(lane_bit(lane))});
+                          .event = step.event(lane_bit(lane))});
   }
 }
 
@@ -102,7 +103,7 @@ void check_share(const Step& step, int lane, u32 ranks) {
   Machine& machine = step.machine;
   const u32 own = lane_bit(step.block.rank);
   const i64 earlier_shares = std::popcount(ranks & (own - 1));
-  SharedLoad load{.deed = step.deed(lane_bit(lane)), .map = copy.map, .ranks = own};
+  SharedLoad load{.event = step.event(lane_bit(lane)), .map = copy.map, .ranks = own};
   for (int axis = 0; axis < machine.tensor_maps[copy.map].rank(); ++axis) {
     load.corner.push_back(from_bits<i32>(step.control(2 + axis).bits[lane]));
   }
@@ -128,8 +129,8 @@ void check_share(const Step& step, int lane, u32 ranks) {
             .remedy = "give multicast() only to a tile whose tensor and corner are the same in "
                       "all the blocks that share it",
             .element = corner_of(machine, load),
-            .deed = load.deed,
-            .other = first->deed});
+            .event = load.event,
+            .other = first->event});
   }
   first->ranks |= own;
   if (first->ranks == ranks) {

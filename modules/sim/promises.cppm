@@ -1,4 +1,4 @@
-// Checks what a GPU takes on trust.
+// Checks a kernel's promises: the assumptions that a GPU does not check.
 module;
 #include <map>
 #include <tuple>
@@ -18,7 +18,7 @@ struct Step;
 
 /// A box of a multicast tile, of which some blocks have yet to load their shares.
 struct SharedLoad {
-  Deed deed;  ///< of the first block to load one
+  OpEvent event;  ///< of the first block to load one
   int map = 0;
   std::vector<i64> corner;  ///< of the first share, innermost first
   i64 outermost = 0;        ///< that block's own last coordinate
@@ -28,14 +28,14 @@ struct SharedLoad {
 /// Oldest first, for each cluster, mask of ranks and destination.
 using SharedLoads = std::map<std::tuple<int, u32, u64>, std::vector<SharedLoad>>;
 
-/// A team's visits to a promise that its threads make together.
-struct Attendance {
-  Deed first;
-  std::vector<u64> sums;  ///< for each thread, of a hash of each visit's integer
+/// A team's arrivals at a promise that its threads must make uniformly.
+struct TeamArrivals {
+  OpEvent first;
+  std::vector<u64> sums;  ///< for each thread, the sum of the hashes of its values
 };
 
 /// For each block; then for each promise and team.
-using TeamVisits = std::map<int, std::map<std::tuple<Position, int>, Attendance>>;
+using PromiseArrivals = std::map<int, std::map<std::tuple<Position, int>, TeamArrivals>>;
 
 void check_promise(const Step& step);
 

@@ -1,4 +1,5 @@
-// Takes accesses to the shadow, and checks that blocks outlast the uses of their memory.
+// Race detection: checks each access against shadow memory, and that a block outlasts the remote
+// (DSMEM) and asynchronous accesses to its shared memory.
 module;
 #include <algorithm>
 #include <array>
@@ -21,13 +22,14 @@ namespace {
 
 using ir::Opcode;
 
-void check_touch(Machine& machine, const Place& place, const Touch& touch, Judge& judge) {
+void check_record(Machine& machine, const Place& place, const AccessRecord& record,
+                  RaceChecker& checker) {
   Shadow& shadow = place.block != nullptr ? place.block->shadow : machine.shadow;
-  const auto conflict = shadow.access(place.address / granule, touch, judge);
+  const auto conflict = shadow.access(place.address / granule, record, checker);
   if (!conflict) {
-    if (touch.kind.writes && (touch.kind.async || !touch.kind.strong)) {
+    if (record.kind.writes && (record.kind.async || !record.kind.strong)) {
       (place.block != nullptr ? place.block->histories : machine.histories)
-          .forget(place.address / granule * granule, touch.bytes);
+          .forget(place.address / granule * granule, record.bytes);
     }
     return;
   }
@@ -35,22 +37,22 @@ void check_touch(Machine& machine, const Place& place, const Touch& touch, Judge
   at.address = place.address / granule * granule + conflict->byte;
   const Element element = element_at(machine, at);
   const bool is_remote =
-      at.block != nullptr && at.block->index != machine.block_index(touch.deed.warp);
-  Finding finding = word_conflict(
-      machine, *conflict, touch,
+      at.block != nullptr && at.block->index != machine.block_index(record.event.warp);
+  Finding finding = describe_conflict(
+      machine, *conflict, record,
       concat(describe(element), is_remote ? concat(" of block ", at.block->index) : ""),
       at.block == nullptr);
   finding.element = element;
-  finding.other = by_lanes(conflict->earlier.deed, conflict->earlier_lanes);
-  const LaneMask lanes = touch.lanes_at(conflict->byte);
+  finding.other = by_lanes(conflict->earlier.event, conflict->earlier_lanes);
+  const LaneMask lanes = record.lanes_at(conflict->byte);
   const LaneMask others = lanes & ~conflict->earlier_lanes;
-  finding.deed = by_lanes(touch.deed, others != 0 ? others : lanes);
+  finding.event = by_lanes(record.event, others != 0 ? others : lanes);
   report(machine, finding);
 }
 
 void check_dependency(const Step& step, LaneMask lanes, const Place& place, bool writes) {
-  if (!step.machine.launch.dependent || !(writes || place.buffer->unsettled) ||
-      step.warp.knowledge.knows(lanes, earlier_kernels, Level::visible)) {
+  if (!step.machine.launch.dependent || !(writes || place.buffer->may_be_in_flight) ||
+      step.warp.clocks.knows(lanes, earlier_kernels, Level::visible)) {
     return;
   }
   const Element element = element_at(step.machine, place);
@@ -61,10 +63,10 @@ void check_dependency(const Step& step, LaneMask lanes, const Place& place, bool
           .remedy = "call s.wait_for_previous_kernel() before this, in this thread or "
                     "in one that a barrier orders before it",
           .element = element,
-          .deed = step.deed(lanes)});
+          .event = step.event(lanes)});
 }
 
-void check_no_barrier(const Step& step, const Deed& deed, const Place& place, u64 bytes) {
+void check_no_barrier(const Step& step, const OpEvent& event, const Place& place, u64 bytes) {
   const std::map<u32, MBarrier>& barriers = place.block->mbarriers;
   if (barriers.empty() || place.address + bytes <= barriers.begin()->first ||
       step.instruction.opcode == Opcode::mbarrier_init) {
@@ -77,13 +79,13 @@ void check_no_barrier(const Step& step, const Deed& deed, const Place& place, u6
                           .what = concat("mbarrier ", describe(element), " is overwritten"),
                           .remedy = "call the barrier's invalidate() before reusing its bytes",
                           .element = element,
-                          .deed = deed,
+                          .event = event,
                           .other = found->second.initialisation});
   }
 }
 
-/// Takes from `lanes` its first, with the others that one touch can stand for.
-Touch take_touch(LaneMask& lanes, const Places& places, u32 size) {
+/// Removes from `lanes` its first, and the others that fit in the same access record.
+AccessRecord take_record(LaneMask& lanes, const Places& places, u32 size) {
   const int first = first_lane(lanes);
   const Place& place = places[first];
   const u32 offset = place.address % granule;
@@ -101,78 +103,78 @@ Touch take_touch(LaneMask& lanes, const Places& places, u32 size) {
     }
   }
   lanes &= ~taken;
-  return {.deed = {.epoch = {.lanes = taken}},
+  return {.event = {.epoch = {.lanes = taken}},
           .bytes = static_cast<u16>(low_bits(bytes) << offset),
           .first = static_cast<u8>(offset),
           .stride = static_cast<u8>(bytes == size ? 0 : size)};
 }
 
-void check_view(const Step& step, const Deed& deed, AccessKind kind, const Places& places, u32 size,
-                Judge& judge) {
+void check_view(const Step& step, const OpEvent& event, AccessKind kind, const Places& places,
+                u32 size, RaceChecker& checker) {
   const Buffer* cleared = nullptr;
-  for (LaneMask rest = deed.epoch.lanes; rest != 0;) {
+  for (LaneMask rest = event.epoch.lanes; rest != 0;) {
     const Place& place = places[first_lane(rest)];
     if (place.buffer != nullptr && place.buffer != cleared) {
       check_dependency(step, rest, place, kind.writes);
       cleared = place.buffer;
     }
-    Touch touch = take_touch(rest, places, size);
-    touch.deed = by_lanes(deed, touch.deed.epoch.lanes);
-    touch.kind = kind;
+    AccessRecord record = take_record(rest, places, size);
+    record.event = by_lanes(event, record.event.epoch.lanes);
+    record.kind = kind;
     if (place.block != nullptr) {
       if (kind.writes) {
-        check_no_barrier(step, touch.deed, place, std::popcount(touch.bytes));
+        check_no_barrier(step, record.event, place, std::popcount(record.bytes));
       }
       if (place.block != &step.block) {
-        touch.kind.remote = true;
-        note_visit(place, touch.deed);
+        record.kind.remote = true;
+        note_outstanding_access(place, record.event);
       }
     } else if (!place.buffer->writable) {
       continue;
     }
-    check_touch(step.machine, place, touch, judge);
+    check_record(step.machine, place, record, checker);
   }
 }
 
 }  // namespace
 
-void check_lanes(const Step& step, const Deed& deed, AccessKind kind, const Places& places,
+void check_lanes(const Step& step, const OpEvent& event, AccessKind kind, const Places& places,
                  u32 size) {
-  const Knowledge& knowledge = step.warp.knowledge;
-  for (const Knowledge::View& view : knowledge.views()) {
-    if (const LaneMask lanes = view.lanes & deed.epoch.lanes; lanes != 0) {
-      const std::array observers{knowledge.observer(view)};
-      Judge judge(observers, step.machine.code, step.machine.scopes,
-                  places[first_lane(lanes)].block == nullptr);
-      check_view(step, by_lanes(deed, lanes), kind, places, size, judge);
+  const WarpClocks& clocks = step.warp.clocks;
+  for (const WarpClocks::View& view : clocks.views()) {
+    if (const LaneMask lanes = view.lanes & event.epoch.lanes; lanes != 0) {
+      const std::array clock_views{clocks.clock_view(view)};
+      RaceChecker checker(clock_views, step.machine.code, step.machine.scopes,
+                          places[first_lane(lanes)].block == nullptr);
+      check_view(step, by_lanes(event, lanes), kind, places, size, checker);
     }
   }
 }
 
-void check_rows(const Step& step, std::span<const Touch> touches, const Places& rows) {
-  const Knowledge& knowledge = step.warp.knowledge;
-  for (const Knowledge::View& view : knowledge.views()) {
-    const std::array observers{knowledge.observer(view)};
-    Judge judge(observers, step.machine.code, step.machine.scopes, false);
-    for (std::size_t row = 0; row < touches.size(); ++row) {
-      const Touch part = touches[row].by_lanes(view.lanes);
-      if (part.deed.epoch.lanes != 0) {
+void check_rows(const Step& step, std::span<const AccessRecord> records, const Places& rows) {
+  const WarpClocks& clocks = step.warp.clocks;
+  for (const WarpClocks::View& view : clocks.views()) {
+    const std::array clock_views{clocks.clock_view(view)};
+    RaceChecker checker(clock_views, step.machine.code, step.machine.scopes, false);
+    for (std::size_t row = 0; row < records.size(); ++row) {
+      const AccessRecord part = records[row].by_lanes(view.lanes);
+      if (part.event.epoch.lanes != 0) {
         if (part.kind.writes) {
-          check_no_barrier(step, part.deed, rows[row], granule);
+          check_no_barrier(step, part.event, rows[row], granule);
         }
-        check_touch(step.machine, rows[row], part, judge);
+        check_record(step.machine, rows[row], part, checker);
       }
     }
   }
 }
 
-AsyncAccess::AsyncAccess(const Step& step, const Deed& deed, AccessKind kind, Block* block,
-                         std::span<const Observer> observers)
+AsyncAccess::AsyncAccess(const Step& step, const OpEvent& event, AccessKind kind, Block* block,
+                         std::span<const ClockView> clock_views)
     : step_(&step),
       block_(block),
-      touch_{.deed = deed, .kind = kind},
-      judge_(observers, step.machine.code, step.machine.scopes, block == nullptr) {
-  touch_.kind.async = true;
+      record_{.event = event, .kind = kind},
+      checker_(clock_views, step.machine.code, step.machine.scopes, block == nullptr) {
+  record_.kind.async = true;
 }
 
 void AsyncAccess::check(Buffer* buffer, u64 address, u64 bytes) {
@@ -180,41 +182,42 @@ void AsyncAccess::check(Buffer* buffer, u64 address, u64 bytes) {
   if (!has_begun_) {
     has_begun_ = true;
     if (block_ != nullptr) {
-      note_visit(place, touch_.deed);
+      note_outstanding_access(place, record_.event);
     } else {
-      check_dependency(*step_, touch_.deed.epoch.lanes, place, touch_.kind.writes);
+      check_dependency(*step_, record_.event.epoch.lanes, place, record_.kind.writes);
     }
   }
   if (block_ == nullptr && !buffer->writable) {
     return;
   }
-  if (block_ != nullptr && touch_.kind.writes) {
-    check_no_barrier(*step_, touch_.deed, place, bytes);
+  if (block_ != nullptr && record_.kind.writes) {
+    check_no_barrier(*step_, record_.event, place, bytes);
   }
   for (const u64 end = address + bytes; place.address < end; place.address += granule) {
-    touch_.bytes =
+    record_.bytes =
         static_cast<u16>(low_bits(static_cast<u32>(std::min<u64>(granule, end - place.address))));
-    check_touch(step_->machine, place, touch_, judge_);
+    check_record(step_->machine, place, record_, checker_);
   }
 }
 
-void note_visit(const Place& place, const Deed& deed, std::optional<Epoch> phase) {
-  const Visit visit{.deed = deed, .address = static_cast<u32>(place.address), .phase = phase};
-  for (Visit& earlier : place.block->visits) {
-    if (earlier.deed.epoch.agent == deed.epoch.agent &&
-        earlier.deed.epoch.lanes == deed.epoch.lanes &&
+void note_outstanding_access(const Place& place, const OpEvent& event, std::optional<Epoch> phase) {
+  const OutstandingAccess access{
+      .event = event, .address = static_cast<u32>(place.address), .phase = phase};
+  for (OutstandingAccess& earlier : place.block->outstanding_accesses) {
+    if (earlier.event.epoch.agent == event.epoch.agent &&
+        earlier.event.epoch.lanes == event.epoch.lanes &&
         earlier.phase.value_or(Epoch{}).agent == phase.value_or(Epoch{}).agent) {
-      earlier = visit;
+      earlier = access;
       return;
     }
   }
-  place.block->visits.push_back(visit);
+  place.block->outstanding_accesses.push_back(access);
 }
 
-void check_visits(Machine& machine, Block& block) {
-  const Clock& known = block.parting;
-  for (const auto& [deed, address, phase] : block.visits) {
-    const auto [agent, lanes, time] = deed.epoch;
+void check_outstanding_accesses(Machine& machine, Block& block) {
+  const Clock& known = block.exit_clock;
+  for (const auto& [event, address, phase] : block.outstanding_accesses) {
+    const auto [agent, lanes, time] = event.epoch;
     const bool is_peer = kind_of(agent) == AgentKind::warp;
     const LaneMask unknown =
         lanes & ~known.lanes_known(agent, time, is_peer ? Level::visible : Level::issued);
@@ -231,8 +234,8 @@ void check_visits(Machine& machine, Block& block) {
                                          "does not wait for earlier accesses"
                                        : remedy_for_unfinished(agent),
                      .element = element,
-                     .deed = block.last_exit,
-                     .other = by_lanes(deed, unknown)});
+                     .event = block.last_exit,
+                     .other = by_lanes(event, unknown)});
   }
 }
 

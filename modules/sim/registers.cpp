@@ -21,11 +21,11 @@ void check_warpgroup(const Step& step) {
   std::vector<BudgetChange>& changes = warpgroup_of(step).budget_changes;
   const std::size_t number = step.warp.budget_changes++;
   if (number > 0) {
-    const std::vector<Deed>& previous = changes[number - 1].deeds;
+    const std::vector<OpEvent>& previous = changes[number - 1].events;
     bool follows_all = previous.size() == warps_per_warpgroup;
-    for (const Deed& deed : previous) {
-      follows_all &= deed.warp == step.warp.serial ||
-                     step.warp.knowledge.knows(step.lanes, deed.epoch, Level::visible);
+    for (const OpEvent& event : previous) {
+      follows_all &= event.warp == step.warp.serial ||
+                     step.warp.clocks.knows(step.lanes, event.epoch, Level::visible);
     }
     if (!follows_all) {
       report(step.machine,
@@ -33,20 +33,20 @@ void check_warpgroup(const Step& step) {
               .what = "a warpgroup changes its register budget twice with no barrier between",
               .remedy = "call s.sync_block(), or sync() on a named barrier of the warpgroup, "
                         "between the two",
-              .deed = step.deed(),
+              .event = step.event(),
               .other = previous.front()});
     }
   }
   if (number == changes.size()) {
     changes.emplace_back();
-  } else if (changes[number].deeds.front().position != step.position) {
+  } else if (changes[number].events.front().position != step.position) {
     report(step.machine, {.hazard = Hazard::divergence,
                           .what = "two warps of a warpgroup differ in a change of register budget",
                           .remedy = change_together,
-                          .deed = step.deed(),
-                          .other = changes[number].deeds.front()});
+                          .event = step.event(),
+                          .other = changes[number].events.front()});
   }
-  changes[number].deeds.push_back(step.deed());
+  changes[number].events.push_back(step.event());
 }
 
 }  // namespace
@@ -74,12 +74,12 @@ Status set_registers(const Step& step) {
 void check_budget_changes(Machine& machine, const Block& block) {
   for (const Warpgroup& group : block.warpgroups) {
     for (const BudgetChange& change : group.budget_changes) {
-      if (change.deeds.size() < warps_per_warpgroup) {
+      if (change.events.size() < warps_per_warpgroup) {
         report(machine, {.hazard = Hazard::divergence,
-                         .what = concat("only ", change.deeds.size(),
+                         .what = concat("only ", change.events.size(),
                                         " of a warpgroup's 4 warps change their register budget"),
                          .remedy = change_together,
-                         .deed = change.deeds.front()});
+                         .event = change.events.front()});
       }
     }
   }

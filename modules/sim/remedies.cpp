@@ -1,4 +1,4 @@
-// Words a conflict between two accesses, with the remedy that fits where the two threads are.
+// Describes a race between two accesses, with the remedy that fits where the two threads are.
 module;
 #include <array>
 #include <string>
@@ -14,7 +14,7 @@ namespace {
 /// The narrowest group of threads that holds both.
 enum class Span : u8 { warp, block, cluster, device };
 
-Span span_of(const Scopes& scopes, const Deed& a, const Deed& b) {
+Span span_of(const Scopes& scopes, const OpEvent& a, const OpEvent& b) {
   const auto share = [&](MemoryScope scope) {
     return scopes.domain(a.warp, scope) == scopes.domain(b.warp, scope);
   };
@@ -53,7 +53,7 @@ std::string remedy_for_order(Span span) {
          "s.sync_block() between it and their accesses. Or put the two in different s.kernel()s";
 }
 
-std::string remedy_for_atomics(const Touch& earlier, const Touch& later, Span span) {
+std::string remedy_for_atomics(const AccessRecord& earlier, const AccessRecord& later, Span span) {
   if (earlier.kind.strong != later.kind.strong) {
     return concat(
         "if the two may run at once, make both atomic, with atomic_load() or "
@@ -66,7 +66,8 @@ std::string remedy_for_atomics(const Touch& earlier, const Touch& later, Span sp
   return concat("give both atomics ", scope_for(span), ", so that their scope holds both threads");
 }
 
-Finding word_missing_proxy_fence(const Touch& earlier, const std::string& start, bool is_global) {
+Finding describe_missing_proxy_fence(const AccessRecord& earlier, const std::string& start,
+                                     bool is_global) {
   const char* const access = earlier.kind.writes ? "write" : "read";
   std::string remedy = concat("call ", is_global ? "global_proxy_fence()" : "proxy_fence()",
                               " after the ", access, ", before the barrier that follows it");
@@ -106,21 +107,21 @@ std::string remedy_for_unfinished(Agent agent) {
   return "wait() for the phase of the mbarrier on which the copy completes";
 }
 
-Finding word_conflict(const Machine& machine, const Conflict& conflict, const Touch& later,
-                      const std::string& element, bool is_global) {
-  const Touch& earlier = conflict.earlier;
-  const Agent agent = earlier.deed.epoch.agent;
-  const Span span = span_of(machine.scopes, earlier.deed, later.deed);
+Finding describe_conflict(const Machine& machine, const Conflict& conflict,
+                          const AccessRecord& later, const std::string& element, bool is_global) {
+  const AccessRecord& earlier = conflict.earlier;
+  const Agent agent = earlier.event.epoch.agent;
+  const Span span = span_of(machine.scopes, earlier.event, later.event);
   const std::string start = concat(element, later.kind.writes ? " is written " : " is read ");
   const char* const access = earlier.kind.writes ? "write" : "read";
-  if (conflict.lack == Conflict::Lack::exclusiveness) {
+  if (conflict.missing == Conflict::Missing::exclusiveness) {
     return {Hazard::data_race, concat(element, " is loaded as read-only, but the kernel writes it"),
             "declare the tensor InOut, or its output in_place_with() it"};
   }
-  if (conflict.lack == Conflict::Lack::proxy_fence) {
-    return word_missing_proxy_fence(earlier, start, is_global);
+  if (conflict.missing == Conflict::Missing::proxy_fence) {
+    return describe_missing_proxy_fence(earlier, start, is_global);
   }
-  if (conflict.lack == Conflict::Lack::release && kind_of(agent) != AgentKind::warp) {
+  if (conflict.missing == Conflict::Missing::release && kind_of(agent) != AgentKind::warp) {
     return {
         Hazard::data_race,
         concat(start, "after an asynchronous ", access, " that only another thread has waited for"),
@@ -138,7 +139,7 @@ Finding word_conflict(const Machine& machine, const Conflict& conflict, const To
                        : concat(earlier.kind.writes && later.kind.writes ? for_writers : "",
                                 remedy_for_order(span))};
   }
-  // Two warps that write one element of a tensor rarely mean to hand it over.
+  // Two warps that write one element of a tensor rarely mean to communicate through it.
   if (is_global && earlier.kind.writes && later.kind.writes && span != Span::warp) {
     return {Hazard::data_race, concat(start, "with nothing to order it after another warp's store"),
             concat("give each element one writer; or, to hand it over, ",

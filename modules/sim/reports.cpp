@@ -1,3 +1,4 @@
+// Builds hazard reports, with source lines and element names.
 module;
 #include <algorithm>
 #include <cstddef>
@@ -77,7 +78,7 @@ std::string remedy_for(const Machine& machine, const Finding& finding) {
 }
 
 template <class Name>
-Taint intern(Machine& machine, Taint taint, const Deed& reader, u64 key, const Name& name) {
+Taint intern(Machine& machine, Taint taint, const OpEvent& reader, u64 key, const Name& name) {
   std::vector<UnwrittenRead>& reads = machine.simulation.unwritten_reads;
   const std::size_t next = first_traced_origin + reads.size();
   // Once the table is nearly full, an origin tells the line but not the element.
@@ -115,8 +116,8 @@ void report(Machine& machine, const Finding& finding) {
                 .waits = finding.waits,
                 .remedy = remedy_for(machine, finding),
                 .seed = machine.options.seed};
-  if (finding.deed) {
-    result.site = site_of(machine, *finding.deed);
+  if (finding.event) {
+    result.site = site_of(machine, *finding.event);
   }
   if (finding.other) {
     result.other = site_of(machine, *finding.other);
@@ -135,20 +136,21 @@ void report_invalid(const Step& step, int lane, std::string what, std::string re
   report(step.machine, {.hazard = Hazard::invalid_operand,
                         .what = std::move(what),
                         .remedy = std::move(remedy),
-                        .deed = step.deed(lane_bit(lane))});
+                        .event = step.event(lane_bit(lane))});
 }
 
-void report_taint(Machine& machine, const Deed& deed, Taint taint, std::string_view destination) {
+void report_taint(Machine& machine, const OpEvent& event, Taint taint,
+                  std::string_view destination) {
   if (taint.origin == Origin::skipped) {
     give_up(machine, concat("stopped where a value that was not simulated reached ", destination,
-                            ", in ", describe(site_of(machine, deed))));
+                            ", in ", describe(site_of(machine, event))));
   }
   Finding finding{.hazard = Hazard::unwritten_data,
                   .what = concat("data that nothing wrote reaches ", destination),
                   .remedy =
                       "write it before it is read (a new tensor with device.fill_bytes), or "
                       "mask it away with a select",
-                  .deed = deed};
+                  .event = event};
   if (taint.origin != Origin::never_written) {
     const UnwrittenRead& read =
         machine.simulation.unwritten_reads[ir::index(taint.origin) - first_traced_origin];
@@ -165,7 +167,7 @@ void Step::refuse_control(const Register& value) const {
   const bool branches = instruction.opcode == ir::Opcode::branch ||
                         instruction.opcode == ir::Opcode::for_loop ||
                         instruction.opcode == ir::Opcode::assertion;
-  report_taint(machine, deed(lane_bit(lane)), value.taint(lane),
+  report_taint(machine, event(lane_bit(lane)), value.taint(lane),
                branches ? "a branch" : "an address or a count");
 }
 
@@ -191,11 +193,11 @@ std::vector<SourceLine> lines_of(const ir::Program& program, ir::LocationId loca
   return lines;
 }
 
-Site site_of(const Machine& machine, const Deed& deed) {
-  const ir::Operation& operation = machine.operation_at(deed.position);
-  const auto warp = static_cast<int>(deed.warp % machine.scopes.warps_per_block);
-  return {.block = machine.block_index(deed.warp),
-          .thread = warp * warp_size + first_lane(deed.epoch.lanes),
+Site site_of(const Machine& machine, const OpEvent& event) {
+  const ir::Operation& operation = machine.operation_at(event.position);
+  const auto warp = static_cast<int>(event.warp % machine.scopes.warps_per_block);
+  return {.block = machine.block_index(event.warp),
+          .thread = warp * warp_size + first_lane(event.epoch.lanes),
           .operation = std::string(ir::info(operation.opcode).name),
           .lines = lines_of(machine.simulation.program, operation.location)};
 }
@@ -228,7 +230,7 @@ Element element_of(const Machine& machine, ir::VariableId variable, i64 index) {
   return {.buffer = concat(declared.description, "_line", line), .coordinates = {index}};
 }
 
-Taint trace(Machine& machine, Taint taint, const Deed& reader, const Place& place) {
+Taint trace(Machine& machine, Taint taint, const OpEvent& reader, const Place& place) {
   if (taint.origin != Origin::never_written) {
     return taint;
   }
@@ -236,7 +238,8 @@ Taint trace(Machine& machine, Taint taint, const Deed& reader, const Place& plac
   return intern(machine, taint, reader, first.address, [&] { return element_at(machine, first); });
 }
 
-Taint trace(Machine& machine, Taint taint, const Deed& reader, ir::VariableId variable, i64 index) {
+Taint trace(Machine& machine, Taint taint, const OpEvent& reader, ir::VariableId variable,
+            i64 index) {
   if (taint.origin != Origin::never_written) {
     return taint;
   }

@@ -1,4 +1,4 @@
-// How a run ends when something is wrong.
+// Hazard reports, which end a run.
 module;
 #include <optional>
 #include <string>
@@ -20,8 +20,8 @@ struct Finding {
   std::string what;
   std::string remedy;
   Element element;
-  std::optional<Deed> deed;  ///< its first lane is the one named
-  std::optional<Deed> other;
+  std::optional<OpEvent> event;  ///< its first lane is the one named
+  std::optional<OpEvent> other;
   std::optional<Site> other_site;  ///< instead of `other`, which cannot outlive its kernel
   std::vector<Wait> waits;
 };
@@ -34,7 +34,7 @@ struct Finding {
 [[noreturn]] void report_invalid(const Step& step, int lane, std::string what, std::string remedy);
 
 /// `taint` has reached `destination`, such as "an address".
-[[noreturn]] void report_taint(Machine& machine, const Deed& deed, Taint taint,
+[[noreturn]] void report_taint(Machine& machine, const OpEvent& event, Taint taint,
                                std::string_view destination);
 
 [[noreturn]] void report_deadlock(Machine& machine);
@@ -44,25 +44,26 @@ struct Finding {
 [[noreturn]] void report_endless(Machine& machine);
 
 /// Says what is wrong with `later`, which names `element`, and what to do about it.
-Finding word_conflict(const Machine& machine, const Conflict& conflict, const Touch& later,
-                      const std::string& element, bool is_global);
+Finding describe_conflict(const Machine& machine, const Conflict& conflict,
+                          const AccessRecord& later, const std::string& element, bool is_global);
 
 /// What to do about an asynchronous operation of this agent that may not be over.
 std::string remedy_for_unfinished(Agent agent);
 
 std::vector<SourceLine> lines_of(const ir::Program& program, ir::LocationId location);
-Site site_of(const Machine& machine, const Deed& deed);
+Site site_of(const Machine& machine, const OpEvent& event);
 Element element_at(const Machine& machine, const Place& place);
 Element element_of(const Machine& machine, ir::VariableId variable, i64 index);
 
-/// The deed, as done by other lanes of its warp.
-inline Deed by_lanes(Deed deed, LaneMask lanes) {
-  deed.epoch.lanes = lanes;
-  return deed;
+/// The same event, for other lanes of its warp.
+inline OpEvent by_lanes(OpEvent event, LaneMask lanes) {
+  event.epoch.lanes = lanes;
+  return event;
 }
 
 /// Gives bytes that nothing wrote an origin that names their first reader.
-Taint trace(Machine& machine, Taint taint, const Deed& reader, const Place& place);
-Taint trace(Machine& machine, Taint taint, const Deed& reader, ir::VariableId variable, i64 index);
+Taint trace(Machine& machine, Taint taint, const OpEvent& reader, const Place& place);
+Taint trace(Machine& machine, Taint taint, const OpEvent& reader, ir::VariableId variable,
+            i64 index);
 
 }  // namespace cubist::sim

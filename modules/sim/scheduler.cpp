@@ -1,4 +1,5 @@
-// Gives warps their turns, and lands copies, in an order that the seed picks.
+// A randomised scheduler: it interleaves warps, and completes copies, in an order that the seed
+// picks.
 module;
 #include <algorithm>
 #include <bit>
@@ -18,51 +19,51 @@ import :tracer;
 namespace cubist::sim {
 namespace {
 
-/// Lanes wait this many turns for others to rejoin them before they run ahead.
-constexpr u32 patience = 1024;
+/// Lanes wait this many turns to reconverge before they run ahead.
+constexpr u32 reconvergence_turns = 1024;
 
 /// Loops that only repeat themselves are left to run for this long before they are reported.
 constexpr u64 idle_steps = u64{1} << 17U;
 constexpr u64 idle_rounds = 16;
 
 /// Without a `step_limit`, unbounded loops get this many steps in which to touch new global memory.
-constexpr u64 fruitless_steps = 100'000'000;
+constexpr u64 livelock_steps = 100'000'000;
 
-enum class Pace : u8 {
-  seeded,    ///< each warp sits out some rounds
-  everyone,  ///< none does
-  restless,  ///< and strands run ahead of blocked ones
-  working,   ///< and those in loops that only repeat themselves rest
+enum class Policy : u8 {
+  seeded,         ///< each warp is skipped in some rounds
+  all_warps,      ///< no warp is skipped
+  run_ahead,      ///< and lane groups run ahead of blocked ones
+  skip_spinning,  ///< and those in repeating loops are skipped
 };
 
-/// Restores the order of a warp's strands, and merges those that have met.
-void regroup(Warp& warp) {
-  std::vector<Strand>& strands = warp.strands;
-  std::erase_if(strands, [](const Strand& strand) { return strand.lanes == 0; });
-  if (!std::ranges::is_sorted(strands, {}, &Strand::position)) {
-    std::ranges::sort(strands, {}, &Strand::position);
+/// Restores the order of a warp's lane groups, and merges those at one position.
+void reconverge(Warp& warp) {
+  std::vector<LaneGroup>& lane_groups = warp.lane_groups;
+  std::erase_if(lane_groups, [](const LaneGroup& lane_group) { return lane_group.lanes == 0; });
+  if (!std::ranges::is_sorted(lane_groups, {}, &LaneGroup::position)) {
+    std::ranges::sort(lane_groups, {}, &LaneGroup::position);
   }
-  for (std::size_t i = strands.size(); i-- > 1;) {
-    Strand& kept = strands[i - 1];
-    if (kept.position == strands[i].position) {
-      const SpinWatch& other = strands[i].spin;
-      if (kept.spin.latch != other.latch || kept.spin.disturbances != other.disturbances) {
+  for (std::size_t i = lane_groups.size(); i-- > 1;) {
+    LaneGroup& kept = lane_groups[i - 1];
+    if (kept.position == lane_groups[i].position) {
+      const SpinWatch& other = lane_groups[i].spin;
+      if (kept.spin.latch != other.latch || kept.spin.side_effects != other.side_effects) {
         kept.spin = {};
       } else if (!kept.spin.poll) {
         kept.spin.poll = other.poll;
       }
       for (std::size_t depth = 0; depth < watched_depth; ++depth) {
-        const Trip& theirs = strands[i].trips[depth];
-        kept.trips[depth].hash += theirs.hash;
-        kept.trips[depth].repeated_from =
-            std::min(kept.trips[depth].repeated_from, theirs.repeated_from);
+        const Iteration& theirs = lane_groups[i].iterations[depth];
+        kept.iterations[depth].hash += theirs.hash;
+        kept.iterations[depth].repeated_from =
+            std::min(kept.iterations[depth].repeated_from, theirs.repeated_from);
       }
-      if (!kept.deciding_poll) {
-        kept.deciding_poll = strands[i].deciding_poll;
+      if (!kept.exit_poll) {
+        kept.exit_poll = lane_groups[i].exit_poll;
       }
       kept.spin.changed_depth = std::min(kept.spin.changed_depth, other.changed_depth);
-      kept.lanes |= strands[i].lanes;
-      strands.erase(strands.begin() + static_cast<std::ptrdiff_t>(i));
+      kept.lanes |= lane_groups[i].lanes;
+      lane_groups.erase(lane_groups.begin() + static_cast<std::ptrdiff_t>(i));
       warp.held_turns = 0;
     }
   }
@@ -76,13 +77,15 @@ void check_collective(const Step& step) {
   }
 }
 
-Status run_step(Machine& machine, Warp& warp, Strand& strand, std::optional<Tracer>& tracer) {
-  const Instruction& instruction = machine.code.instructions[strand.position];
-  const Step step{machine, warp, *warp.block, strand, instruction, strand.position, strand.lanes};
+Status run_step(Machine& machine, Warp& warp, LaneGroup& lane_group,
+                std::optional<Tracer>& tracer) {
+  const Instruction& instruction = machine.code.instructions[lane_group.position];
+  const Step step{machine,         warp, *warp.block, lane_group, instruction, lane_group.position,
+                  lane_group.lanes};
   if (instruction.collective) {
     check_collective(step);
     if (step.checks()) {
-      warp.knowledge.converge();
+      warp.clocks.converge();
     }
   }
   const Status status = tracer ? tracer->watch(step) : execute(step);
@@ -92,60 +95,61 @@ Status run_step(Machine& machine, Warp& warp, Strand& strand, std::optional<Trac
   ++machine.steps;
   ++warp.steps;
   if (instruction.loop_depth == 0) {
-    machine.has_stirred = machine.has_advanced = true;
+    machine.has_new_state = machine.has_advanced = true;
   } else {
     note_step(step);
   }
   ++machine.counts[step.position].operations;
-  machine.disturbances += instruction.disturbs ? 1 : 0;
+  machine.side_effects += instruction.has_side_effect ? 1 : 0;
   if (status == Status::next || status == Status::yielded) {
-    ++strand.position;
+    ++lane_group.position;
   }
-  if (status == Status::moved || warp.strands.size() > 1) {
-    regroup(warp);
+  if (status == Status::moved || warp.lane_groups.size() > 1) {
+    reconverge(warp);
   }
   return status;
 }
 
-/// Runs a warp until it waits or its time is up, and tells whether it got anywhere. Strands ahead
-/// of one that is blocked stay put, to be rejoined, unless the pace is restless.
-bool take_turn(Machine& machine, Warp& warp, Pace pace, std::optional<Tracer>& tracer) {
+/// Runs a warp until it waits or its time is up, and tells whether it took a step. Lane groups
+/// ahead of a blocked one wait to reconverge, unless the policy lets them run ahead.
+bool take_turn(Machine& machine, Warp& warp, Policy policy, std::optional<Tracer>& tracer) {
   Random& random = machine.simulation.random;
-  bool restless = pace >= Pace::restless;
-  LaneMask resting = 0;
-  if (pace == Pace::working) {
-    for (const Strand& strand : warp.strands) {
-      resting |= repeating_since(machine, strand) != 0 ? strand.lanes : 0;
+  bool run_ahead = policy >= Policy::run_ahead;
+  LaneMask skipped = 0;
+  if (policy == Policy::skip_spinning) {
+    for (const LaneGroup& lane_group : warp.lane_groups) {
+      skipped |= repeating_since(machine, lane_group) != 0 ? lane_group.lanes : 0;
     }
-  } else if (warp.strands.size() > 1 && ++warp.held_turns % patience == 0) {
-    restless = true;
-    for (u64 i = random.below(warp.strands.size()); i-- > 0;) {
-      resting |= warp.strands[i].lanes;
+  } else if (warp.lane_groups.size() > 1 && ++warp.held_turns % reconvergence_turns == 0) {
+    run_ahead = true;
+    for (u64 i = random.below(warp.lane_groups.size()); i-- > 0;) {
+      skipped |= warp.lane_groups[i].lanes;
     }
   }
   bool has_moved = false;
   for (u64 budget = 64 + random.below(1024); budget > 0; --budget) {
-    const auto strand = std::ranges::find_if(
-        warp.strands, [&](const Strand& candidate) { return (candidate.lanes & ~resting) != 0; });
-    if (strand == warp.strands.end()) {
+    const auto lane_group = std::ranges::find_if(warp.lane_groups, [&](const LaneGroup& candidate) {
+      return (candidate.lanes & ~skipped) != 0;
+    });
+    if (lane_group == warp.lane_groups.end()) {
       return has_moved;
     }
-    const LaneMask lanes = strand->lanes;
-    if (machine.code.instructions[strand->position].collective && lanes != warp.lanes) {
-      resting |= lanes;
+    const LaneMask lanes = lane_group->lanes;
+    if (machine.code.instructions[lane_group->position].collective && lanes != warp.lanes) {
+      skipped |= lanes;
       continue;
     }
-    const Status status = run_step(machine, warp, *strand, tracer);
-    if (status == Status::blocked && restless) {
-      resting |= lanes;
+    const Status status = run_step(machine, warp, *lane_group, tracer);
+    if (status == Status::blocked && run_ahead) {
+      skipped |= lanes;
     } else if (status != Status::next && status != Status::moved) {
       return has_moved || status != Status::blocked;
     } else {
       has_moved = true;
     }
   }
-  // Lanes that are busy, and not waiting, will rejoin the others by themselves.
-  warp.held_turns -= warp.held_turns % patience != 0 ? 1 : 0;
+  // Lanes that are busy, and not waiting, will reconverge by themselves.
+  warp.held_turns -= warp.held_turns % reconvergence_turns != 0 ? 1 : 0;
   return true;
 }
 
@@ -160,9 +164,9 @@ class Scheduler {
   void run() {
     for (refill(); !warps_.empty(); refill()) {
       ++machine_->round;
-      land_all([&](const Landing& landing) { return landing.due <= machine_->round; });
-      if ((is_idle() || !run_round(Pace::seeded)) && !run_round(Pace::everyone) &&
-          !land_earliest() && !run_round(Pace::restless)) {
+      complete_all([&](const Completion& completion) { return completion.due <= machine_->round; });
+      if ((is_idle() || !run_round(Policy::seeded)) && !run_round(Policy::all_warps) &&
+          !advance_to_next_completion() && !run_round(Policy::run_ahead)) {
         report_deadlock(*machine_);
       }
       check_progress();
@@ -174,17 +178,17 @@ class Scheduler {
     return machine_->simulation.verdict.coverage.steps + machine_->steps;
   }
 
-  [[nodiscard]] bool is_idle() const { return total_steps() - stirred_at_ > idle_steps; }
+  [[nodiscard]] bool is_idle() const { return total_steps() - new_state_at_ > idle_steps; }
 
   /// Whether every loop that still runs has repeated itself since anything else last happened.
   [[nodiscard]] bool have_loops_repeated() const {
     return std::ranges::all_of(warps_, [&](const Warp* warp) {
       return warp->last_round + idle_rounds < machine_->round ||
              std::ranges::all_of(
-                 warp->strands,
-                 [&](const Strand& strand) {
-                   const u64 since = repeating_since(*machine_, strand);
-                   return since == 0 || since > stirred_in_;
+                 warp->lane_groups,
+                 [&](const LaneGroup& lane_group) {
+                   const u64 since = repeating_since(*machine_, lane_group);
+                   return since == 0 || since > new_state_in_;
                  });
     });
   }
@@ -192,32 +196,33 @@ class Scheduler {
   void check_progress() {
     Machine& machine = *machine_;
     const bool is_due = is_idle() && ++idle_for_ % (2 * idle_rounds) == 0;
-    if (is_due && !run_round(Pace::working) && !machine.has_stirred && machine.landings.empty() &&
-        have_loops_repeated()) {
+    if (is_due && !run_round(Policy::skip_spinning) && !machine.has_new_state &&
+        machine.completions.empty() && have_loops_repeated()) {
       report_endless(machine);
     }
-    if (std::exchange(machine.has_stirred, false)) {
-      stirred_at_ = total_steps();
-      stirred_in_ = machine.round;
+    if (std::exchange(machine.has_new_state, false)) {
+      new_state_at_ = total_steps();
+      new_state_in_ = machine.round;
       idle_for_ = 0;
     }
     if (std::exchange(machine.has_advanced, false)) {
       advanced_at_ = total_steps();
     }
-    if (machine.options.step_limit == 0 && total_steps() - advanced_at_ > fruitless_steps) {
-      report_step_limit(machine, concat("a loop has taken ", fruitless_steps,
+    if (machine.options.step_limit == 0 && total_steps() - advanced_at_ > livelock_steps) {
+      report_step_limit(machine, concat("a loop has taken ", livelock_steps,
                                         " steps without ending or touching new global memory"));
     }
   }
 
-  bool run_round(Pace pace) {
+  bool run_round(Policy policy) {
     Random& random = machine_->simulation.random;
     bool has_moved = false;
     for (std::size_t i = 0; i < warps_.size(); ++i) {
       std::swap(warps_[i], warps_[i + random.below(warps_.size() - i)]);
       Warp& warp = *warps_[i];
-      if (!warp.strands.empty() && (pace != Pace::seeded || random.below(16) >= warp.sloth)) {
-        has_moved |= take_turn(*machine_, warp, pace, tracer_);
+      if (!warp.lane_groups.empty() &&
+          (policy != Policy::seeded || random.below(16) >= warp.skip_rate)) {
+        has_moved |= take_turn(*machine_, warp, policy, tracer_);
       }
       if (const u64 limit = machine_->options.step_limit; limit != 0 && machine_->steps > limit) {
         report_step_limit(*machine_, concat("no cluster finished within ", limit, " steps"));
@@ -227,40 +232,42 @@ class Scheduler {
   }
 
   template <class IsDue>
-  void land_all(const IsDue& is_due) {
-    std::vector<Landing>& landings = machine_->landings;
-    for (std::size_t i = 0; i < landings.size();) {
-      if (is_due(landings[i])) {
-        std::swap(landings[i], landings.back());
-        land(*machine_, landings.back());
+  void complete_all(const IsDue& is_due) {
+    std::vector<Completion>& completions = machine_->completions;
+    for (std::size_t i = 0; i < completions.size();) {
+      if (is_due(completions[i])) {
+        std::swap(completions[i], completions.back());
+        complete(*machine_, completions.back());
         if (tracer_) {
-          tracer_->note_landed(landings.back());
+          tracer_->note_completed(completions.back());
         }
-        landings.pop_back();
+        completions.pop_back();
       } else {
         ++i;
       }
     }
   }
 
-  bool land_earliest() {
-    if (machine_->landings.empty()) {
+  bool advance_to_next_completion() {
+    if (machine_->completions.empty()) {
       return false;
     }
-    machine_->round = std::ranges::min_element(machine_->landings, {}, &Landing::due)->due - 1;
+    machine_->round =
+        std::ranges::min_element(machine_->completions, {}, &Completion::due)->due - 1;
     return true;
   }
 
   /// Replaces finished clusters with the next ones, in the order of their indices.
   void refill() {
     Machine& machine = *machine_;
-    std::erase_if(warps_, [](const Warp* warp) { return warp->strands.empty(); });
+    std::erase_if(warps_, [](const Warp* warp) { return warp->lane_groups.empty(); });
     std::erase_if(machine.resident, [&](const std::unique_ptr<Cluster>& cluster) {
       if (cluster->live_blocks > 0) {
         return false;
       }
-      land_all(
-          [&](const Landing& landing) { return landing.transfer.block->cluster == cluster.get(); });
+      complete_all([&](const Completion& completion) {
+        return completion.transfer.block->cluster == cluster.get();
+      });
       ++machine.simulation.verdict.coverage.clusters_run;
       machine.simulation.verdict.coverage.steps += std::exchange(machine.steps, 0);
       return true;
@@ -279,10 +286,10 @@ class Scheduler {
   i64 limit_;
   std::vector<Warp*> warps_;
   std::optional<Tracer> tracer_;
-  u64 stirred_at_ = total_steps();
+  u64 new_state_at_ = total_steps();
   u64 advanced_at_ = total_steps();
-  u64 stirred_in_ = 0;  ///< a round
-  u64 idle_for_ = 0;    ///< rounds
+  u64 new_state_in_ = 0;  ///< a round
+  u64 idle_for_ = 0;      ///< rounds
 };
 
 }  // namespace

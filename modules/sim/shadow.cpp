@@ -1,3 +1,4 @@
+// Shadow memory: the happens-before check of each access against a granule's earlier ones.
 module;
 #include <algorithm>
 #include <array>
@@ -20,25 +21,26 @@ namespace cubist::sim {
 namespace {
 
 /// A log always keeps this many accesses. It keeps more while the shadow is within its budget.
-constexpr u32 sure_accesses = 8;
+constexpr u32 min_log_length = 8;
 constexpr std::size_t spare_nodes = std::size_t{1} << 22U;
 
-/// Of two touches with equal patterns, the later stands for both.
-auto pattern_of(const Touch& touch) {
-  const AccessKind kind = touch.kind;
-  return std::tuple(touch.deed.epoch.agent, touch.deed.epoch.lanes, touch.bytes, touch.first,
-                    touch.stride, touch.lane_step, kind.read_only, kind.observes,
-                    kind.strong ? touch.deed.position : 0);
+/// Of two records with equal patterns, the later subsumes the earlier.
+auto pattern_of(const AccessRecord& record) {
+  const AccessKind kind = record.kind;
+  return std::tuple(record.event.epoch.agent, record.event.epoch.lanes, record.bytes, record.first,
+                    record.stride, record.lane_step, kind.read_only, kind.observes,
+                    kind.strong ? record.event.position : 0);
 }
 
 /// The lanes of `earlier` whose access to a byte comes before `later`'s in their own program order.
-LaneMask own_lanes(const Touch& earlier, const Touch& later, int byte, const Observer& observer) {
-  if (later.kind.async || earlier.deed.warp != later.deed.warp) {
+LaneMask own_lanes(const AccessRecord& earlier, const AccessRecord& later, int byte,
+                   const ClockView& clock_view) {
+  if (later.kind.async || earlier.event.warp != later.event.warp) {
     return 0;
   }
-  const LaneMask finished = kind_of(earlier.deed.epoch.agent) == AgentKind::warp
+  const LaneMask finished = kind_of(earlier.event.epoch.agent) == AgentKind::warp
                                 ? all_lanes
-                                : observer.lanes_that_awaited(earlier.deed.epoch);
+                                : clock_view.lanes_that_awaited(earlier.event.epoch);
   const LaneMask before = earlier.lanes_at(byte);
   const LaneMask after = later.lanes_at(byte);
   // Lanes that store one value together may each read it back.
@@ -50,62 +52,64 @@ LaneMask own_lanes(const Touch& earlier, const Touch& later, int byte, const Obs
 
 }  // namespace
 
-Touch Touch::by_lanes(LaneMask lanes) const {
-  Touch part = *this;
-  part.deed.epoch.lanes &= lanes;
-  if (stride == 0 || part.deed.epoch.lanes == 0 || part.deed.epoch.lanes == deed.epoch.lanes) {
+AccessRecord AccessRecord::by_lanes(LaneMask lanes) const {
+  AccessRecord part = *this;
+  part.event.epoch.lanes &= lanes;
+  if (stride == 0 || part.event.epoch.lanes == 0 || part.event.epoch.lanes == event.epoch.lanes) {
     return part;
   }
   const auto start_of = [&](int lane) {
-    return static_cast<u32>(first + (lane - first_lane(deed.epoch.lanes)) / lane_step * stride);
+    return static_cast<u32>(first + (lane - first_lane(event.epoch.lanes)) / lane_step * stride);
   };
-  part.first = static_cast<u8>(start_of(first_lane(part.deed.epoch.lanes)));
+  part.first = static_cast<u8>(start_of(first_lane(part.event.epoch.lanes)));
   part.bytes = 0;
-  for (const int lane : EachLane(part.deed.epoch.lanes)) {
+  for (const int lane : EachLane(part.event.epoch.lanes)) {
     part.bytes |= static_cast<u16>(low_bits(stride) << start_of(lane));
   }
   return part;
 }
 
-bool Judge::are_atomic(const Touch& a, const Touch& b) const {
+bool RaceChecker::are_atomic(const AccessRecord& a, const AccessRecord& b) const {
   const MemoryScope scope = a.kind.scope < b.kind.scope ? a.kind.scope : b.kind.scope;
   return a.kind.strong && b.kind.strong && a.kind.size == b.kind.size &&
          a.kind.async == b.kind.async &&
-         scopes_.domain(a.deed.warp, scope) == scopes_.domain(b.deed.warp, scope);
+         scopes_.domain(a.event.warp, scope) == scopes_.domain(b.event.warp, scope);
 }
 
-LaneMask Judge::lanes_known(Epoch epoch, Level level) {
+LaneMask RaceChecker::lanes_known(Epoch epoch, Level level) {
   for (const Answer& answer : answers_) {
     if (answer.time == epoch.time && answer.agent == epoch.agent && answer.level == level) {
       return answer.lanes;
     }
   }
   LaneMask lanes = all_lanes;
-  for (const Observer& observer : observers_) {
-    lanes &= observer.lanes_known(epoch.agent, epoch.time, level);
+  for (const ClockView& clock_view : clock_views_) {
+    lanes &= clock_view.lanes_known(epoch.agent, epoch.time, level);
   }
   answers_[next_answer_++ % answers_.size()] = {epoch.agent, epoch.time, level, lanes};
   return lanes;
 }
 
-std::optional<Conflict> Judge::require(const Touch& earlier, const Touch& later, Level level,
-                                       Conflict::Lack lack) {
-  const LaneMask known = lanes_known(earlier.deed.epoch, level);
-  if ((earlier.deed.epoch.lanes & ~known) == 0) {
+std::optional<Conflict> RaceChecker::require(const AccessRecord& earlier, const AccessRecord& later,
+                                             Level level, Conflict::Missing missing) {
+  const LaneMask known = lanes_known(earlier.event.epoch, level);
+  if ((earlier.event.epoch.lanes & ~known) == 0) {
     return std::nullopt;
   }
   for (const int byte : EachLane(earlier.bytes & later.bytes)) {
     const LaneMask unknown =
-        earlier.lanes_at(byte) & ~known & ~own_lanes(earlier, later, byte, observers_.front());
+        earlier.lanes_at(byte) & ~known & ~own_lanes(earlier, later, byte, clock_views_.front());
     if (unknown != 0) {
-      return Conflict{.earlier = earlier, .lack = lack, .byte = byte, .earlier_lanes = unknown};
+      return Conflict{
+          .earlier = earlier, .missing = missing, .byte = byte, .earlier_lanes = unknown};
     }
   }
   return std::nullopt;
 }
 
-std::optional<Conflict> Judge::compare(const Touch& earlier, const Touch& later) {
-  using enum Conflict::Lack;
+std::optional<Conflict> RaceChecker::compare(const AccessRecord& earlier,
+                                             const AccessRecord& later) {
+  using enum Conflict::Missing;
   if (earlier.kind.read_only || later.kind.read_only) {
     const int byte = first_lane(earlier.bytes & later.bytes);
     return Conflict{earlier, exclusiveness, byte, earlier.lanes_at(byte)};
@@ -125,23 +129,24 @@ std::optional<Conflict> Judge::compare(const Touch& earlier, const Touch& later)
   return require(earlier, later, is_global_ ? Level::global_fenced : shared_level, proxy_fence);
 }
 
-std::optional<Conflict> Shadow::access(u64 granule_number, const Touch& touch, Judge& judge) {
+std::optional<Conflict> Shadow::access(u64 granule_number, const AccessRecord& record,
+                                       RaceChecker& checker) {
   Cell& cell = cell_at(granule_number);
-  std::optional<Conflict> conflict = check_weak(cell, cell.writes, touch, judge);
-  if (!conflict && touch.kind.writes) {
-    conflict = check_weak(cell, cell.reads.head, touch, judge);
+  std::optional<Conflict> conflict = check_weak(cell, cell.writes, record, checker);
+  if (!conflict && record.kind.writes) {
+    conflict = check_weak(cell, cell.reads.head, record, checker);
     has_missed_accesses_ |= cell.reads.has_forgotten;
   }
   if (!conflict && cell.strong.head != 0) {
-    conflict = check_strong(cell, touch, judge);
+    conflict = check_strong(cell, record, checker);
   }
   if (conflict) {
     return conflict;
   }
-  if (touch.kind.strong || !touch.kind.writes) {
-    add(cell, touch.kind.strong ? cell.strong : cell.reads, touch, judge);
+  if (record.kind.strong || !record.kind.writes) {
+    add(cell, record.kind.strong ? cell.strong : cell.reads, record, checker);
   } else {
-    push(cell, cell.writes, touch);
+    push(cell, cell.writes, record);
   }
   return std::nullopt;
 }
@@ -159,16 +164,16 @@ Shadow::Cell& Shadow::cell_at(u64 granule_number) {
   return (*last_page_)[granule_number % cells_per_page];
 }
 
-std::optional<Conflict> Shadow::check_weak(Cell& cell, Link& list, const Touch& touch,
-                                           Judge& judge) {
+std::optional<Conflict> Shadow::check_weak(Cell& cell, Link& list, const AccessRecord& record,
+                                           RaceChecker& checker) {
   for (Link* link = &list; *link != 0;) {
-    Touch& earlier = nodes_[*link].touch;
-    if ((earlier.bytes & touch.bytes) != 0) {
-      if (auto conflict = judge.compare(earlier, touch)) {
+    AccessRecord& earlier = nodes_[*link].record;
+    if ((earlier.bytes & record.bytes) != 0) {
+      if (auto conflict = checker.compare(earlier, record)) {
         return conflict;
       }
-      if (touch.kind.writes && !touch.kind.strong) {
-        earlier.bytes &= static_cast<u16>(~touch.bytes);
+      if (record.kind.writes && !record.kind.strong) {
+        earlier.bytes &= static_cast<u16>(~record.bytes);
       }
     }
     if (earlier.bytes == 0) {
@@ -183,33 +188,35 @@ std::optional<Conflict> Shadow::check_weak(Cell& cell, Link& list, const Touch& 
 /// A strong write also precedes whatever follows a read that observed it, directly or through
 /// read-modify-writes. That counts only if the value read decides whether the later access happens:
 /// otherwise the read might as well have come first.
-std::optional<Conflict> Shadow::check_strong(Cell& cell, const Touch& touch, Judge& judge) {
-  const Touch& newest = nodes_[cell.strong.head].touch;
-  const bool is_alike = newest.kind.scope == touch.kind.scope && judge.are_atomic(newest, touch);
+std::optional<Conflict> Shadow::check_strong(Cell& cell, const AccessRecord& record,
+                                             RaceChecker& checker) {
+  const AccessRecord& newest = nodes_[cell.strong.head].record;
+  const bool is_alike =
+      newest.kind.scope == record.kind.scope && checker.are_atomic(newest, record);
   if (is_alike && !cell.strong.is_mixed) {
     return std::nullopt;
   }
-  cell.strong.is_mixed |= touch.kind.strong;
+  cell.strong.is_mixed |= record.kind.strong;
   has_missed_accesses_ |= cell.strong.has_forgotten;
 
-  const u64 steered_by = touch.kind.async ? 0 : judge.instruction_of(touch).steered_by;
-  u32 observed = 0;  // the bytes whose older writes the touch is known to follow
+  const u64 depends_on = record.kind.async ? 0 : checker.instruction_of(record).depends_on;
+  u32 observed = 0;  // the bytes whose older writes happen before the access
   for (Link* link = &cell.strong.head; *link != 0;) {
-    Touch& earlier = nodes_[*link].touch;
-    const u32 overlap = earlier.bytes & touch.bytes;
-    if (overlap != 0 && !judge.are_atomic(earlier, touch)) {
-      const std::optional<Conflict> conflict = judge.compare(earlier, touch);
-      if (conflict && (earlier.kind.writes ? (overlap & ~observed) != 0 : touch.kind.writes)) {
+    AccessRecord& earlier = nodes_[*link].record;
+    const u32 overlap = earlier.bytes & record.bytes;
+    if (overlap != 0 && !checker.are_atomic(earlier, record)) {
+      const std::optional<Conflict> conflict = checker.compare(earlier, record);
+      if (conflict && (earlier.kind.writes ? (overlap & ~observed) != 0 : record.kind.writes)) {
         return conflict;
       }
       if (earlier.kind.writes && !earlier.kind.updates) {
         observed &= ~overlap;
       } else if (!conflict && earlier.kind.observes &&
-                 (judge.instruction_of(earlier).steers & steered_by) != 0) {
+                 (checker.instruction_of(earlier).dependence_bit & depends_on) != 0) {
         observed |= overlap;
       }
-      if (touch.kind.writes && !touch.kind.strong) {
-        earlier.bytes &= static_cast<u16>(~touch.bytes);
+      if (record.kind.writes && !record.kind.strong) {
+        earlier.bytes &= static_cast<u16>(~record.bytes);
       }
     }
     if (earlier.bytes == 0) {
@@ -221,30 +228,31 @@ std::optional<Conflict> Shadow::check_strong(Cell& cell, const Touch& touch, Jud
   return std::nullopt;
 }
 
-void Shadow::add(Cell& cell, Log& log, const Touch& touch, const Judge& judge) {
+void Shadow::add(Cell& cell, Log& log, const AccessRecord& record, const RaceChecker& checker) {
   if (log.head == 0) {
-    log.room = 2 * sure_accesses;
+    log.until_pruning = 2 * min_log_length;
     log.is_mixed = false;
-  } else if (Touch& newest = nodes_[log.head].touch;
-             touch.kind.strong && !judge.instruction_of(touch).is_used &&
-             newest.deed.position == touch.deed.position && newest.bytes == touch.bytes &&
-             newest.stride + touch.stride == 0 && newest.deed.epoch.time == touch.deed.epoch.time &&
-             newest.deed.epoch.agent == touch.deed.epoch.agent) {
-    // Nothing can tell in which order these lanes came.
-    newest.deed.epoch.lanes |= touch.deed.epoch.lanes;
+  } else if (AccessRecord& newest = nodes_[log.head].record;
+             record.kind.strong && !checker.instruction_of(record).is_used &&
+             newest.event.position == record.event.position && newest.bytes == record.bytes &&
+             newest.stride + record.stride == 0 &&
+             newest.event.epoch.time == record.event.epoch.time &&
+             newest.event.epoch.agent == record.event.epoch.agent) {
+    // The order among these lanes cannot be observed.
+    newest.event.epoch.lanes |= record.event.epoch.lanes;
     return;
   }
   // Strong accesses stay in the order in which they happened.
   Link link = log.head;
-  for (int tries = touch.kind.strong ? 1 : 3; tries > 0 && link != 0; --tries) {
-    if (pattern_of(nodes_[link].touch) == pattern_of(touch)) {
-      nodes_[link].touch = touch;
+  for (int tries = record.kind.strong ? 1 : 3; tries > 0 && link != 0; --tries) {
+    if (pattern_of(nodes_[link].record) == pattern_of(record)) {
+      nodes_[link].record = record;
       return;
     }
     link = nodes_[link].next;
   }
-  push(cell, log.head, touch);
-  if (--log.room == 0) {
+  push(cell, log.head, record);
+  if (--log.until_pruning == 0) {
     prune(cell, log);
   }
 }
@@ -254,20 +262,20 @@ void Shadow::prune(Cell& cell, Log& log) {
   for (Link link = log.head; link != 0; link = nodes_[link].next) {
     links.push_back(link);
   }
-  const auto pattern_at = [&](Link link) { return pattern_of(nodes_[link].touch); };
+  const auto pattern_at = [&](Link link) { return pattern_of(nodes_[link].record); };
   std::ranges::stable_sort(links, {}, [&](Link link) {
-    return std::pair(pattern_at(link), ~nodes_[link].touch.deed.epoch.time);
+    return std::pair(pattern_at(link), ~nodes_[link].record.event.epoch.time);
   });
   for (std::size_t i = links.size() - 1; i > 0; --i) {
     if (pattern_at(links[i]) == pattern_at(links[i - 1])) {
-      nodes_[links[i]].touch.bytes = 0;
+      nodes_[links[i]].record.bytes = 0;
     }
   }
   const bool is_over_budget = nodes_.size() > spare_nodes + pages_.size() * cells_per_page * 4;
   u32 kept = 0;
   for (Link* link = &log.head; *link != 0;) {
-    const bool repeats = nodes_[*link].touch.bytes == 0;
-    if (repeats || (is_over_budget && kept == sure_accesses)) {
+    const bool repeats = nodes_[*link].record.bytes == 0;
+    if (repeats || (is_over_budget && kept == min_log_length)) {
       log.has_forgotten |= !repeats;
       remove(cell, *link);
     } else {
@@ -275,17 +283,17 @@ void Shadow::prune(Cell& cell, Log& log) {
       ++kept;
     }
   }
-  log.room = (kept + 2 * sure_accesses) & low_bits(30);
+  log.until_pruning = (kept + 2 * min_log_length) & low_bits(30);
 }
 
-void Shadow::push(Cell& cell, Link& list, const Touch& touch) {
+void Shadow::push(Cell& cell, Link& list, const AccessRecord& record) {
   if (cell.spare == 0) {
     nodes_.resize(std::max<std::size_t>(nodes_.size() + 1, 2));
     cell.spare = static_cast<Link>(nodes_.size() - 1);
   }
   const Link link = cell.spare;
   cell.spare = nodes_[link].next;
-  nodes_[link] = {.touch = touch, .next = list};
+  nodes_[link] = {.record = record, .next = list};
   list = link;
 }
 

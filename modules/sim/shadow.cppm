@@ -1,4 +1,5 @@
-// The recent accesses to each 16 bytes of memory, and whether a new one is ordered after them.
+// Shadow memory for race detection: the recent accesses to each 16-byte granule, and whether they
+// happen before a new one.
 module;
 #include <array>
 #include <memory>
@@ -16,9 +17,9 @@ import :lanes;
 
 namespace cubist::sim {
 
-/// An operation of some lanes of one warp.
-struct Deed {
-  Epoch epoch;  ///< to know it is to know that the operation is over
+/// An event of the happens-before relation: one operation, run by some lanes of one warp.
+struct OpEvent {
+  Epoch epoch;  ///< a clock that covers this epoch is ordered after the operation's end
   Position position = 0;
   u32 warp = 0;  ///< the serial number of the warp that issued it
 };
@@ -38,29 +39,29 @@ struct AccessKind {
 };
 
 /// An access to one granule.
-struct Touch {
-  Deed deed;
+struct AccessRecord {
+  OpEvent event;
   u16 bytes = 0;
-  u8 first = 0;      ///< the lowest byte that it touched
-  u8 stride = 0;     ///< if not 0, each lane in turn touched this many bytes, else all touched all
+  u8 first = 0;      ///< the lowest byte that it accessed
+  u8 stride = 0;     ///< bytes for each lane in turn; 0 if every lane accessed all of them
   u8 lane_step = 1;  ///< from one such lane to the next
   AccessKind kind{};
 
   [[nodiscard]] LaneMask lanes_at(int byte) const {
     return stride == 0
-               ? deed.epoch.lanes
-               : lane_bit(first_lane(deed.epoch.lanes) + (byte - first) / stride * lane_step);
+               ? event.epoch.lanes
+               : lane_bit(first_lane(event.epoch.lanes) + (byte - first) / stride * lane_step);
   }
 
-  /// The part of it that some of its lanes do.
-  [[nodiscard]] Touch by_lanes(LaneMask lanes) const;
+  /// The part of the access that these lanes make.
+  [[nodiscard]] AccessRecord by_lanes(LaneMask lanes) const;
 };
 
 struct Conflict {
-  enum class Lack : u8 { order, release, proxy_fence, exclusiveness };
+  enum class Missing : u8 { order, release, proxy_fence, exclusiveness };
 
-  Touch earlier;
-  Lack lack = Lack::order;
+  AccessRecord earlier;
+  Missing missing = Missing::order;
   int byte = 0;
   LaneMask earlier_lanes = 0;
 };
@@ -79,21 +80,22 @@ struct Scopes {
   }
 };
 
-/// Compares one operation's accesses with earlier ones. Every observer must know of those.
-class Judge {
+/// Compares one operation's accesses with earlier ones. Those must happen before every view.
+class RaceChecker {
  public:
-  Judge(std::span<const Observer> observers, const Code& code, Scopes scopes, bool is_global)
-      : observers_(observers), code_(&code), scopes_(scopes), is_global_(is_global) {}
+  RaceChecker(std::span<const ClockView> clock_views, const Code& code, Scopes scopes,
+              bool is_global)
+      : clock_views_(clock_views), code_(&code), scopes_(scopes), is_global_(is_global) {}
 
   /// Whether the two are morally strong, in PTX's words.
-  [[nodiscard]] bool are_atomic(const Touch& a, const Touch& b) const;
+  [[nodiscard]] bool are_atomic(const AccessRecord& a, const AccessRecord& b) const;
 
-  [[nodiscard]] const Instruction& instruction_of(const Touch& touch) const {
-    return code_->instructions[touch.deed.position];
+  [[nodiscard]] const Instruction& instruction_of(const AccessRecord& record) const {
+    return code_->instructions[record.event.position];
   }
 
-  /// What `later` lacks to follow `earlier`, with which it shares a byte.
-  std::optional<Conflict> compare(const Touch& earlier, const Touch& later);
+  /// The synchronisation that is missing between two accesses that share a byte, if any.
+  std::optional<Conflict> compare(const AccessRecord& earlier, const AccessRecord& later);
 
  private:
   struct Answer {
@@ -104,21 +106,22 @@ class Judge {
   };
 
   LaneMask lanes_known(Epoch epoch, Level level);
-  std::optional<Conflict> require(const Touch& earlier, const Touch& later, Level level,
-                                  Conflict::Lack lack);
+  std::optional<Conflict> require(const AccessRecord& earlier, const AccessRecord& later,
+                                  Level level, Conflict::Missing missing);
 
-  std::span<const Observer> observers_;
+  std::span<const ClockView> clock_views_;
   const Code* code_;
   Scopes scopes_;
   bool is_global_;
-  std::array<Answer, 4> answers_{};  ///< neighbouring granules ask the same few questions
+  std::array<Answer, 4> answers_{};  ///< a cache: neighbouring granules repeat the same queries
   u32 next_answer_ = 0;
 };
 
 class Shadow {
  public:
   /// Checks an access to the granule of this number, and remembers it.
-  std::optional<Conflict> access(u64 granule_number, const Touch& touch, Judge& judge);
+  std::optional<Conflict> access(u64 granule_number, const AccessRecord& record,
+                                 RaceChecker& checker);
 
   /// Whether an access met a granule with more earlier ones than could be remembered.
   [[nodiscard]] bool has_missed_accesses() const { return has_missed_accesses_; }
@@ -127,14 +130,14 @@ class Shadow {
   using Link = u32;  ///< an index into `nodes_`; 0 ends a list
 
   struct Node {
-    Touch touch;
+    AccessRecord record;
     Link next = 0;
   };
 
   /// Accesses that need no order among themselves, newest first.
   struct Log {
     Link head = 0;
-    u32 room : 30 = 0;  ///< how many may be added before the next pruning
+    u32 until_pruning : 30 = 0;  ///< how many may be added before the next pruning
     bool has_forgotten : 1 = false;
     bool is_mixed : 1 = false;  ///< its strong accesses differ in size, scope or proxy
   };
@@ -151,13 +154,15 @@ class Shadow {
 
   Cell& cell_at(u64 granule_number);
 
-  /// Checks the touch against a list of weak accesses. A weak write takes their place.
-  std::optional<Conflict> check_weak(Cell& cell, Link& list, const Touch& touch, Judge& judge);
-  std::optional<Conflict> check_strong(Cell& cell, const Touch& touch, Judge& judge);
+  /// Checks the access against a list of weak accesses. A weak write replaces them.
+  std::optional<Conflict> check_weak(Cell& cell, Link& list, const AccessRecord& record,
+                                     RaceChecker& checker);
+  std::optional<Conflict> check_strong(Cell& cell, const AccessRecord& record,
+                                       RaceChecker& checker);
 
-  void add(Cell& cell, Log& log, const Touch& touch, const Judge& judge);
+  void add(Cell& cell, Log& log, const AccessRecord& record, const RaceChecker& checker);
   void prune(Cell& cell, Log& log);
-  void push(Cell& cell, Link& list, const Touch& touch);
+  void push(Cell& cell, Link& list, const AccessRecord& record);
   void remove(Cell& cell, Link& link);
 
   std::unordered_map<u64, std::unique_ptr<Page>> pages_;

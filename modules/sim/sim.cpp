@@ -1,3 +1,4 @@
+// Runs a program's kernels in order, and completes the verdict.
 module;
 #include <algorithm>
 #include <cstddef>

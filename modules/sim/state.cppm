@@ -31,34 +31,35 @@ struct Poll {
   u64 address = 0;
 };
 
-/// Tells a loop that waits for another thread from one that works.
+/// Detects a spin loop: an iteration that changed nothing, and so waits for another thread.
 struct SpinWatch {
-  Position latch = 0;  ///< where the last trip ended
-  u64 disturbances = 0;
+  Position latch = 0;  ///< where the last iteration ended
+  u64 side_effects = 0;
   int changed_depth = std::numeric_limits<int>::max();  ///< of the outermost variable changed since
   std::optional<Poll> poll;                             ///< made since
 };
 
-/// Compares each trip of an unbounded loop with earlier ones, in all that may decide its exit.
-struct Trip {
+/// Livelock detection: a hash of all in one iteration of an unbounded loop that its exit depends
+/// on.
+struct Iteration {
   u64 hash = 0;
   u64 entry = 0;          ///< tells this run of the loop from others
   u64 began = 0;          ///< in this round of the scheduler
-  u64 repeated_from = 0;  ///< when the latest trip began that was like the last; 0 if none was
+  u64 repeated_from = 0;  ///< the round of the latest iteration with the same hash, or 0
 };
 
-/// Lanes of a warp that are at the same position.
-struct Strand {
+/// Converged lanes of a warp: those with the same program counter.
+struct LaneGroup {
   Position position = 0;
   LaneMask lanes = 0;
   SpinWatch spin;
-  std::array<Trip, watched_depth> trips;  ///< by the loop's depth
-  std::optional<Poll> deciding_poll;      ///< the latest that may decide a loop's exit
+  std::array<Iteration, watched_depth> iterations;  ///< by the loop's depth
+  std::optional<Poll> exit_poll;                    ///< the latest that may decide a loop's exit
 };
 
 /// The bytes of an asynchronous copy that have yet to move.
 struct Transfer {
-  Deed deed;  ///< its lanes are those whose pieces are still to move
+  OpEvent event;  ///< its lanes are those whose pieces are still to move
   Block* block = nullptr;
   bool stores = false;
   std::vector<Piece> pieces;
@@ -96,12 +97,12 @@ struct RegisterUse {
   int n = 0;  ///< of that wgmma
   u32 fences_at_use = 0;
   bool accumulates = false;
-  u32 fences_at_touch = 0;  ///< when other code last used it
-  std::optional<Position> toucher;
+  u32 fences_at_access = 0;  ///< when other code last used it
+  std::optional<Position> last_access;
 };
 
 /// A warp's part in its warpgroup's wgmma.
-struct ProductQueue {
+struct WgmmaQueue {
   u32 issued = 0;
   u32 awaited = 0;
   u32 fences = 0;
@@ -114,19 +115,19 @@ struct Warp {
   int index = 0;   ///< in its block
   u32 serial = 0;  ///< counts the warps that the kernel has started
   LaneMask lanes = 0;
-  LaneMask returned = 0;        ///< lanes that left by an early exit
-  std::vector<Strand> strands;  ///< by position; empty once every lane has ended
-  u32 sloth = 0;                ///< in how many rounds of 16 it sits out
-  u32 held_turns = 0;           ///< for how long some lanes have waited for others to rejoin them
+  LaneMask returned = 0;               ///< lanes that left by an early exit
+  std::vector<LaneGroup> lane_groups;  ///< by position; empty once every lane has ended
+  u32 skip_rate = 0;                   ///< the scheduler skips it in this many rounds of 16
+  u32 held_turns = 0;                  ///< for how long some lanes have waited to reconverge
 
   u64 steps = 0;
-  /// For each depth of loops: when each recent trip began, by its hash.
-  std::array<std::unordered_map<u64, u64>, watched_depth> recent_trips;
+  /// For each depth of loops: when each recent iteration began, by its hash.
+  std::array<std::unordered_map<u64, u64>, watched_depth> recent_iterations;
   u64 last_round = 0;  ///< in which it took a step
 
   std::vector<Register> registers;
   std::vector<Register> variables;
-  Knowledge knowledge;
+  WarpClocks clocks;
   std::vector<ReleaseFence> release_fences;
   std::unordered_map<u64, OwnAccesses> own_accesses;  ///< by `Place::key()`
 
@@ -140,14 +141,14 @@ struct Warp {
   CopyQueue async_copies;
   CopyQueue bulk_stores;
   CopyGroups bulk_writes;  ///< the same groups, until they are waited for in full
-  ProductQueue products;
+  WgmmaQueue products;
 };
 
 constexpr int warps_per_warpgroup = warpgroup_size / warp_size;
 
 /// One wgmma, which starts once all four warps have issued it.
-struct Product {
-  Deed deed;
+struct PendingWgmma {
+  OpEvent event;
   u64 a = 0;
   u64 b = 0;
   bool accumulates = false;
@@ -158,13 +159,13 @@ struct Product {
 
 /// One setmaxnreg, which all four warps must run.
 struct BudgetChange {
-  std::vector<Deed> deeds;  ///< of the warps that have
+  std::vector<OpEvent> events;  ///< of the warps that have
 };
 
 struct Warpgroup {
   std::vector<BudgetChange> budget_changes;
   u32 retired = 0;  ///< how many wgmma came before `products`
-  std::vector<Product> products;
+  std::vector<PendingWgmma> products;
 };
 
 struct NamedBarrier {
@@ -173,13 +174,13 @@ struct NamedBarrier {
   u32 arrived_warps = 0;  ///< a mask
   int expected = 0;       ///< threads
   bool takes_whole_block = false;
-  Deed last_arrival;
+  OpEvent last_arrival;
   Clock gathered;
 };
 
 struct MBarrier {
   Agent agent{};
-  Deed initialisation;
+  OpEvent initialisation;
   u32 phase = 0;
   i64 expected = 0;  ///< arrivals in each phase
   i64 arrivals = 0;
@@ -187,19 +188,19 @@ struct MBarrier {
   i64 bytes = 0;
 
   int in_flight = 0;  ///< copies and deferred arrivals that belong to this phase
-  Deed last_in_flight;
-  Deed last_arrival;
-  Deed completer;             ///< of the previous phase
-  std::vector<Deed> waiters;  ///< that passed during this phase
+  OpEvent last_in_flight;
+  OpEvent last_arrival;
+  OpEvent completer;             ///< of the previous phase
+  std::vector<OpEvent> waiters;  ///< that passed during this phase
 
-  /// What any waiter learns, and what more one of cluster scope does.
+  /// The clock that any waiter acquires, and what one of cluster scope acquires besides.
   std::array<Clock, 2> gathered;
   std::array<Clock, 2> completed;
 };
 
-/// A use of a block's shared memory that its own threads' ends do not imply to be over.
-struct Visit {
-  Deed deed;
+/// A remote or asynchronous access to a block's shared memory, which may outlast its threads.
+struct OutstandingAccess {
+  OpEvent event;
   u32 address = 0;
   std::optional<Epoch> phase;  ///< for an arrival, the end of the phase that it counts toward
 };
@@ -220,12 +221,12 @@ struct Block {
   std::array<NamedBarrier, Target::named_barriers> barriers;
   std::map<u32, MBarrier> mbarriers;
   Histories histories;
-  std::vector<Glimpse> glimpses;
-  Clock sc_order;  ///< what its sc fences have seen
+  std::vector<PendingAcquire> pending_acquires;
+  Clock sc_order;  ///< the join of the clocks of its sc fences
 
-  std::vector<Visit> visits;
-  Clock parting;  ///< all that its ended threads knew
-  Deed last_exit;
+  std::vector<OutstandingAccess> outstanding_accesses;
+  Clock exit_clock;  ///< the join of its exited threads' clocks
+  OpEvent last_exit;
 };
 
 struct Cluster {
@@ -240,14 +241,14 @@ struct Cluster {
   Clock sc_order;
 };
 
-/// A copy that will land on an mbarrier, or an arrival that waits for a warp's copies.
-struct Landing {
+/// A copy that will complete on an mbarrier, or an arrival that waits for a warp's copies.
+struct Completion {
   u64 due = 0;
   Transfer transfer;
   u32 barrier = 0;
   i64 bytes = 0;
   Warp* arriver = nullptr;
-  std::optional<std::size_t> event;  ///< its place in the trace
+  std::optional<std::size_t> trace_index;
 };
 
 /// Shared addresses start here, as on the hardware, so that 0 is not one.

@@ -1,3 +1,4 @@
+// The arithmetic and the operand layouts of mma.sync and wgmma.
 module;
 #include <algorithm>
 #include <array>

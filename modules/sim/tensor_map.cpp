@@ -1,3 +1,4 @@
+// TMA tensor maps: the driver's checks, and the bytes of a box.
 module;
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
-// Records waits, arrivals, copies and tensor-core operations in `Verdict::events`. It only looks
-// on, so a seed gives the same run with a trace as without.
+// Records waits, arrivals, copies and tensor-core operations in `Verdict::events`. It changes
+// no state, so a seed gives the same run with a trace as without.
 module;
 #include <array>
 #include <cstddef>
@@ -27,7 +27,7 @@ class Tracer {
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
 
-  /// What a hazard has cut short lasts to the end of the run.
+  /// Events that a hazard left open are closed at the end of the run.
   ~Tracer() {
     for (Event& event : *events_) {
       event.last_step = event.last_step == unfinished ? now() + 1 : event.last_step;
@@ -38,22 +38,22 @@ class Tracer {
   Status watch(const Step& step) {
     const Kind kind = kind_of(step);
     const std::optional<std::size_t> event = kind == Kind::none ? std::nullopt : open(step, kind);
-    const std::size_t earlier_landings = machine_->landings.size();
+    const std::size_t earlier_completions = machine_->completions.size();
     const Status status = execute(step);
     if (status == Status::blocked || status == Status::stayed) {
       return status;
     }
-    for (std::size_t i = earlier_landings; i < machine_->landings.size(); ++i) {
-      machine_->landings[i].event = event;
+    for (std::size_t i = earlier_completions; i < machine_->completions.size(); ++i) {
+      machine_->completions[i].trace_index = event;
     }
     follow(step, kind, event);
     return status;
   }
 
-  void note_landed(const Landing& landing) {
-    close(landing.event, now());
-    if (landing.arriver != nullptr) {
-      close_finished(*landing.arriver, now());
+  void note_completed(const Completion& completion) {
+    close(completion.trace_index, now());
+    if (completion.arriver != nullptr) {
+      close_finished(*completion.arriver, now());
     }
   }
 
@@ -64,17 +64,17 @@ class Tracer {
   static constexpr u64 unfinished = std::numeric_limits<u64>::max();
 
   /// What ends an operation.
-  enum class Kind : u8 { none, immediate, wait, lands_on_barrier, joins_group };
+  enum class Kind : u8 { none, immediate, wait, completes_on_barrier, joins_group };
 
   /// A copy or a wgmma that a wait for its group will end.
-  struct Flight {
+  struct PendingOp {
     Opcode opcode;
     u32 serial;  ///< in its warp's queue
   };
 
   struct WarpState {
     std::map<Position, std::size_t> waits;
-    std::map<std::size_t, Flight> flights;
+    std::map<std::size_t, PendingOp> pending_ops;
 
     /// The last event, while more of the same operation and line would lengthen it.
     std::optional<std::size_t> run;
@@ -101,7 +101,7 @@ class Tracer {
       case Opcode::bulk_load:
       case Opcode::tma_load:
       case Opcode::copy_async_arrive:
-        return Kind::lands_on_barrier;
+        return Kind::completes_on_barrier;
       case Opcode::copy_async:
       case Opcode::bulk_store:
       case Opcode::tma_store:
@@ -153,12 +153,12 @@ class Tracer {
     return opcode == Opcode::copy_async ? warp.async_copies : warp.bulk_stores;
   }
 
-  static bool has_finished(const Warp& warp, const Flight& flight) {
-    if (flight.opcode == Opcode::wgmma) {
-      return warp.products.awaited >= flight.serial;
+  static bool has_finished(const Warp& warp, const PendingOp& pending_op) {
+    if (pending_op.opcode == Opcode::wgmma) {
+      return warp.products.awaited >= pending_op.serial;
     }
-    const std::vector<Transfer>& pending = copies_of(warp, flight.opcode).pending;
-    return pending.empty() || pending.front().deed.epoch.time > flight.serial;
+    const std::vector<Transfer>& pending = copies_of(warp, pending_op.opcode).pending;
+    return pending.empty() || pending.front().event.epoch.time > pending_op.serial;
   }
 
   [[nodiscard]] u64 now() const {
@@ -197,9 +197,9 @@ class Tracer {
   std::optional<std::size_t> add(const Step& step, Kind kind, std::string object) {
     Event& event = events_->emplace_back(
         Event{.kernel = machine_->kernel.name,
-              .site = site_of(*machine_, step.deed()),
+              .site = site_of(*machine_, step.event()),
               .object = std::move(object),
-              .asynchronous = kind == Kind::lands_on_barrier || kind == Kind::joins_group,
+              .asynchronous = kind == Kind::completes_on_barrier || kind == Kind::joins_group,
               .first_step = now(),
               .last_step = unfinished});
     if (events_->size() <= most_events) {
@@ -219,7 +219,7 @@ class Tracer {
 
   void close_finished(const Warp& warp, u64 step) {
     if (const auto state = warps_.find(warp.serial); state != warps_.end()) {
-      std::erase_if(state->second.flights, [&](const auto& entry) {
+      std::erase_if(state->second.pending_ops, [&](const auto& entry) {
         const bool finished = has_finished(warp, entry.second);
         close(finished ? std::optional(entry.first) : std::nullopt, step);
         return finished;
@@ -227,7 +227,7 @@ class Tracer {
     }
   }
 
-  /// Ends what the step, which has been run, has ended.
+  /// After a step: closes the events that it completed.
   void follow(const Step& step, Kind kind, std::optional<std::size_t> event) {
     const Opcode opcode = step.instruction.opcode;
     const Warp& warp = step.warp;
@@ -239,12 +239,12 @@ class Tracer {
       warps_[warp.serial].waits.erase(step.position);
       close_finished(warp, end);
     } else if (kind == Kind::joins_group && event) {
-      warps_[warp.serial].flights[*event] = {
+      warps_[warp.serial].pending_ops[*event] = {
           opcode, opcode == Opcode::wgmma ? warp.products.issued : copies_of(warp, opcode).issued};
     } else if (opcode == Opcode::wgmma_commit || opcode == Opcode::copy_async_commit) {
       warps_[warp.serial].run.reset();
-    } else if (opcode == Opcode::exit && warp.strands.size() == 1) {
-      for (const auto& [never_awaited, flight] : warps_[warp.serial].flights) {
+    } else if (opcode == Opcode::exit && warp.lane_groups.size() == 1) {
+      for (const auto& [never_awaited, pending_op] : warps_[warp.serial].pending_ops) {
         close(never_awaited, end);
       }
       warps_.erase(warp.serial);

@@ -1,4 +1,4 @@
-// Moves the bytes of asynchronous copies, and keeps their groups.
+// Moves the bytes of asynchronous copies, and keeps their commit groups.
 module;
 #include <algorithm>
 #include <array>
@@ -50,7 +50,7 @@ void load_granule(Machine& machine, const Transfer& transfer, const Place& to, c
     }
   }
   to.block->taints.write(to.address, size,
-                         taint ? trace(machine, taint, transfer.deed, from) : taint);
+                         taint ? trace(machine, taint, transfer.event, from) : taint);
 }
 
 void reduce(AtomicOp op, DType type, const Place& to, const Place& from, u32 bytes) {
@@ -70,11 +70,11 @@ void reduce(AtomicOp op, DType type, const Place& to, const Place& from, u32 byt
 
 void store_granule(Machine& machine, const Transfer& transfer, const Place& to, const Place& from,
                    u32 size) {
-  Taint taint = trace(machine, read_taint(from, size), transfer.deed, from);
+  Taint taint = trace(machine, read_taint(from, size), transfer.event, from);
   if (transfer.reduction) {
-    taint = taint | trace(machine, read_taint(to, size), transfer.deed, to);
+    taint = taint | trace(machine, read_taint(to, size), transfer.event, to);
   }
-  if (!write_taint(machine, transfer.deed, to, size, taint)) {
+  if (!write_taint(machine, transfer.event, to, size, taint)) {
     return;
   }
   if (transfer.reduction) {
@@ -109,13 +109,13 @@ void move_bytes(Machine& machine, const Transfer& transfer, LaneMask lanes) {
 
 void finish_copies(Machine& machine, CopyQueue& queue, CopyGroups::Group group) {
   for (Transfer& transfer : queue.pending) {
-    LaneMask& lanes = transfer.deed.epoch.lanes;
-    if (transfer.deed.epoch.time <= group.through && (lanes & group.lanes) != 0) {
+    LaneMask& lanes = transfer.event.epoch.lanes;
+    if (transfer.event.epoch.time <= group.through && (lanes & group.lanes) != 0) {
       move_bytes(machine, transfer, lanes & group.lanes);
       lanes &= ~group.lanes;
     }
   }
-  std::erase_if(queue.pending, [](const Transfer& done) { return done.deed.epoch.lanes == 0; });
+  std::erase_if(queue.pending, [](const Transfer& done) { return done.event.epoch.lanes == 0; });
 }
 
 void CopyGroups::commit(Group group) {

@@ -93,7 +93,7 @@ Taint result_taint(const Step& step, int lane) {
           .what = concat("index ", index, " is outside ", name, ", whose extent is ", extent),
           .remedy = "guard or mask the access, or correct its index",
           .element = {of == std::string::npos ? name : name.substr(of + 4), {index}},
-          .deed = step.deed(lane_bit(lane))});
+          .event = step.event(lane_bit(lane))});
 }
 
 /// Calls `visit(lanes, index)` for each index that operand 0 holds.
@@ -206,12 +206,12 @@ void read_variable(const Step& step) {
   const u32 first = step.machine.code.variables[ir::index(id)].first;
   Register& result = step.result();
   for_each_index(step, variable.name, variable.length, [&](LaneMask lanes, u32 index) {
-    touch_register(step, first_lane(lanes), index, false);
+    note_register_access(step, first_lane(lanes), index, false);
     result.assign(lanes, step.warp.variables[first + index]);
     for (const int lane : EachLane(result.tainted & lanes)) {
       if (result.taints[lane].origin == Origin::never_written) {
         result.taints[lane] =
-            trace(step.machine, result.taints[lane], step.deed(lane_bit(lane)), id, index);
+            trace(step.machine, result.taints[lane], step.event(lane_bit(lane)), id, index);
       }
     }
   });
@@ -222,9 +222,9 @@ void write_variable(const Step& step) {
   const ir::Variable& variable = step.machine.kernel[id];
   const VariableLayout layout = step.machine.code.variables[ir::index(id)];
   const Register& value = step.operand(1);
-  int& changed_depth = step.strand.spin.changed_depth;
+  int& changed_depth = step.lane_group.spin.changed_depth;
   for_each_index(step, variable.name, variable.length, [&](LaneMask lanes, u32 index) {
-    touch_register(step, first_lane(lanes), index, true);
+    note_register_access(step, first_lane(lanes), index, true);
     Register& element = step.warp.variables[layout.first + index];
     if (layout.loop_depth < std::min(changed_depth, step.instruction.loop_depth)) {
       for (const int lane : EachLane(lanes)) {
@@ -277,7 +277,7 @@ void print(const Step& step) {
     for (int i = 0; i < step.operand_count(); ++i) {
       const Taint taint = step.operand(i).taint(lane);
       if (taint.origin > Origin::skipped) {
-        report_taint(step.machine, step.deed(lane_bit(lane)), taint, "a print");
+        report_taint(step.machine, step.event(lane_bit(lane)), taint, "a print");
       }
       const std::size_t hole = std::min(text.find("{}"), text.size());
       printed += text.substr(0, hole);
@@ -295,7 +295,7 @@ void check_assertion(const Step& step) {
       report(step.machine, {.hazard = Hazard::failed_assertion,
                             .what = step.get<ir::Text>().text,
                             .remedy = "correct the input or the code that breaks the assertion",
-                            .deed = step.deed(lane_bit(lane))});
+                            .event = step.event(lane_bit(lane))});
     }
   }
 }

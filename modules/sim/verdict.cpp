@@ -1,3 +1,4 @@
+// A verdict as text.
 module;
 #include <array>
 #include <cstddef>
