@@ -113,7 +113,7 @@ std::string formula(const SwizzledLayout& layout) {
   return layout.swizzle.bits == 0 ? describe(layout.layout) : describe(layout);
 }
 
-/// Lanes that are served together queue up if they want different addresses of one bank.
+/// A bank conflict: lanes of one request that access different addresses in one bank serialise.
 int passes(const std::set<int>& addresses) {
   std::map<int, int> queues;
   int longest = 0;

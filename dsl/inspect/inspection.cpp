@@ -53,7 +53,7 @@ i64 blocks_by_barriers(int barriers, const Target& target) {
   return (target.compute_capability < 120 ? 2 : 1) * ir::block_slots(target) / barriers;
 }
 
-/// ptxas's words on one kernel.
+/// The part of ptxas's log that is about one kernel.
 class Usage {
  public:
   Usage(std::string_view log, const std::string& entry_point) {
@@ -61,7 +61,7 @@ class Usage {
     text_ = log.substr(std::min(start, log.size()));
   }
 
-  /// The number in front of the first `words`.
+  /// The number before the first occurrence of `words`.
   [[nodiscard]] int before(std::string_view words) const {
     const std::size_t end = text_.find(words);
     if (end == std::string_view::npos) {

@@ -30,7 +30,7 @@ Parts gather_from_cluster(const Parts& parts) {
     return columns;
   }
 
-  // The peers must have started, and in a loop have read what the last trip gave them.
+  // The peers must have started, and in a loop have read what the previous iteration sent them.
   s.cluster_arrive(is_inside_loop() ? MemoryOrder::release : MemoryOrder::relaxed);
   s.cluster_wait();
   std::vector<AnyTensor> tables;

@@ -54,7 +54,7 @@ bool is_scattered(const AnyTensorTile& tile, const TileLayout& layout) {
   const int bytes = size_of(tile.tensor.type);
   const bool down = runs_down_columns(tile, {layout.rows, layout.columns});
   const TileLayout along = down ? layout.transposed() : layout;
-  // stmatrix and ldmatrix turn a fragment cheaply, so that pays sooner.
+  // stmatrix and ldmatrix transpose a fragment cheaply, so the threshold is lower for one.
   const int least_bytes = is_fragment(along.transposed()) ? sector_bytes : sector_bytes / 2;
   return tile.tensor.is_global() && Window{tile, down}.tensor().row_alignment() > 0 &&
          along.rows >= warp_size && along.columns * bytes >= sector_bytes &&
@@ -177,7 +177,7 @@ Bundle load_directly(const AnyTensorTile& from, const TileLayout& layout, const 
                      const Bundle* row_numbers) {
   const TensorRuns runs{from, layout, row_numbers};
   const DType type = from.tensor.type;
-  // Narrow elements wait as words, so that no load has to be unpacked before the next one starts.
+  // Narrow elements stay in 32-bit words, so that no load is unpacked before the next one starts.
   const DType word = size_of(type) > 2 || runs.length() == 1 ? type
                      : runs.bytes() == 2                     ? DType::u16
                                                              : DType::u32;

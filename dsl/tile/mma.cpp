@@ -1,4 +1,4 @@
-// Checks a product, and finds its sums a fragment layout.
+// Checks a product, and picks a fragment layout for its accumulator.
 module;
 #include <algorithm>
 #include <functional>
@@ -60,7 +60,7 @@ void multiply(const AnyVariable& sum, const WarpGrid& grid, const Factor& a, con
     }
     return;
   }
-  // It is no group, so a later mma_wait(n) would count one too few.
+  // It commits no group, so a later mma_wait(n) would count one too few.
   if (team_has_wgmma()) {
     wgmma_wait();
   }

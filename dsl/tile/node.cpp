@@ -28,7 +28,7 @@ using Strength = Preference::Strength;
 /// A longer chain of recipes is made at once, which bounds the recursion.
 constexpr int deepest_recipe = 200;
 
-/// What an operand of one row or one column says of the whole.
+/// The layout that a broadcast operand, of one row or one column, implies for the whole tile.
 Preference hint_from(const TileNode& operand, const TileShape& shape) {
   const Preference own = operand.preference();
   if (own.strength == Strength::none || (operand.rows() == 1 && operand.columns() == 1)) {
@@ -315,7 +315,7 @@ TileLayout layout_for(const TileShape& shape, const Preference& wish) {
 TileLayout default_layout(const TileShape& shape, const Preference& wish) {
   constexpr int widest_product = 256;
   const int warps = warps_for(shape.rows, shape.columns);
-  // A matrix that no access has a wish for, or that a role holds, is most likely an operand.
+  // A matrix for which no access prefers a layout, or that a role holds, is most likely an operand.
   const RoleState& role = current_role();
   const bool is_matrix = shape.rows > 1 && shape.columns > 1;
   const bool may_multiply =

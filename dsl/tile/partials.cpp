@@ -57,8 +57,8 @@ TileLayout layout_to_combine(const Parts& parts, Over over) {
   return wish.column_major ? stacked(layout.transposed()).transposed() : stacked(layout);
 }
 
-/// A buffer that the team can write at once, and read after one barrier. In a loop two take turns:
-/// no warp can be two exchanges ahead of another.
+/// A buffer that the team can write at once, and read after one barrier. In a loop it is
+/// double-buffered: no warp can be two exchanges ahead of another.
 Address own_buffer(int bytes) {
   const Team team = current_team();
   const int turns = is_inside_loop() ? 2 : 1;

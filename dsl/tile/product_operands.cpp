@@ -184,7 +184,7 @@ void write_to_scratch(const std::vector<Restaged>& operands, Instruction reader)
   sync_team();
 }
 
-/// The instruction that the types and the team allow, and what to say of it.
+/// The instruction that the types and the team allow, and the remark for `inspect`.
 std::pair<Instruction, const char*> best_instruction(const WarpGrid& grid, DType type) {
   if (type == DType::f32) {
     return {Instruction::fma,

@@ -19,7 +19,7 @@ using detail::Bundle;
 constexpr int words_per_counter = 4;
 using Words = Line<u32, words_per_counter>;
 
-/// Box and Muller's transform, on each pair of words.
+/// The Box-Muller transform, on each pair of words.
 template <bool Precise>
 Line<f32, words_per_counter> normal_from(const Words& words) {
   return Line<f32, words_per_counter>::generate([&](int i) {

@@ -29,7 +29,7 @@ struct Reduction {
     return total;
   }
 
-  /// Short chains in order, and those by pairs, which keeps a long sum's error low.
+  /// Pairwise summation over short sequential chains, which keeps a long sum's error low.
   [[nodiscard]] Partial by_pairs(std::span<const Partial> partials) const {
     constexpr std::size_t longest_chain = 8;
     if (partials.size() <= longest_chain) {
@@ -78,7 +78,7 @@ struct Reduction {
       }
     }
 
-    // Beside a product's registers, there is no room for the partial results of a tree.
+    // Beside an MMA's accumulator, too few registers are left for a tree's partial results.
     const bool is_tight = is_fragment(layout) || is_fragment(layout.transposed());
     std::vector<Partial> totals;
     for (const std::vector<Partial>& group : groups) {

@@ -141,7 +141,7 @@ Bundle map_elements(const Bundle& tile, DType result, ElementFunction function) 
   if (!runs_once) {
     return with_order(fixed_tile(layout, mapped.values), common_order({&tile, 1}));
   }
-  // The other holders hear the results from the owners, if anything uses them.
+  // Each owner broadcasts its result to the threads that replicate it, if anything uses it.
   const auto hand_round = [mapped](const TileLayout& to) {
     const auto same = [](const StagedPosition& at, int /*place*/) { return at; };
     return permute_elements("map with a side effect", mapped, to, {.staged = same});

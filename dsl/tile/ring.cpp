@@ -33,7 +33,7 @@ constexpr const char* barrier_advice =
     "each slot from acquire(), once; with multicast(), the cluster's blocks must all load as many, "
     "and no thread may return early";
 
-/// Which means a slot's loads use. Each has its own arrivals on the slot's barrier.
+/// The copy mechanisms that a slot's loads use. Each has its own arrivals on the slot's barrier.
 struct Means {
   bool tma = false;
   bool cp_async = false;
@@ -89,7 +89,7 @@ struct AnyRing::State {
   Cursor filling;
   Cursor reading;
   Tiles first_slot;
-  int releases_to = 0;  ///< the blocks that load into a slot, each of which must hear it is free
+  int releases_to = 0;  ///< the blocks that load into a slot, which its release must signal
 
   std::vector<Producer> producers;
   bool is_filled_whole = false;     ///< by a call that leaves nothing of a slot to another role
@@ -153,8 +153,9 @@ struct AnyRing::State {
     }
   }
 
-  /// One lane speaks for the warp, to each block. The arrival has block scope, which is cheap, so
-  /// the warp's reads must be known to have ended: by a wgmma wait, or a proxy fence and a barrier.
+  /// One lane arrives for the whole warp, on each block's barrier. The arrival has block scope,
+  /// which is cheap, so the warp's reads must be known to have ended: by a wgmma wait, or a proxy
+  /// fence and a barrier.
   void announce_free(const Value<u32>& slot) const {
     Scope& s = Scope::current();
     const Value<i32> lane = s.lane();
@@ -382,7 +383,7 @@ void AnyRing::consume_slots(const Value<i32>& count,
   State& ring = *state_;
   ring.begin_turn(count);
   const detail::Counts before = detail::activity();
-  // If only wgmma read the slot, any lane that has waited for it can speak for the warp.
+  // If only wgmma read the slot, any lane that has waited for it can arrive for the warp.
   const auto release_after_wait = [&](const Value<u32>& slot) {
     if (detail::activity().shared_reads == before.shared_reads) {
       ring.announce_free(slot);

@@ -105,8 +105,8 @@ class Accessor {
     }
   }
 
-  /// A load that has been started. Narrow elements wait as words, so that none is unpacked before
-  /// the next load starts.
+  /// A load that has been started. Narrow elements stay in 32-bit words, so that none is unpacked
+  /// before the next load starts.
   struct Pending {
     AnyVariable words;
     int count;

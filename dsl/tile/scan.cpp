@@ -1,5 +1,5 @@
-// A scan goes up the digits of a column's number, whether they are a register's, a lane's or a
-// warp's, with the totals of ever longer runs; and back down with the prefix of each.
+// A hierarchical scan over the digits of a column's number: register, lane or warp. The up-sweep
+// totals ever longer runs, and the down-sweep gives each run its prefix.
 module;
 #include <algorithm>
 #include <bit>
@@ -109,7 +109,7 @@ class Scan {
     return shuffled(ir::ShuffleMode::index, own, reverse_ ? lane & ~bits : lane | bits);
   }
 
-  /// Kogge and Stone's inclusive scan.
+  /// A Kogge-Stone inclusive scan.
   [[nodiscard]] Partial over_lanes(Partial own, const Digit& digit) const {
     for (int distance = 1; distance < digit.extent; distance *= 2) {
       own = merge(from_earlier_lane(own, digit, distance), own, combine_);
@@ -161,7 +161,7 @@ class Scan {
   std::vector<Level> levels_;
 };
 
-/// What stands before each row, by the row's first register.
+/// The carry into each row, by the row's first register.
 Runs initial_runs(const Items& items, const Parts* initial) {
   const TileLayout& layout = items.layout;
   const bool is_turned = items.over == Over::each_column;

@@ -18,7 +18,7 @@ void persistent_grid(Scope& s, const std::optional<Size>& items, Here here) {
   const CallSite site{here};
   Size clusters = s.resident_clusters();
   if (items) {
-    // No more than finish in the same number of waves: idle SMs leave power to the others.
+    // The fewest clusters that need no more waves: idle SMs leave power to the others.
     clusters = ceil_div(*items, max(ceil_div(*items, clusters), 1));
   }
   s.grid(clusters * s.cluster_size());
@@ -64,7 +64,7 @@ TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(gr
 }
 
 Value<i32> TileSchedule::paired_trips() const {
-  // Two trips for each of this cluster's pairs, and one if the odd tile is its own.
+  // Two iterations for each of this cluster's pairs, and one if the odd tile is its own.
   const Scope& s = Scope::current();
   const auto trips = [&](const Size& count) {
     return (count + (cluster_count(s) - 1) - s.cluster_index()) / cluster_count(s);
@@ -93,7 +93,7 @@ Range<> TileSchedule::items(Here here) const {
 
 TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
   const CallSite site{here};
-  // Where pairs are dealt, an item is a trip of this cluster.
+  // Where tiles are scheduled in pairs, an item is one iteration of this cluster.
   const auto paired = [&] {
     const Scope& s = Scope::current();
     const Value<i32> wave = item / 2 * cluster_count(s);

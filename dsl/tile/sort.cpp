@@ -36,7 +36,7 @@ Bundle constant(DType type, u64 bits) {
 }
 
 /// Between elements and keys, of which the larger comes first. A key is one word with the index in
-/// its low half; or, for elements of 64 bits, two. None is 0, which so marks an element as taken.
+/// its low half; or, for elements of 64 bits, two. No key is 0, so 0 marks an element as taken.
 class Keys {
  public:
   Keys(DType type, int columns, Order order)

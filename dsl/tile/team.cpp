@@ -78,7 +78,7 @@ void run_role(const detail::AnyRole& role, int first_warp) {
     state.current->start = detail::Mark::here();
     role.body(index);
     if (state.current->turn_barriers) {
-      // The turn that nobody needs, so that no barrier is left half full.
+      // One last wait, so that no named barrier is left with pending arrivals.
       s.if_(index == 0, [] { take_turn(); });
     }
     state.current = &state.roles.front();

@@ -1,6 +1,6 @@
-// From registers to a tensor by TMA. The writers fill two staging buffers in turn, and an executor
-// sends each, so that the last stores overlap whatever comes next. The writers are a team for
-// `StoreBuffers`. For `copy` they are one warp, so that no warp waits for another.
+// From registers to a tensor by TMA. The writers alternate between two staging buffers, and an
+// executor sends each, so that the last stores overlap whatever comes next. The writers are a team
+// for `StoreBuffers`. For `copy` they are one warp, so that no warp waits for another.
 module;
 #include <algorithm>
 #include <cstddef>

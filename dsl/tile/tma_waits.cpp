@@ -1,5 +1,6 @@
-// A store by TMA lands some time after its copy returns. It is waited for before the next access to
-// the same memory, and before any synchronisation that can lead another thread to such an access.
+// A store by TMA completes some time after its copy returns. It is waited for before the next
+// access to the same memory, and before any synchronisation that can lead another thread to such an
+// access.
 module;
 #include <algorithm>
 #include <cstddef>
@@ -26,7 +27,7 @@ bool is_loop(const ir::Operation& operation) {
   return operation.opcode == Opcode::for_loop || operation.opcode == Opcode::loop;
 }
 
-/// Whether it can make earlier stores known beyond the block, with a flag.
+/// Whether it can release earlier stores to other blocks, through a flag.
 bool publishes(const ir::Operation& operation) {
   if (operation.opcode == Opcode::store) {
     return operation.get<ir::MemoryAccess>().order >= MemoryOrder::release;
@@ -146,7 +147,7 @@ class Waits {
   }
 
  private:
-  /// Stores in flight. One from an earlier trip of a loop may have gone anywhere.
+  /// Stores in flight. One from an earlier iteration of a loop may have gone anywhere.
   struct Pending {
     std::set<const StoreSite*> of_this_trip;
     std::set<const StoreSite*> earlier;

@@ -317,11 +317,11 @@ void for_each_run(const AnySharedTile& tile, int run, bool unrolls,
   const int across = down > 1 ? 8 / down : 1;
   const int band = down * runs_per_row;
 
-  // A few trips at a time are unrolled, so that their loads overlap; more would hold too many
+  // A few iterations at a time are unrolled, so that their loads overlap; more would hold too many
   // registers.
   for (const auto trip : s.range(trips).unroll(4).unrolled(unrolls || trips <= 4)) {
     s.if_(trip * team.size() + team.thread < runs, [&] {
-      // Trips of whole bands differ by a constant, which folds into the instruction.
+      // Iterations over whole bands differ by a constant, which folds into the instruction.
       const int folded = unrolls && team.size() % band == 0 ? *trip.known() : 0;
       const int further = folded * team.size() / runs_per_row;
       const Value<i32> number = (trip - folded) * team.size() + team.thread;

@@ -260,8 +260,8 @@ Causes trace_causes(const Plan& plan, const Binding& binding) {
                           binding[right]));
 }
 
-/// For a call at which some arithmetic failed. A check that fails soundly says more, so it is
-/// first.
+/// For a call at which some arithmetic failed. A check that fails without depending on that
+/// arithmetic gives a clearer error, so it is reported first.
 void check_needed_values(const Plan& plan, const Binding& binding) {
   const Causes causes = trace_causes(plan, binding);
   const auto need = [&](ExpressionId id) {

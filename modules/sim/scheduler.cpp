@@ -1,5 +1,4 @@
-// A randomised scheduler: it interleaves warps, and completes copies, in an order that the seed
-// picks.
+// A seeded random scheduler, which interleaves warps and completes asynchronous copies.
 module;
 #include <algorithm>
 #include <bit>

@@ -39,8 +39,7 @@ struct SpinWatch {
   std::optional<Poll> poll;                             ///< made since
 };
 
-/// Livelock detection: a hash of all in one iteration of an unbounded loop that its exit depends
-/// on.
+/// Livelock detection: hashes the values of one iteration that decide an unbounded loop's exit.
 struct Iteration {
   u64 hash = 0;
   u64 entry = 0;          ///< tells this run of the loop from others

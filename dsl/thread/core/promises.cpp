@@ -1,4 +1,4 @@
-// What a kernel takes on trust on a GPU, recorded for the simulator to check.
+// Promises: assumptions that a GPU does not check, recorded for the simulator to check.
 module;
 #include <optional>
 #include <string>

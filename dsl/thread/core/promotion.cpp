@@ -107,7 +107,7 @@ Bundle apply_promoted(Opcode opcode, const Bundle& a) {
 }
 
 Bundle apply_promoted(Opcode opcode, const Bundle& a, const Bundle& b) {
-  // The type of a shift's count has no say in that of its result.
+  // The type of a shift's count does not affect the type of its result.
   const bool shifts = opcode == Opcode::shift_left || opcode == Opcode::shift_right;
   if (!a.promotion && (shifts || !b.promotion)) {
     return apply(opcode, a, b);

@@ -307,7 +307,7 @@ void AnyTensor::store(Indices indices, const Bundle& line) const {
 }
 
 Bundle AnyTensor::load_or(Indices indices, const Bundle& fallback) const {
-  // Narrow elements wait in whole registers, or the branch's end would unpack and repack them.
+  // Narrow elements stay in whole registers, or the branch's end would unpack and repack them.
   const int count = fallback.size();
   const int per_word = type != DType::boolean && size_of(type) < 4 && count * size_of(type) % 4 == 0
                            ? 4 / size_of(type)

@@ -47,7 +47,7 @@ const char* name_of(ir::Space space) {
 Address Address::moved_to(const AnyValue& bits) const {
   Address moved{bits, access_, writable_};
   if (tile_place_) {
-    // It may now lie anywhere in the tile, so it gets the place that has the most room.
+    // Its offset in the tile is no longer known, so the checks assume the most lenient one.
     detail::TilePlace& place = moved.tile_place_.emplace(*tile_place_);
     place.row = place.byte = AnyValue::integer(DType::i32, 0);
     place.end_row = AnyValue::integer(DType::i32, place.slab_rows);

@@ -15,7 +15,7 @@ import :expansion;
 namespace cubist::detail {
 namespace {
 
-/// A step of 0 is harmless in a loop of no trips.
+/// A step of 0 is harmless in a loop of no iterations.
 void assert_step_is_positive(const LoopBounds& bounds) {
   const AnyValue zero = AnyValue::integer(bounds.step.type, 0);
   const auto test = [](ir::Opcode opcode, const AnyValue& a, const AnyValue& b) {

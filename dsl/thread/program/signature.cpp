@@ -95,7 +95,7 @@ class TensorArgument {
     return Size::from_plan({.kind = kind, .argument = number_, .axis = axis});
   }
 
-  /// `actual`, or the number that it is promised to be. `moot` excuses it.
+  /// `actual`, or the number that it is promised to be. The check passes whenever `moot` holds.
   [[nodiscard]] static Size promised(const Dimension& promise, const Size& actual,
                                      const std::string& what, const Condition& moot) {
     if (promise.value < 0 && promise.value) {

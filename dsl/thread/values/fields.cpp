@@ -16,7 +16,7 @@ void check_field_list(StructLayout layout, bool needs_order) {
   if (std::ranges::adjacent_find(fields, {}, &FieldLayout::offset) != fields.end()) {
     refuse("this struct's field_list() names a member twice; list each member once");
   }
-  // Room that padding does not explain holds a member.
+  // A gap that is too large to be padding must hold a member.
   bool has_gap = false;
   i64 end = 0;
   for (const FieldLayout& field : fields) {

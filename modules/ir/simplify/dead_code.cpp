@@ -1,4 +1,4 @@
-// Keeps the operations that have an effect, and all that they need.
+// Dead code elimination: keeps the operations that have an effect, and all that they need.
 module;
 #include <cstddef>
 #include <optional>

@@ -23,7 +23,7 @@ namespace {
 /// Counts anchors from the kernel's end, so a greater time is an earlier place.
 using Time = std::size_t;
 
-/// When each variable is next disturbed.
+/// When each variable is next clobbered.
 class VariableHazards {
  public:
   explicit VariableHazards(const Kernel& kernel)

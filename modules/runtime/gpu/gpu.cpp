@@ -250,7 +250,7 @@ class GpuBackend final : public Backend {
     try {
       work();
     } catch (...) {
-      // The work's own error says more than the failure to end a ruined capture would.
+      // The work's own error is more useful than the failure to end the invalidated capture.
       if (driver_.capture_end.function(stream, &graph) == CUDA_SUCCESS) {
         gpu_.release(driver_.graph_destroy, graph);
       }

@@ -172,7 +172,7 @@ class GpuProgram final : public LoadedProgram {
       state.workspace = workspace;
       state.program_id = id_;
     }
-    // A launch may overlap only a kernel, and not the readying of its own workspace.
+    // A dependent launch (PDL) may overlap only a kernel, not the zeroing of its own workspace.
     bool may_overlap = !zero_scratch(state.binding, workspace, options.stream) && !pooled;
     for (std::size_t i = 0; i < kernels_.size(); ++i) {
       if (state.binding[plan.launches[i].blocks] != 0) {

@@ -44,7 +44,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view header = "cubist cubin cache 1\n";
-constexpr std::string_view extension = ".cubin-1";  // so that versions share a folder in peace
+constexpr std::string_view extension = ".cubin-1";  // so that versions can share a folder
 constexpr u64 default_limit_bytes = u64{1} << 30;
 constexpr i64 largest_entry_bytes = i64{1} << 30;
 
