@@ -52,7 +52,13 @@ AnyCall::AnyCall(detail::ProblemPointer problem,
     }
     detail::for_each_view(slot, [&](const TensorView& view, Access /*access*/, int position) {
       const std::string name = position < 0 ? slot.name : concat(slot.name, position);
-      const auto source = std::ranges::find(operands_, name, &Operand::name);
+      auto source = std::ranges::find(operands_, name, &Operand::name);
+      // Where the check has dropped a tensor of a list, those after it have moved up.
+      for (int later = position + 1;
+           position >= 0 && source != operands_.end() && source->view.data() != view.data();
+           ++later) {
+        source = std::ranges::find(operands_, concat(slot.name, later), &Operand::name);
+      }
       if (source == operands_.end() || source->view.data() != view.data()) {
         throw InputError(concat("the check of ", operation().name, " gave '", name,
                                 "' another address; it may only reshape a view, or drop it"));

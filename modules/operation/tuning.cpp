@@ -23,7 +23,7 @@ constexpr i64 fewest_rows = 3;
 constexpr i64 most_elements = 1 << 16;
 
 /// The operands as they were given, in the memory of the kernel's arguments. A reference gets none
-/// that the check dropped.
+/// that the check dropped, unless one that it kept has the same address.
 NamedTensors given_in(const AnyCall& call, Arguments on_host) {
   const std::span<const int> sources = CallParts{call}.sources;
   NamedTensors tensors;
@@ -31,6 +31,11 @@ NamedTensors given_in(const AnyCall& call, Arguments on_host) {
     if (sources[i] >= 0) {
       const Operand& operand = call.operands()[sources[i]];
       tensors[operand.name] = operand.view.at_address(on_host[i].tensor.data());
+      for (const Operand& other : call.operands()) {
+        if (other.view.data() != nullptr && other.view.data() == operand.view.data()) {
+          tensors.try_emplace(other.name, other.view.at_address(on_host[i].tensor.data()));
+        }
+      }
     }
   }
   return tensors;
