@@ -102,7 +102,8 @@ Tensor Placed::host() const {
 void run(const MemoryJob& job, const MemoryTiling& tiling, std::optional<Target> target) {
   const Device chosen =
       target && device().is_simulator() ? Device::simulator({.seed = 1}, *target) : device();
-  const Executable kernel = chosen.load(job.program(chosen.target(), tiling));
+  const MemoryJob of_class = job.problem()->is_empty() ? job : job.dynamic(op::Range::size_class);
+  const Executable kernel = chosen.load(of_class.program(chosen.target(), tiling));
   kernel.launch({}, job.arguments());
   chosen.synchronize();
   CHECK_THAT(kernel.warnings(), Catch::Matchers::IsEmpty());
@@ -127,8 +128,11 @@ void run_and_compare(const MemoryJob& job, const std::function<void()>& launch) 
   };
   // So that no earlier result passes for this one.
   for (const auto& [name, access, view] : job.operands()) {
-    const auto shares_it = [&](const op::Operand& other) { return other.view.data() == view.data(); };
-    if (access == Access::out && view.is_dense() && std::ranges::count_if(job.operands(), shares_it) == 1) {
+    const auto shares_it = [&](const op::Operand& other) {
+      return other.view.data() == view.data();
+    };
+    if (access == Access::out && view.is_dense() &&
+        std::ranges::count_if(job.operands(), shares_it) == 1) {
       device().fill_bytes(view, 0xff);
     }
   }

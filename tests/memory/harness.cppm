@@ -45,7 +45,8 @@ class Placed : public TensorView {
   i64 offset_;
 };
 
-/// Runs a job to a clean verdict. For a `target`, it does so on the simulator only.
+/// Runs the program of a job's size class to a clean verdict. For a `target`, it does so on the
+/// simulator only.
 void run(const MemoryJob& job, const MemoryTiling& tiling = {}, std::optional<Target> target = {});
 
 /// Holds the outputs among these host tensors to the job's own reference.

@@ -241,7 +241,7 @@ TEST_CASE("softmax and the norms of an empty tensor write nothing") {
 TEST_CASE("softmax and the norms say why they refuse") {
   const TensorView x{nullptr, DType::bf16, {4, 8}};
   CHECK_THROWS_WITH(softmax_job(x, x.transposed()),
-                    ContainsSubstring("x is bf16[4, 8] and out is bf16[8, 4]"));
+                    ContainsSubstring("out is bf16[8, 4], but the result has the shape [4, 8]"));
   CHECK_THROWS_WITH(rms_norm_job(x, x, {.weight = TensorView{nullptr, DType::bf16, {4}}}),
                     ContainsSubstring("x is bf16[4, 8] and weight is bf16[4]"));
   CHECK_THROWS_WITH(softmax_job({nullptr, DType::i32, {4, 8}}, x), ContainsSubstring("i32[4, 8]"));

@@ -8,9 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "../toolchain/files.hpp"
-#include "process.hpp"
-
 import memory.harness;
 
 using namespace cubist;

@@ -400,7 +400,7 @@ TEST_CASE("reductions and scans say why they refuse") {
   CHECK_THROWS_WITH(reduce_job(Reduction::sum, x, out, 2), ContainsSubstring("has no axis 2"));
   CHECK_THROWS_WITH(reduce_job(Reduction::argmax, x, out, 0), ContainsSubstring("i32 or i64"));
   CHECK_THROWS_WITH(scan_job(Reduction::sum, x, out),
-                    ContainsSubstring("x is f32[4, 8] and out is f32[8]"));
+                    ContainsSubstring("out is f32[8], but the result has the shape [4, 8]"));
   CHECK_THROWS_WITH(scan_job(Reduction::mean, x, x), ContainsSubstring("no mean"));
   CHECK_THROWS_WITH(scan_job(Reduction::argmin, x, positions, {.exclusive = true}),
                     ContainsSubstring("exclusive"));

@@ -61,7 +61,8 @@ TEST_CASE("every token count takes one of a few programs") {
         }) == 2);
   CHECK(loads_for([&](i64 n) { return gelu_job(hidden(n), hidden(n)); }) == 1);
   CHECK(loads_for([&](i64 n) { return convert_job(layout({n}), layout({n}, DType::f32)); }) == 3);
-  CHECK(loads_for([&](i64 n) { return map_job(add, {hidden(n), layout({4096})}, hidden(n)); }) == 2);
+  CHECK(loads_for([&](i64 n) { return map_job(add, {hidden(n), layout({4096})}, hidden(n)); }) ==
+        2);
   CHECK(loads_for([&](i64 n) { return softmax_job(logits(n), logits(n)); }) <= 5);
   CHECK(loads_for([&](i64 n) {
           return reduce_job(Reduction::argmax, layout({n, 128256}), layout({n}, DType::i32));
@@ -139,8 +140,8 @@ TEST_CASE("maps, random numbers and pooling are right at any count") {
     const Placed x = Placed::normal(DType::f16, {{count, 5, 4, 12}}, count);
     run_and_compare(pool_job(Pooling::average, x, Placed{DType::f16, {{count, 3, 3, 12}}},
                              {.padding = {1, 1}, .counts_padding = false}));
-    run_and_compare(random_job(Distribution::uniform, {},
-                               Placed{DType::f16, {{count, 30}, Extents{33, 1}}}));
+    run_and_compare(
+        random_job(Distribution::uniform, {}, Placed{DType::f16, {{count, 30}, Extents{33, 1}}}));
   });
 }
 

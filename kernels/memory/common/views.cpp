@@ -133,7 +133,7 @@ std::vector<op::Exact> exact_row(const TensorView& out, const Extents& row,
 std::string code_of(const std::vector<DType>& types, DType result,
                     FunctionRef<UntypedLine(std::span<const UntypedLine>)> function) {
   // Shared arrays, since they cost less to expand than arguments.
-  return describe(expand({.target = sm_90a, .name = "function"}, [&](Scope& s) {
+  return describe(expand(ExpandOptions{.target = sm_90a, .name = "function"}, [&](Scope& s) {
     s.grid(1, warp_size);
     std::vector<UntypedLine> elements;
     elements.reserve(types.size());

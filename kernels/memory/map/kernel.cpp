@@ -72,7 +72,8 @@ class BlockTile {
     begin_kernel(s, matrices * down * across, threads);
     Value<i32> rest = s.block_index();
     const auto take = [&](const Size& count, bool is_last) {
-      const auto [quotient, remainder] = is_last ? FastDivisor::Result{0, rest} : divided(rest, count);
+      const auto [quotient, remainder] =
+          is_last ? FastDivisor::Result{0, rest} : divided(rest, count);
       rest = quotient;
       return remainder;
     };
@@ -143,7 +144,8 @@ void map_patches(Scope& s, const MapForms& forms, const MapOperands& operands, i
                                           {warps_down, 0}},
                                          {{width, 1}, {height, 0}}}};
 
-  const Indices corner = BlockTile{s, out, operands.out, patches.rows, patches.columns, threads}.corner();
+  const Indices corner =
+      BlockTile{s, out, operands.out, patches.rows, patches.columns, threads}.corner();
   Tiles inputs;
   for (const UntypedTensor& input : operands.inputs) {
     inputs.push_back(
@@ -157,14 +159,15 @@ constexpr int tile_side = 64;
 /// Whether its rows are contiguous, and some may start within a sector.
 bool splits_sectors(const TensorForm& form) {
   const TensorView out = form.view();
-  return out.stride(-1) == 1 && (!form.has_aligned_rows() ||
-                                 out.stride(-2) * size_of(out.dtype()) % sector_bytes != 0);
+  return out.stride(-1) == 1 &&
+         (!form.has_aligned_rows() || out.stride(-2) * size_of(out.dtype()) % sector_bytes != 0);
 }
 
 /// Without vectors, neighbouring lanes must take neighbouring elements, so transposed inputs pass
 /// through shared memory. Each row of a tile starts early, at a sector of `out`, since memory is
 /// slow to take a sector in two parts.
-void map_tiles(Scope& s, const MapForms& forms, const MapOperands& operands, const MemoryTiling& tiling) {
+void map_tiles(Scope& s, const MapForms& forms, const MapOperands& operands,
+               const MemoryTiling& tiling) {
   const int threads = std::max(given_or(tiling.threads, transposing_threads), tile_side);
   const TensorView out = forms.front().view();
   const int skew = splits_sectors(forms.front()) ? sector_bytes / size_of(out.dtype()) : 1;

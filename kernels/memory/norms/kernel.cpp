@@ -63,7 +63,8 @@ RowPart load_part(const Normaliser& norm, const NormSchedule& schedule, const Te
                   const Value<i32>& down, const Value<i32>& across) {
   const RowTiling& tiling = schedule.tiling;
   const Value<i32> start = across * schedule.part;
-  RowPart part{.count = cast<f32>(clamp(static_cast<int>(tiling.length) - start, 0, schedule.part))};
+  RowPart part{.count =
+                   cast<f32>(clamp(static_cast<int>(tiling.length) - start, 0, schedule.part))};
   for (int first = 0; first < schedule.part; first += schedule.batch) {
     const RowWindow window{tensors.outputs.front(),
                            tiling.first_row(down),
@@ -100,18 +101,19 @@ void store_part(const Normaliser& norm, const Tensors& tensors, const RowPart& p
 }
 
 /// Left alone, the compiler takes registers for several batches, at the price of blocks on an SM.
-void cap_registers(Scope& s, const Normaliser& norm, const NormSchedule& schedule, const Tensors& tensors) {
+void cap_registers(Scope& s, const Normaliser& norm, const NormSchedule& schedule,
+                   const Tensors& tensors) {
   const RowTiling& tiling = schedule.tiling;
   const auto& [weight, bias, eps] = tensors.affine;
-  const int affine_bytes = (weight ? size_of(weight->dtype()) : 0) +
-                           (bias ? size_of(bias->dtype()) : 0);
+  const int affine_bytes =
+      (weight ? size_of(weight->dtype()) : 0) + (bias ? size_of(bias->dtype()) : 0);
   // Single elements, and a weight's vectors that must be shifted, would spill.
   if (tiling.window.vector < 4 ||
       (!tiling.is_aligned && affine_bytes > 0 && schedule.shared_bytes == 0)) {
     return;
   }
-  const i64 elements =
-      ceil_div(schedule.shared_bytes != 0 ? schedule.batch : schedule.part, tiling.window.threads_across);
+  const i64 elements = ceil_div(schedule.shared_bytes != 0 ? schedule.batch : schedule.part,
+                                tiling.window.threads_across);
   const i64 others = std::max(norm.spare_registers(), 24 + affine_bytes / 3 * 8) +
                      8 * (std::ssize(tensors.inputs) - 1);
   const i64 registers = ceil_div(elements + others + (tiling.is_aligned ? 0 : 16), 8) * 8;
@@ -121,8 +123,8 @@ void cap_registers(Scope& s, const Normaliser& norm, const NormSchedule& schedul
   s.set_blocks_per_sm(static_cast<int>(std::max<i64>(blocks, 1)));
 }
 
-void whole_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule, const Tensors& tensors,
-                const Size& rows) {
+void whole_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule,
+                const Tensors& tensors, const Size& rows) {
   begin_kernel(s, ceil_div(rows, schedule.tiling.rows), schedule.tiling.threads, schedule.cluster);
   cap_registers(s, norm, schedule, tensors);
   const RowPart part = load_part(norm, schedule, tensors, s.cluster_index(), s.cluster_rank());
@@ -130,10 +132,11 @@ void whole_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule, 
   store_part(norm, tensors, part, schedule.cluster == 1 ? own : norm.merged(cluster_gather(own)));
 }
 
-/// A split reduction in one launch. Each even block publishes the statistics of a part. Each odd one
-/// normalises a part `lag` parts earlier, so that the blocks which it waits for have all started.
-void split_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule, const Tensors& tensors,
-                const Size& rows, bool in_place) {
+/// A split reduction in one launch. Each even block publishes the statistics of a part. Each odd
+/// one normalises a part `lag` parts earlier, so that the blocks which it waits for have all
+/// started.
+void split_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule,
+                const Tensors& tensors, const Size& rows, bool in_place) {
   const int threads = schedule.tiling.threads;
   const auto parts = static_cast<int>(ceil_div(schedule.tiling.length, schedule.part));
   const Size all_parts = rows * parts;
@@ -185,11 +188,11 @@ void rowwise::kernel(Scope& s, Kind kind, const Forms& forms, const MemoryTiling
   check_tiling(s.target(), tiling);
   const auto& [weight, bias, eps] = tensors.affine;
   const NormSchedule schedule = NormSchedule::of(s.target(), forms, weight || bias, tiling);
-  const auto norm =
-      Normaliser::of(kind, {.elements = tensors.combine ? DType::f32 : tensors.inputs.front().dtype(),
-                            .results = tensors.outputs.front().dtype(),
-                            .length = static_cast<f32>(schedule.tiling.length),
-                            .eps = eps});
+  const auto norm = Normaliser::of(
+      kind, {.elements = tensors.combine ? DType::f32 : tensors.inputs.front().dtype(),
+             .results = tensors.outputs.front().dtype(),
+             .length = static_cast<f32>(schedule.tiling.length),
+             .eps = eps});
   std::vector<UntypedTensor> all = tensors.outputs;
   for (const UntypedTensor& input : tensors.inputs) {
     all.push_back(input);

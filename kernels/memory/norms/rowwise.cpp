@@ -25,8 +25,8 @@ void check_row(const char* call, const char* name, const std::optional<TensorVie
   }
   memory::check_float(call, name, *row);
   if (row->extents() != Extents{x.extent(-1)}) {
-    reject(call, " needs a ", name, " as long as a row of x, but x is ", x.describe(), " and ", name,
-           " is ", row->describe());
+    reject(call, " needs a ", name, " as long as a row of x, but x is ", x.describe(), " and ",
+           name, " is ", row->describe());
   }
 }
 

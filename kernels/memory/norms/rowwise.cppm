@@ -57,6 +57,7 @@ void kernel(Scope& s, Kind kind, const Forms& forms, const MemoryTiling& tiling,
 
 /// For a `reference`: the elements of a host tensor's row, and what a row becomes.
 std::vector<f64> values_of(const TensorView& on_host, const Extents& row);
-std::vector<op::Exact> exact(Kind kind, std::vector<f64> row, const Affine<TensorView, f32>& affine);
+std::vector<op::Exact> exact(Kind kind, std::vector<f64> row,
+                             const Affine<TensorView, f32>& affine);
 
 }  // namespace cubist::library::rowwise

@@ -45,7 +45,8 @@ class Softmax final : public Normaliser {
   /// The max is finite even for a part that is all -infinity, which then counts for nothing.
   [[nodiscard]] Partial statistics(const RowPart& part) const override {
     const Floats largest = max(part.max_of([](const Floats& x, const auto&) { return x; }), lowest);
-    return {{largest, part.sum_of([&](const Floats& x, const auto&) { return power(x - largest); })}};
+    return {
+        {largest, part.sum_of([&](const Floats& x, const auto&) { return power(x - largest); })}};
   }
 
   [[nodiscard]] Partial merged(const Partial& parts) const override {

@@ -76,11 +76,13 @@ void fill(Scope& s, const FillRandom::Problem& problem, const MemoryTiling& tili
 
 namespace cubist::library {
 
-std::vector<MemoryTiling> FillRandom::candidates(const Target& /*target*/,
-                                                 const Problem& /*problem*/) {
-  return memory::distinct_tilings([](const MemoryTiling& tiling) {
-    return std::vector<i64>{memory::given_or(tiling.threads, memory::usual_threads),
-                            memory::given_or(tiling.vectors, memory::usual_vectors)};
+std::vector<MemoryTiling> FillRandom::candidates(const Target& /*target*/, const Problem& problem) {
+  using namespace memory;
+  const i64 vectors = ceil_div(problem.out.view().size(), full_width({problem.out}));
+  return distinct_tilings([&](const MemoryTiling& tiling) {
+    const i64 threads = given_or(tiling.threads, usual_threads);
+    return std::vector{threads, std::min<i64>(given_or(tiling.vectors, usual_vectors),
+                                              ceil_div(vectors, threads))};
   });
 }
 

@@ -112,9 +112,10 @@ void FillRandom::fill(const Operands<op::Views>& on_host, const Settings& /*sett
 }
 
 const char* FillRandom::objection_to_capture(const Problem& problem) {
-  return problem.offset ? nullptr
-                        : "every replay of this CUDA graph would draw the same random numbers; give "
-                          "the RandomKey an .offset, which is one zeroed u64 on the device";
+  return problem.offset
+             ? nullptr
+             : "every replay of this CUDA graph would draw the same random numbers; give "
+               "the RandomKey an .offset, which is one zeroed u64 on the device";
 }
 
 }  // namespace cubist::library

@@ -51,10 +51,9 @@ struct FillRandom {
     u64 seed = 0;
     u64 sequence = 0;
 
-    static constexpr auto list =
-        op::settings(op::setting("distribution", &Settings::distribution).among("uniform normal"),
-                     op::setting("seed", &Settings::seed),
-                     op::setting("sequence", &Settings::sequence));
+    static constexpr auto list = op::settings(
+        op::setting("distribution", &Settings::distribution).among("uniform normal"),
+        op::setting("seed", &Settings::seed), op::setting("sequence", &Settings::sequence));
   };
 
   struct Problem : Operands<op::Forms> {

@@ -20,14 +20,15 @@ namespace cubist::memory {
 namespace {
 
 /// Of the block's rows, `count` tiles from the one that is `first` across.
-Partial reduce_tiles(Scope& s, const Reducer& reducer, const RowTiling& tiling, const UntypedTensor& x,
-                     const Value<i32>& down, const Value<i32>& first, const Size& count, int columns) {
+Partial reduce_tiles(Scope& s, const Reducer& reducer, const RowTiling& tiling,
+                     const UntypedTensor& x, const Value<i32>& down, const Value<i32>& first,
+                     const Size& count, int columns) {
   Var<Partial> own{reducer.identity(tiling.rows, tiling.window.threads_across)};
   for (const auto tile : s.range(count).unrolled(count.is(1))) {
     const RowWindow window = tiling.at(x, down, first + tile, columns);
     const std::vector<Partial> slices = window.slices(reducer.load(window, x, false));
-    const Partial more =
-        reducer.combine_many ? reducer.combine_many(slices) : by_pairs<Partial>(slices, reducer.combine);
+    const Partial more = reducer.combine_many ? reducer.combine_many(slices)
+                                              : by_pairs<Partial>(slices, reducer.combine);
     own = reducer.combine(own.read(), more);
   }
   return row_reduce(own.read(), reducer.combine);
@@ -110,7 +111,8 @@ void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
     }
   });
   s.kernel("combine_splits", [&] {
-    combine_splits(s, reducer, partials, static_cast<int>(splits.known().value_or(most_splits)), out);
+    combine_splits(s, reducer, partials, static_cast<int>(splits.known().value_or(most_splits)),
+                   out);
   });
 }
 

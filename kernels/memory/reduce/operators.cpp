@@ -30,7 +30,8 @@ void check_positions(const TensorView& x, const TensorView& out, i64 length) {
 }
 
 /// For an `out` of integers or of bool.
-void check_whole_results(Reduction reduction, const TensorView& x, const TensorView& out, i64 length) {
+void check_whole_results(Reduction reduction, const TensorView& x, const TensorView& out,
+                         i64 length) {
   if (is_float(x.dtype()) || reduction == Reduction::mean) {
     reject(reduction == Reduction::mean ? "a mean" : "a result", " of ", x.describe(),
            " need not be a whole number that ", name_of(out.dtype()),

@@ -127,7 +127,7 @@ Reducer extreme_in(Reduction reduction, DType elements, i64 length) {
   Reducer reducer = plain(extreme);
   if (gives_positions(reduction)) {
     reducer = has_narrow_positions(length) ? with_position<T, u32>(extreme, least)
-                                                    : with_position<T, u64>(extreme, least);
+                                           : with_position<T, u64>(extreme, least);
   }
   if (is_float(elements) && !is_storage_only(elements)) {
     reducer.padding = static_cast<f64>(least ? top : bottom);
@@ -149,7 +149,8 @@ RegisterTile<bool> holds(DType out, const UntypedTile& x) {
 Reducer long_sum(DType elements, DType out) {
   using Half = RegisterTile<u64>;
   const auto sign_of = [](const Half& x) { return cast<u64>(cast<i64>(x) >> 63); };
-  Reducer reducer{.value_type = is_signed_integer(elements) ? DType::i64 : DType::u64, .padding = 0};
+  Reducer reducer{.value_type = is_signed_integer(elements) ? DType::i64 : DType::u64,
+                  .padding = 0};
   reducer.identity_parts = [] { return std::vector<UntypedLine>(2, Value<u64>{0}); };
   reducer.enter = [=](const UntypedTile& values, const RowWindow& /*window*/) {
     const Half low = values.as<u64>();
@@ -187,9 +188,10 @@ Reducer of_integers(Reduction reduction, DType elements, DType out, i64 length) 
   Reducer reducer = sum_in<i64>();
   if (!adds) {
     reducer = elements == DType::u64 ? extreme_in<u64>(reduction, elements, length)
-                                  : extreme_in<i64>(reduction, elements, length);
+                                     : extreme_in<i64>(reduction, elements, length);
   }
-  if (is_integer(out) && !gives_positions(reduction) && !always_holds(out, elements, adds ? length : 1)) {
+  if (is_integer(out) && !gives_positions(reduction) &&
+      !always_holds(out, elements, adds ? length : 1)) {
     reducer.fits = [out](const Partial& total) { return holds(out, total.parts[0]); };
   }
   return reducer;
@@ -251,7 +253,8 @@ Partial Reducer::load(const RowWindow& window, const UntypedTensor& x, bool mask
   return masked || !padding ? select(window.has_column(), each, identity()) : each;
 }
 
-void Reducer::store(const RowWindow& window, const UntypedTensor& out, const Partial& totals) const {
+void Reducer::store(const RowWindow& window, const UntypedTensor& out,
+                    const Partial& totals) const {
   if (fits) {
     (window.contains() & (!fits(totals))).for_each([&](const Value<bool>& overflows) {
       Scope::current().assert_(

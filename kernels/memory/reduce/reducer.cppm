@@ -29,7 +29,7 @@ struct Reducer {
   /// Whether the output's type holds a result, unless it holds them all.
   std::function<RegisterTile<bool>(const Partial&)> fits;
 
-  bool commutes = true;  ///< a user's operator need not, in a scan
+  bool commutes = true;        ///< a user's operator need not, in a scan
   std::optional<f64> padding;  ///< an element that changes no reduction, if its type has one
 
   static Reducer of(const library::ReduceProblem& problem);

@@ -33,8 +33,8 @@ Partial total_of(const Reducer& reducer, const Partial& tile) {
 /// for no other group. The groups form sets of the same size, whose last publishes its prefix.
 class LookBack {
  public:
-  LookBack(Scope& s, const Reducer& reducer, const RowTiling& tiling, const Size& tiles_down, i64 tiles, const Value<i32>& down,
-           const Value<i32>& across, const Partial& own)
+  LookBack(Scope& s, const Reducer& reducer, const RowTiling& tiling, const Size& tiles_down,
+           i64 tiles, const Value<i32>& down, const Value<i32>& across, const Partial& own)
       : reducer_(reducer),
         size_(tiling.window.threads_across),
         tiles_(tiles),
@@ -100,7 +100,8 @@ struct Schedule {
     const RowTiling tiling =
         vectors.spread(problem.x, given, given_or(given.vectors, 4),
                        vectors.vectors() * vectors.window.vector > 8192 ? 128 : 256);
-    return {tiling, tiling.columns(given_or(given.vectors, std::min(64 / tiling.window.vector, 8)))};
+    return {tiling,
+            tiling.columns(given_or(given.vectors, std::min(64 / tiling.window.vector, 8)))};
   }
 };
 
@@ -117,10 +118,12 @@ void scan_rows(Scope& s, const Reducer& reducer, bool exclusive, const Schedule&
   const Partial elements = reducer.load(window, x, true);
   std::optional<LookBack> look_back;
   if (tiles > 1) {
-    look_back.emplace(s, reducer, tiling, tiles_down, tiles, down, across, total_of(reducer, elements));
+    look_back.emplace(s, reducer, tiling, tiles_down, tiles, down, across,
+                      total_of(reducer, elements));
   }
-  const Partial scanned = exclusive ? row_exclusive_scan(elements, reducer.identity(), reducer.combine)
-                                    : row_scan(elements, reducer.combine);
+  const Partial scanned = exclusive
+                              ? row_exclusive_scan(elements, reducer.identity(), reducer.combine)
+                              : row_scan(elements, reducer.combine);
   if (!look_back) {
     reducer.store(window, out, scanned);
     return;
