@@ -204,6 +204,10 @@ Problem memory_problem(const Rig& rig, const Workload& workload) {
   call(0);  // a row that it refuses needs no peers and no f64 result
 
   problem.candidates.push_back({"cubist", Side::ours, call});
+  const auto exact = [&rig, job](int set) {
+    job(set).run(rig.device, {.stream = rig.stream, .exact = true});
+  };
+  problem.candidates.push_back({"exact", Side::extra, exact});
   if (rig.sweeps && workload.group != "ceiling") {
     add_sweep(rig, job, problem);
   }
