@@ -131,10 +131,11 @@ class Accessor {
       fits = (first >= window_.row_begin) & (first + count <= window_.row_end);
       pending.shift.emplace(select(fits & is_whole(segment), cast<u32>(early), 0));
     }
+    const auto place = hoisted_address(segment);
     const auto whole = [&] {
       const auto element = [&](int i) { return tensor_.load(indices(segment, i), 1).values[0]; };
       const Bundle line = way_ == Way::elements ? Bundle::generate(count, element)
-                                                : address(segment).plus_bytes(-early).load_bundle(
+                                                : place().plus_bytes(-early).load_bundle(
                                                       type, count, alignment(segment));
       pending.words.write(detail::reinterpret(line, word));
     };
@@ -158,9 +159,10 @@ class Accessor {
     const int bytes = segment.count * size_of(tensor_.type);
     const bool can_be_async =
         way_ == Way::vector && tensor_.is_global() && bytes == unit_ && bytes >= word_bytes;
+    const auto place = hoisted_address(segment);
     Scope::current().if_(
         can_be_async ? is_whole(segment) : Value<bool>{false},
-        [&] { copy_async(slot, address(segment), bytes); },
+        [&] { copy_async(slot, place(), bytes); },
         [&] {
           slot.store_bundle(can_be_async && !window_.may_cut_vectors
                                 ? Bundle::of(other).broadcast_to(segment.count)
@@ -171,9 +173,10 @@ class Accessor {
 
   void store(const Segment& segment, const Bundle& line) const {
     const auto one = [&](int i) { tensor_.store(indices(segment, i), Bundle::of(line.values[i])); };
+    const auto place = hoisted_address(segment);
     const auto whole = [&] {
       if (way_ != Way::elements) {
-        address(segment).store_bundle(line, alignment(segment));
+        place().store_bundle(line, alignment(segment));
         return;
       }
       for (int i = 0; i < segment.count; ++i) {
@@ -244,6 +247,16 @@ class Accessor {
   [[nodiscard]] Address address(const Segment& segment) const {
     return origin(segment).plus_bytes(tensor_.axis(-1).stride *
                                       (segment.further * size_of(tensor_.type)));
+  }
+
+  /// Gives the segment's address under its mask. With a dynamic extent the mask stays in the code,
+  /// and a row's segments share the arithmetic only if it comes before their masks.
+  [[nodiscard]] std::function<Address()> hoisted_address(const Segment& segment) const {
+    const auto is_static = [](const detail::Axis& axis) { return axis.extent.known().has_value(); };
+    if (way_ == Way::elements || std::ranges::all_of(window_.lead.axes, is_static)) {
+      return [this, &segment] { return address(segment); };
+    }
+    return [early = address(segment)] { return early; };
   }
 
   [[nodiscard]] int alignment(const Segment& segment) const {
