@@ -102,11 +102,11 @@ void require_indexable(Scope& s, const Size& count, i64 typical) {
   }
 }
 
-Index position(const Value<i32>& number, int step, i64 extent, int start) {
+Index position(const Value<i32>& number, int step, i64 extent) {
   if (extent < narrow_extent) {
-    return number * step + start;
+    return number * step;
   }
-  return cast<i64>(number) * step + start;
+  return cast<i64>(number) * step;
 }
 
 FastDivisor::Result divided(const Value<i32>& number, const Size& count) {
@@ -191,6 +191,16 @@ int RowTiling::columns(int most_depth) const {
   const int step = window.threads_across * vector_columns();
   const i64 tiles = ceil_div(length, std::max(most_depth * step - padding, 1));
   return static_cast<int>(ceil_div(ceil_div(length, tiles) + padding, step) * step - padding);
+}
+
+void RowTiling::end_past_last_row(const Value<i32>& row,
+                                  const std::vector<UntypedTensor>& matrices) const {
+  Scope& s = Scope::current();
+  for (const UntypedTensor& x : matrices) {
+    if (x.rank() == 2 && !x.extent(0).known() && typical_rows < narrow_extent) {
+      s.if_((row < 0) | (row >= x.extent(0)), [&] { s.return_(); });
+    }
+  }
 }
 
 Size RowTiling::row_count(Scope& s, const std::vector<UntypedTensor>& tensors) const {

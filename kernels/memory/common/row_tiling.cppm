@@ -49,8 +49,8 @@ void require_same_extents(Scope& s, const std::vector<UntypedTensor>& tensors, i
 /// Refuses a launch with a `count` that is too large for the indices that `typical` has led to.
 void require_indexable(Scope& s, const Size& count, i64 typical);
 
-/// `number * step + start`, as an index along an axis whose typical length is `extent`.
-Index position(const Value<i32>& number, int step, i64 extent, int start = 0);
+/// `number * step`, as an index along an axis whose typical length is `extent`.
+Index position(const Value<i32>& number, int step, i64 extent);
 
 /// A block's number as a quotient and a remainder. A `count` of 0 has no blocks.
 FastDivisor::Result divided(const Value<i32>& number, const Size& count);
@@ -86,6 +86,10 @@ struct RowTiling {
 
   /// The rows of a launch's tensors, which it requires to agree on all axes but the first's last.
   [[nodiscard]] Size row_count(Scope& s, const std::vector<UntypedTensor>& tensors) const;
+
+  /// Ends a thread whose one row is past a dynamic row count. The compiler then drops the mask of
+  /// each access, as it does for a static count.
+  void end_past_last_row(const Value<i32>& row, const std::vector<UntypedTensor>& matrices) const;
 
   [[nodiscard]] Index first_row(const Value<i32>& down) const {
     return position(down, rows, typical_rows);

@@ -25,6 +25,12 @@ using Tiles = std::vector<UntypedTile>;
 
 constexpr int transposing_threads = 256;
 
+std::vector<UntypedTensor> tensors_of(const MapOperands& operands) {
+  std::vector<UntypedTensor> all = operands.inputs;
+  all.push_back(operands.out);
+  return all;
+}
+
 struct RowSchedule {
   RowTiling tiling;
   int columns;  ///< of a tile
@@ -48,6 +54,9 @@ void map_rows(Scope& s, const RowSchedule& schedule, const MapOperands& operands
 
   const auto [down, across] = tiles_down.is(1) ? FastDivisor::Result{0, s.block_index()}
                                                : divided(s.block_index(), tiles_across);
+  if (tiling.rows == 1) {
+    tiling.end_past_last_row(down, tensors_of(operands));
+  }
   const RowWindow window = tiling.at(operands.out, down, across, columns);
   Tiles inputs;
   for (const UntypedTensor& input : operands.inputs) {
@@ -84,26 +93,29 @@ class BlockTile {
     }
   }
 
-  /// Or that of a tile which starts `early` columns before it.
-  [[nodiscard]] Indices corner(int early = 0) const {
+  [[nodiscard]] Indices corner() const {
+    return with_outer(position(down_, rows_, longest_), position(across_, columns_, longest_));
+  }
+
+  [[nodiscard]] Indices with_outer(const Index& row, const Index& column) const {
     Indices at = outer_;
-    at.push_back(position(down_, rows_, longest_));
-    at.push_back(position(across_, columns_, longest_, -early));
+    at.push_back(row);
+    at.push_back(column);
     return at;
   }
 
-  /// Of the elements at these distances from the corner.
-  [[nodiscard]] std::vector<IndexTile> indices(const RegisterTile<i32>& row,
-                                               const RegisterTile<i32>& column) const {
-    std::vector<IndexTile> at(outer_.begin(), outer_.end());
-    if (longest_ < narrow_extent) {
-      at.insert(at.end(), {row + down_ * rows_, column + across_ * columns_});
-    } else {
-      at.insert(at.end(), {cast<i64>(row) + cast<i64>(down_) * rows_,
-                           cast<i64>(column) + cast<i64>(across_) * columns_});
-    }
-    return at;
+  /// Those of the corner.
+  template <class T>
+  [[nodiscard]] Value<T> row() const {
+    return cast<T>(down_) * rows_;
   }
+
+  template <class T>
+  [[nodiscard]] Value<T> column() const {
+    return cast<T>(across_) * columns_;
+  }
+
+  [[nodiscard]] bool is_narrow() const { return longest_ < narrow_extent; }
 
  private:
   int rows_;
@@ -166,51 +178,102 @@ bool splits_sectors(const TensorForm& form) {
 /// Without vectors, neighbouring lanes must take neighbouring elements, so transposed inputs pass
 /// through shared memory. Each row of a tile starts early, at a sector of `out`, since memory is
 /// slow to take a sector in two parts.
+class SharedTranspose {
+ public:
+  SharedTranspose(Scope& s, const MapForms& forms, const MapOperands& operands, int threads)
+      : operands_(operands),
+        step_(threads / tile_side),
+        skew_(splits_sectors(forms.front()) ? sector_bytes / size_of(operands.out.dtype()) : 1),
+        columns_(static_cast<int>(ceil_div(tile_side + skew_ - 1, step_)) * step_),
+        tile_(s, forms.front().view(), operands.out, tile_side, tile_side, threads, skew_ - 1) {
+    for (const TensorForm& input : std::span{forms}.subspan(1)) {
+      const int padding = std::max(4 / size_of(input.dtype), 1);  // moves each row on by a bank
+      buffers_.emplace_back();
+      if (is_transposed(input)) {
+        buffers_.back().emplace(
+            UntypedTensor::shared(s, "tile", input.dtype, {columns_, tile_side + padding}));
+      }
+    }
+  }
+
+  /// Most tiles lie inside the tensors and need no masks. Their indices have 64 bits, so that each
+  /// address is the one before it plus a constant.
+  void run(Scope& s) const {
+    const Value<i64> first = tile_.column<i64>() - (skew_ - 1);
+    const Value<bool> is_inside = (first >= 0) & (first + columns_ <= operands_.out.extent(-1)) &
+                                  (tile_.row<i64>() + tile_side <= operands_.out.extent(-2));
+    s.if_(
+        is_inside, [&] { move<i64>(s, false); },
+        [&] { tile_.is_narrow() ? move<i32>(s, true) : move<i64>(s, true); });
+  }
+
+ private:
+  static UntypedLine load(const UntypedTensor& x, const Indices& at, bool masked) {
+    return masked ? x.load_or(at, UntypedLine::repeated(x.dtype(), 1, 0)) : x.load_vector(at, 1);
+  }
+
+  /// The elements by which a row of the tile starts early.
+  [[nodiscard]] Value<i32> early(const Value<i32>& row) const {
+    const auto place = [&](int below) {
+      const Address start =
+          operands_.out.address(tile_.with_outer(tile_.row<i64>() + below, tile_.column<i64>()));
+      return cast<i32>(cast<u32>(start.bits()) / size_of(operands_.out.dtype())) & (skew_ - 1);
+    };
+    return (place(0) + row * (place(1) - place(0))) & (skew_ - 1);
+  }
+
+  /// A thread takes one column of every `step_`th row: first of each buffer, and then of the tile.
+  template <class T>
+  void move(Scope& s, bool masked) const {
+    const Value<i32> lane = s.thread_index() % tile_side;
+    const Value<i32> first = s.thread_index() / tile_side;
+    for (std::size_t input = 0; input < buffers_.size(); ++input) {
+      std::vector<UntypedLine> elements;
+      for (int i = 0; buffers_[input] && i < columns_; i += step_) {
+        const Value<T> column = tile_.column<T>() + cast<T>(first) + (i - skew_ + 1);
+        elements.push_back(load(operands_.inputs[input],
+                                tile_.with_outer(tile_.row<T>() + cast<T>(lane), column), masked));
+      }
+      for (int i = 0; const UntypedLine& element : elements) {
+        buffers_[input]->store_vector({first + step_ * i++, lane}, element);
+      }
+    }
+    sync_team();
+
+    std::vector<std::pair<Indices, UntypedLine>> results;
+    for (int i = 0; i < tile_side; i += step_) {
+      const Value<i32> column = lane - early(first + i);
+      const Indices at = tile_.with_outer(tile_.row<T>() + cast<T>(first) + i,
+                                          tile_.column<T>() + cast<T>(column));
+      std::vector<UntypedLine> elements;
+      for (std::size_t input = 0; input < buffers_.size(); ++input) {
+        elements.push_back(buffers_[input]
+                               ? buffers_[input]->load_vector({column + (skew_ - 1), first + i}, 1)
+                               : load(operands_.inputs[input], at, masked));
+      }
+      results.emplace_back(at, operands_.function(elements));
+    }
+    for (const auto& [at, result] : results) {
+      masked ? operands_.out.store_if(at, result) : operands_.out.store_vector(at, result);
+    }
+  }
+
+  const MapOperands& operands_;
+  int step_;
+  int skew_;
+  int columns_;  ///< of `out`, that a buffer holds
+  BlockTile tile_;
+  std::vector<std::optional<UntypedTensor>> buffers_;  ///< for each input that is transposed
+};
+
 void map_tiles(Scope& s, const MapForms& forms, const MapOperands& operands,
                const MemoryTiling& tiling) {
   const int threads = std::max(given_or(tiling.threads, transposing_threads), tile_side);
-  const TensorView out = forms.front().view();
-  const int skew = splits_sectors(forms.front()) ? sector_bytes / size_of(out.dtype()) : 1;
-  const BlockTile tile{s, out, operands.out, tile_side, tile_side, threads, skew - 1};
+  const SharedTranspose transpose{s, forms, operands, threads};
   if (operands.inputs.size() == 1 && full_width(forms) >= 4 && threads == transposing_threads) {
     s.set_blocks_per_sm(6);
   }
-  const TileLayout lanes_along =
-      TileLayout::blocked(tile_side, tile_side, threads / warp_size, 1, tile_side);
-  const RegisterTile<i32> row = arange(tile_side).transposed();
-  const auto place_of = [&](const Indices& at) {
-    return cast<i32>(cast<u32>(operands.out.address(at).bits()) / size_of(out.dtype()));
-  };
-  Value<i32> pitch = static_cast<int>(out.stride(-2) % skew);
-  if (!forms.front().is_exact()) {
-    const Indices origin(out.rank(), 0);
-    Indices below = origin;
-    below[out.rank() - 2] = 1;
-    pitch = (place_of(below) - place_of(origin)) & (skew - 1);
-  }
-  const auto early = ((place_of(tile.corner()) & (skew - 1)) + row * pitch) & (skew - 1);
-  const RegisterTile<i32> column = (arange(tile_side) - early).with_layout(lanes_along);
-  const std::vector<IndexTile> at = tile.indices(row, column);
-
-  Tiles inputs;
-  for (std::size_t input = 0; input < operands.inputs.size(); ++input) {
-    const UntypedTensor& x = operands.inputs[input];
-    if (!is_transposed(forms[input + 1])) {
-      inputs.push_back(gather(x, at).with_layout(lanes_along));
-      continue;
-    }
-    Indices from = tile.corner(skew - 1);
-    std::swap(from.back(), from[from.size() - 2]);
-    const int columns = tile_side + skew - 1;
-    const int padding = std::max(4 / size_of(x.dtype()), 1);  // moves each row on by a bank
-    const auto buffer = UntypedTensor::shared(s, "tile", x.dtype(), {columns, tile_side + padding});
-    copy(buffer.at({0, 0}), to_registers(x.transposed().at(from), columns, tile_side)
-                                .with_layout(TileLayout::blocked(
-                                    columns, tile_side, threads / warp_size, 1, tile_side)));
-    sync_team();
-    inputs.push_back(gather(buffer, {column + (skew - 1), row}));
-  }
-  scatter(operands.out, UntypedTile::zip(inputs, operands.function), at);
+  transpose.run(s);
 }
 
 enum class Method : u8 { rows, patches, tiles };
@@ -281,9 +344,7 @@ std::vector<MemoryTiling> map_tilings(const Target& target, const MapForms& form
 void map_elements(Scope& s, const MapForms& forms, const MapOperands& operands,
                   const MemoryTiling& tiling) {
   check_tiling(s.target(), tiling);
-  std::vector<UntypedTensor> all = operands.inputs;
-  all.push_back(operands.out);
-  require_same_extents(s, all, operands.out.rank());
+  require_same_extents(s, tensors_of(operands), operands.out.rank());
   switch (method_for(s.target(), forms)) {
     case Method::rows:
       return map_rows(s, RowSchedule::of(forms, tiling), operands);

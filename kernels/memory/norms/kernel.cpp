@@ -22,6 +22,14 @@ namespace {
 
 using library::rowwise::Tensors;
 
+std::vector<UntypedTensor> matrices_of(const Tensors& tensors) {
+  std::vector<UntypedTensor> all = tensors.outputs;
+  for (const UntypedTensor& input : tensors.inputs) {
+    all.push_back(input);
+  }
+  return all;
+}
+
 Floats combined(const Normaliser& norm, const Tensors& tensors, const RowWindow& window,
                 const std::vector<Floats>& inputs) {
   if (!tensors.combine) {
@@ -62,6 +70,9 @@ RowPart::Batch load_in_shared(const Normaliser& norm, const Tensors& tensors,
 RowPart load_part(const Normaliser& norm, const NormSchedule& schedule, const Tensors& tensors,
                   const Value<i32>& down, const Value<i32>& across) {
   const RowTiling& tiling = schedule.tiling;
+  if (tiling.rows == 1) {
+    tiling.end_past_last_row(down, matrices_of(tensors));
+  }
   const Value<i32> start = across * schedule.part;
   RowPart part{.count =
                    cast<f32>(clamp(static_cast<int>(tiling.length) - start, 0, schedule.part))};
@@ -127,6 +138,11 @@ void whole_rows(Scope& s, const Normaliser& norm, const NormSchedule& schedule,
                 const Tensors& tensors, const Size& rows) {
   begin_kernel(s, ceil_div(rows, schedule.tiling.rows), schedule.tiling.threads, schedule.cluster);
   cap_registers(s, norm, schedule, tensors);
+  if (schedule.cluster == 1 && schedule.tiling.window.threads_across == warp_size) {
+    // A warp has a row to itself, and meets no other.
+    schedule.tiling.end_past_last_row(s.cluster_index() * schedule.tiling.rows + s.warp(),
+                                      matrices_of(tensors));
+  }
   const RowPart part = load_part(norm, schedule, tensors, s.cluster_index(), s.cluster_rank());
   const Partial own = norm.statistics(part);
   store_part(norm, tensors, part, schedule.cluster == 1 ? own : norm.merged(cluster_gather(own)));
@@ -193,11 +209,7 @@ void rowwise::kernel(Scope& s, Kind kind, const Forms& forms, const MemoryTiling
              .results = tensors.outputs.front().dtype(),
              .length = static_cast<f32>(schedule.tiling.length),
              .eps = eps});
-  std::vector<UntypedTensor> all = tensors.outputs;
-  for (const UntypedTensor& input : tensors.inputs) {
-    all.push_back(input);
-  }
-  const Size rows = schedule.tiling.row_count(s, all);
+  const Size rows = schedule.tiling.row_count(s, matrices_of(tensors));
   if (schedule.splits_rows()) {
     const auto is_in_place = [](const TensorForm& out) { return !out.in_place_with.empty(); };
     split_rows(s, *norm, schedule, tensors, rows, std::ranges::any_of(forms.outputs, is_in_place));

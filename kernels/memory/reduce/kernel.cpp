@@ -23,6 +23,9 @@ namespace {
 Partial reduce_tiles(Scope& s, const Reducer& reducer, const RowTiling& tiling,
                      const UntypedTensor& x, const Value<i32>& down, const Value<i32>& first,
                      const Size& count, int columns) {
+  if (tiling.rows == 1) {
+    tiling.end_past_last_row(down, {x});
+  }
   Var<Partial> own{reducer.identity(tiling.rows, tiling.window.threads_across)};
   for (const auto tile : s.range(count).unrolled(count.is(1))) {
     const RowWindow window = tiling.at(x, down, first + tile, columns);
@@ -85,15 +88,19 @@ void whole_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
   reducer.store(of_results.at(out, s.block_index(), 0, 1), out, totals);
 }
 
-/// Each launch cuts its rows into enough splits for two blocks on each SM, of two tiles or more.
+/// Cuts the rows into enough splits for two blocks on each SM, of two tiles or more.
 void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, const Size& rows,
                 const UntypedTensor& x, const UntypedTensor& out) {
   const RowTiling& tiling = schedule.tiling;
   const Size blocks = ceil_div(rows, tiling.rows);
   const i64 wanted_blocks = i64{2} * s.target().sm_count;
   const i64 most_splits = std::min(schedule.tiles / 2, wanted_blocks);
-  const Size count =
-      ceil_div(schedule.tiles, min(max(wanted_blocks / max(blocks, 1), 1), most_splits));
+  const auto tiles_in_split = [&](const Size& row_blocks) {
+    return ceil_div(schedule.tiles, min(max(wanted_blocks / max(row_blocks, 1), 1), most_splits));
+  };
+  // A short loop is unrolled, with all its loads in flight at once, only if its count is static.
+  const Size typical = tiles_in_split(ceil_div(tiling.typical_rows, tiling.rows));
+  const Size count = typical.known() <= 4 ? typical : tiles_in_split(blocks);
   const Size splits = ceil_div(schedule.tiles, count);
 
   int words = 0;
@@ -126,7 +133,7 @@ Reduce::Problem Reduce::dynamic(Problem problem, op::Range range) {
   using namespace memory;
   const Schedule schedule = Schedule::of(problem.x, {});
   const bool runs_down = schedule.tiling.window.column_major;
-  const RowClasses of_long_rows{.fewest = runs_down ? 2 : 64, .most = many_blocks};
+  const RowClasses of_long_rows{.fewest = 2, .most = many_blocks};
   make_rows_dynamic({&problem.x, &problem.out}, problem.out.extents.size() - (runs_down ? 1 : 0),
                     range, schedule.has_long_rows() ? of_long_rows : RowClasses{});
   return problem;
