@@ -68,6 +68,11 @@ TEST_CASE("every token count takes one of a few programs") {
           return reduce_job(Reduction::argmax, layout({n, 128256}), layout({n}, DType::i32));
         }) == 5);
   CHECK(loads_for([&](i64 n) { return scan_job(Reduction::sum, hidden(n), hidden(n)); }) == 2);
+  CHECK(loads_for(
+            [&](i64 n) { return reduce_job(Reduction::mean, hidden(n), layout({4096}), 0); }) == 3);
+  CHECK(loads_for([&](i64 n) {
+          return scan_job(Reduction::sum, hidden(n), hidden(n), {.axis = 0});
+        }) == 4);
   CHECK(loads_for([&](i64 n) { return random_job(Distribution::normal, {}, hidden(n)); }) == 1);
   CHECK(loads_for([&](i64 n) {
           return pool_job(Pooling::max, layout({n, 8, 8, 16}), layout({n, 4, 4, 16}));
@@ -109,6 +114,40 @@ TEST_CASE("reductions and scans are right at any row count") {
     run_and_compare(reduce_job(Reduction::argmax, x, Placed{DType::i32, {{rows}}}));
     run_and_compare(scan_job(Reduction::sum, x, x));
   });
+}
+
+TEST_CASE("reductions and scans along the leading axis are right at any length") {
+  const auto [features, most] = GENERATE(table<i64, i64>({{0, 70'000}, {40, 3000}, {264, 700}}));
+  std::vector<i64> counts = counts_to(most, 1);
+  counts.insert(counts.end(), {most / 50, most / 8});
+  for_counts(counts, features == 0 ? 17 : 10, [&](i64 count) {
+    const Extents extents = features == 0 ? Extents{count} : Extents{count, features};
+    const Placed x = Placed::normal(DType::f32, {extents}, count);
+    const Extents others = features == 0 ? Extents{} : Extents{features};
+    run_and_compare(reduce_job(Reduction::mean, x, Placed{DType::f32, {others}}, 0));
+    run_and_compare(reduce_job(Reduction::argmin, x, Placed{DType::i32, {others}}, 0));
+    run_and_compare(scan_job(Reduction::sum, x, x, {.axis = 0}));
+  });
+}
+
+TEST_CASE("a shipped reduction or scan of a vector takes any length") {
+  const auto shipped = [](const MemoryJob& job) {
+    return device().load(job.dynamic().program(device().target()));
+  };
+  const TensorView typical = layout({10}, DType::i32);
+  const Executable largest = shipped(reduce_job(Reduction::max, typical, layout({}, DType::i32)));
+  const Executable sums = shipped(scan_job(Reduction::sum, typical, typical));
+  for (const i64 length : {1, 9001}) {
+    const Placed x = Placed::integers(DType::i32, {{length}});
+    const Placed total{DType::i32, {Extents{}}};
+    const Placed totals{DType::i32, {{length}}};
+    const MemoryJob reduction = reduce_job(Reduction::max, x, total);
+    run_and_compare(reduction, [&] { largest.launch({}, reduction.arguments()); });
+    const MemoryJob running = scan_job(Reduction::sum, x, totals);
+    run_and_compare(running, [&] { sums.launch({}, running.arguments()); });
+  }
+  CHECK_THROWS_WITH(largest(layout({1, 0}, DType::i32), Placed{DType::i32, {{1}}}),
+                    ContainsSubstring("the axis is empty"));
 }
 
 TEST_CASE("one program cuts long rows into the splits that each launch needs") {

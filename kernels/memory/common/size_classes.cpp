@@ -100,16 +100,17 @@ void make_rows_dynamic(const std::vector<TensorForm*>& forms, int axes, op::Rang
   }
 }
 
-void make_length_dynamic(const std::vector<TensorForm*>& forms, op::Range range) {
-  constexpr i64 many_tiles = i64{1} << 20;
-  if (range == op::Range::any) {
+void make_length_dynamic(const std::vector<TensorForm*>& forms, op::Range range, i64 typical) {
+  if (range == op::Range::any && forms.front()->extents.size() == 1) {
     widen_first_axis(forms);
   }
-  const i64 length = forms.front()->extents[0];
+  const TensorView lead = forms.front()->view();
   const int vector = full_width_of(forms);
-  const int multiple = range == op::Range::size_class && length % vector == 0 ? vector : 1;
+  const bool has_whole_vectors =
+      range == op::Range::size_class && lead.stride(-1) == 1 && lead.extent(-1) % vector == 0;
   for (TensorForm* form : forms) {
-    *form = form->with_dynamic(0, length < narrow_extent ? many_tiles : narrow_extent, multiple);
+    *form = form->with_dynamic(-1, lead.extent(-1) < narrow_extent ? typical : narrow_extent,
+                               has_whole_vectors ? vector : 1);
   }
 }
 

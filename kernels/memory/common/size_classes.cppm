@@ -23,8 +23,13 @@ constexpr i64 many_blocks = 256;
 void make_rows_dynamic(const std::vector<TensorForm*>& forms, int axes, op::Range range,
                        RowClasses classes = {});
 
-/// The same for the length of forms with one axis. Whole vectors have a class of their own.
-void make_length_dynamic(const std::vector<TensorForm*>& forms, op::Range range);
+/// A length that every schedule cuts into many full tiles.
+constexpr i64 many_tiles = i64{1} << 24;
+
+/// The same for their last extent, whose `typical` value the caller takes from its class. Whole
+/// contiguous vectors have a class of their own.
+void make_length_dynamic(const std::vector<TensorForm*>& forms, op::Range range,
+                         i64 typical = many_tiles);
 
 /// The same for every extent of forms that lie different ways in their last two axes.
 void make_transpose_dynamic(const std::vector<TensorForm*>& forms, op::Range range);

@@ -56,10 +56,12 @@ void combine_splits(Scope& s, const Reducer& reducer, const In<u32, 3>& partials
   reducer.store(tiling.at(out, s.block_index(), 0, 1), out, row_reduce(all, reducer.combine));
 }
 
+constexpr int fewest_to_split = 8;  // of a row's tiles
+
 struct Schedule {
   RowTiling tiling;
   int columns;  ///< of a tile
-  i64 tiles;    ///< in a row
+  i64 tiles;    ///< in a typical row
 
   static Schedule of(const TensorForm& x, const MemoryTiling& given) {
     const int depth = given_or(given.vectors, 8);
@@ -68,7 +70,11 @@ struct Schedule {
     return {tiling, columns, std::max<i64>(ceil_div(tiling.length, columns), 1)};
   }
 
-  [[nodiscard]] bool has_long_rows() const { return tiles >= 8; }
+  [[nodiscard]] Size tiles_of(const UntypedTensor& x) const {
+    return max(ceil_div(x.extent(-1), columns), 1);
+  }
+
+  [[nodiscard]] bool has_long_rows() const { return tiles >= fewest_to_split; }
 
   [[nodiscard]] bool splits_rows(const Target& target) const {
     return has_long_rows() && ceil_div(tiling.typical_rows, tiling.rows) <= target.sm_count;
@@ -78,9 +84,10 @@ struct Schedule {
 /// `out` has one column.
 void whole_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, const Size& rows,
                 const UntypedTensor& x, const UntypedTensor& out) {
-  const auto& [tiling, columns, tiles] = schedule;
+  const RowTiling& tiling = schedule.tiling;
   begin_kernel(s, ceil_div(rows, tiling.rows), tiling.threads);
-  const Partial totals = reduce_tiles(s, reducer, tiling, x, s.block_index(), 0, tiles, columns);
+  const Partial totals = reduce_tiles(s, reducer, tiling, x, s.block_index(), 0,
+                                      schedule.tiles_of(x), schedule.columns);
 
   // Results lie in the threads as the rows that they come from do.
   RowTiling of_results = tiling;
@@ -94,14 +101,20 @@ void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
   const RowTiling& tiling = schedule.tiling;
   const Size blocks = ceil_div(rows, tiling.rows);
   const i64 wanted_blocks = i64{2} * s.target().sm_count;
-  const i64 most_splits = std::min(schedule.tiles / 2, wanted_blocks);
-  const auto tiles_in_split = [&](const Size& row_blocks) {
-    return ceil_div(schedule.tiles, min(max(wanted_blocks / max(row_blocks, 1), 1), most_splits));
+  const auto splits_for = [&](const Size& row_blocks, const Size& row_tiles) {
+    return max(min(wanted_blocks / max(row_blocks, 1), row_tiles / 2), 1);
   };
   // A short loop is unrolled, with all its loads in flight at once, only if its count is static.
-  const Size typical = tiles_in_split(ceil_div(tiling.typical_rows, tiling.rows));
-  const Size count = typical.known() <= 4 ? typical : tiles_in_split(blocks);
-  const Size splits = ceil_div(schedule.tiles, count);
+  const Size tiles = schedule.tiles_of(x);
+  const Size typical =
+      ceil_div(tiles, splits_for(ceil_div(tiling.typical_rows, tiling.rows), tiles));
+  const Size count = typical.known() && *typical.known() <= 4
+                         ? typical
+                         : ceil_div(tiles, splits_for(blocks, tiles));
+  const Size splits = ceil_div(tiles, count);
+  const Size most_splits = splits.known() ? splits
+                                          : splits_for(blocks.known().value_or(1),
+                                                       tiles.known().value_or(narrow_extent));
 
   int words = 0;
   for (const UntypedLine& part : reducer.identity_parts()) {
@@ -117,10 +130,8 @@ void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
       copy(partials.at(word++, tiling.first_row(down), split), column);
     }
   });
-  s.kernel("combine_splits", [&] {
-    combine_splits(s, reducer, partials, static_cast<int>(splits.known().value_or(most_splits)),
-                   out);
-  });
+  s.kernel("combine_splits",
+           [&] { combine_splits(s, reducer, partials, most_splits.fixed(), out); });
 }
 
 }  // namespace
@@ -131,6 +142,12 @@ namespace cubist::library {
 /// Where vectors run down the columns, the axis that they run along stays static.
 Reduce::Problem Reduce::dynamic(Problem problem, op::Range range) {
   using namespace memory;
+  if (has_varying_length(problem)) {
+    const i64 tile = Schedule::of(problem.x.with_dynamic(-1, many_tiles), {}).columns;
+    const bool is_long = problem.x.view().extent(-1) > (fewest_to_split - 1) * tile;
+    make_length_dynamic({&problem.x}, range, is_long ? many_tiles : tile);
+    return problem;
+  }
   const Schedule schedule = Schedule::of(problem.x, {});
   const bool runs_down = schedule.tiling.window.column_major;
   const RowClasses of_long_rows{.fewest = 2, .most = many_blocks};
@@ -151,9 +168,14 @@ void Reduce::kernel(Scope& s, const Problem& problem, const Config& tiling,
   using namespace memory;
   check_tiling(s.target(), tiling);
   const Schedule schedule = Schedule::of(problem.x, tiling);
+  if (!problem.user.function && problem.reduction != Reduction::sum &&
+      problem.reduction != Reduction::mean) {
+    s.require(x.x.extent(-1) > 0, "the axis is empty, so it has no least or greatest element");
+  }
   const Size rows = schedule.tiling.row_count(s, {x.x, x.out});
   (schedule.splits_rows(s.target()) ? split_rows : whole_rows)(
-      s, Reducer::of(problem), schedule, rows, x.x, x.out.broadcast(x.out.rank(), 1));
+      s, Reducer::of(problem, x.x.extent(-1)), schedule, rows, x.x,
+      x.out.broadcast(x.out.rank(), 1));
 }
 
 }  // namespace cubist::library

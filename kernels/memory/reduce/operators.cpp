@@ -115,17 +115,22 @@ void check_operator(const char* call, const library::ReduceSettings& settings, c
   }
 }
 
-library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x,
+library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x, int rank,
                                   const library::ReduceSettings& settings) {
+  const bool is_leading =
+      rank == 1 || (x.x.extent(0) > 1 && x.x.stride(0) != 0 && x.x.stride(0) < x.x.stride(-1));
   if (!settings.function) {
-    return {op::forms_of(x), settings.reduction};
+    return {op::forms_of(x), settings.reduction, {}, is_leading};
   }
   const Operator& function = *settings.function;
   const DType type = function.dtype();
   const auto with_identity = [&](std::span<const UntypedLine> two) {
     return UntypedLine::joined(std::array{function.combine(two[0], two[1]), function.identity()});
   };
-  return {op::forms_of(x), Reduction::sum, {function, code_of({type, type}, type, with_identity)}};
+  return {op::forms_of(x),
+          Reduction::sum,
+          {function, code_of({type, type}, type, with_identity)},
+          is_leading};
 }
 
 }  // namespace cubist::memory

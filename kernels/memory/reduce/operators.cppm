@@ -40,7 +40,8 @@ DType result_type(const library::ReduceSettings& settings, DType elements);
 void check_operator(const char* call, const library::ReduceSettings& settings, const TensorView& x,
                     const TensorView& out);
 
-library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x,
+/// `x` has the axis last, and `rank` is the one that it was given with.
+library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x, int rank,
                                   const library::ReduceSettings& settings);
 
 /// Gives the reductions of no element, of the first, of the first two, and so on to all.

@@ -31,6 +31,10 @@ struct ReduceProblem : UnaryOperands<op::Forms> {
   Reduction reduction = Reduction::sum;
   op::UserFunction<Operator> user;
 
+  /// Whether the axis is the outermost in memory, such as the tokens of [tokens, features] or the
+  /// only axis of a vector. Then its length is the extent that varies.
+  bool is_leading = false;
+
   friend std::strong_ordering operator<=>(const ReduceProblem&, const ReduceProblem&) = default;
   friend bool operator==(const ReduceProblem&, const ReduceProblem&) = default;
 };

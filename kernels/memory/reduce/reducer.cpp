@@ -16,6 +16,7 @@ module cubist.kernels.memory;
 import :operators;
 import :partials;
 import :reducer;
+import :row_tiling;
 
 namespace cubist::memory {
 namespace {
@@ -96,13 +97,13 @@ Reducer sum_in() {
 
 /// If the sum can overflow, a second one of far smaller terms stands in for it when it does.
 template <class T>
-Reducer mean_in(i64 length, bool can_overflow) {
+Reducer mean_in(const Size& length, bool can_overflow) {
   constexpr T shrink = 0x1p-64;
   Reducer reducer = sum_in<T>();
   reducer.result = [=](const Partial& sums) -> UntypedTile {
-    const RegisterTile<T> mean = sums.get<T>(0) / static_cast<T>(length);
-    return can_overflow ? select(abs(mean) < infinity, mean,
-                                 sums.get<T>(1) / (static_cast<T>(length) * shrink))
+    const Value<T> count = length;
+    const RegisterTile<T> mean = sums.get<T>(0) / count;
+    return can_overflow ? select(abs(mean) < infinity, mean, sums.get<T>(1) / (count * shrink))
                         : mean;
   };
   if (can_overflow) {
@@ -198,11 +199,12 @@ Reducer of_integers(Reduction reduction, DType elements, DType out, i64 length) 
 }
 
 /// Floats accumulate in f32, unless the elements or the results are f64.
-Reducer built_in(Reduction reduction, DType elements, DType out, i64 length) {
+Reducer built_in(Reduction reduction, DType elements, DType out, const Size& count) {
+  const i64 length = count.known().value_or(narrow_extent);
   const bool is_narrow = is_float(elements) && elements != DType::f64 && out != DType::f64;
   if (reduction == Reduction::mean) {
-    return is_narrow ? mean_in<f32>(length, elements == DType::f32 || elements == DType::bf16)
-                     : mean_in<f64>(length, elements == DType::f64);
+    return is_narrow ? mean_in<f32>(count, elements == DType::f32 || elements == DType::bf16)
+                     : mean_in<f64>(count, elements == DType::f64);
   }
   if (!is_float(elements)) {
     return of_integers(reduction, elements, out, length);
@@ -233,10 +235,16 @@ Reducer guarded(const Operator& op, DType out) {
 
 }  // namespace
 
-Reducer Reducer::of(const library::ReduceProblem& problem) {
-  return problem.user.function ? guarded(*problem.user.function, problem.out.dtype)
-                               : built_in(problem.reduction, problem.x.dtype, problem.out.dtype,
-                                          problem.x.view().extent(-1));
+bool has_varying_length(const library::ReduceProblem& problem) {
+  const i64 length = problem.x.view().extent(-1);
+  return problem.is_leading && length > 1 && length < narrow_extent;
+}
+
+Reducer Reducer::of(const library::ReduceProblem& problem, const Size& length) {
+  require_indexable(Scope::current(), length, problem.x.view().extent(-1));
+  return problem.user.function
+             ? guarded(*problem.user.function, problem.out.dtype)
+             : built_in(problem.reduction, problem.x.dtype, problem.out.dtype, length);
 }
 
 Partial Reducer::identity(int rows, int columns) const {

@@ -32,7 +32,8 @@ struct Reducer {
   bool commutes = true;        ///< a user's operator need not, in a scan
   std::optional<f64> padding;  ///< an element that changes no reduction, if its type has one
 
-  static Reducer of(const library::ReduceProblem& problem);
+  /// For rows of that length, which is below 2^30 if it is dynamic.
+  static Reducer of(const library::ReduceProblem& problem, const Size& length);
 
   [[nodiscard]] Partial identity(int rows = 1, int columns = 1) const;
 
@@ -43,5 +44,8 @@ struct Reducer {
   /// A result that the output's type cannot hold is a fault.
   void store(const RowWindow& window, const UntypedTensor& out, const Partial& totals) const;
 };
+
+/// Whether a call leaves the length of its axis to the launch, rather than its rows.
+bool has_varying_length(const library::ReduceProblem& problem);
 
 }  // namespace cubist::memory

@@ -34,9 +34,11 @@ Partial total_of(const Reducer& reducer, const Partial& tile) {
 class LookBack {
  public:
   LookBack(Scope& s, const Reducer& reducer, const RowTiling& tiling, const Size& tiles_down,
-           i64 tiles, const Value<i32>& down, const Value<i32>& across, const Partial& own)
+           const Size& tiles, bool has_groups, const Value<i32>& down, const Value<i32>& across,
+           const Partial& own)
       : reducer_(reducer),
         size_(tiling.window.threads_across),
+        has_groups_(has_groups),
         tiles_(tiles),
         pitch_(tiles_down * tiling.rows),
         status_(s, (tiles + tiles / size_) * pitch_, reducer.identity()),
@@ -49,7 +51,7 @@ class LookBack {
   /// The total of all earlier tiles. In `layout`, each of a row's threads has one column.
   [[nodiscard]] Partial prefix(Scope& s, const TileLayout& layout) const {
     Partial in_group = total(layout, 0, tile_ - tile_ % size_, tile_);
-    if (tiles_ <= size_) {
+    if (!has_groups_) {
       return in_group;
     }
     const Value<i32> group = tile_ / size_;
@@ -67,11 +69,11 @@ class LookBack {
   }
 
   /// `level` is the first slot of the tiles, or of the groups.
-  void publish(i64 level, const Value<i32>& number, const Partial& totals) const {
+  void publish(const Size& level, const Value<i32>& number, const Partial& totals) const {
     status_.publish((cast<i64>(number) + level) * pitch_ + first_row_, totals);
   }
 
-  [[nodiscard]] Partial total(const TileLayout& layout, i64 level, const Value<i32>& first,
+  [[nodiscard]] Partial total(const TileLayout& layout, const Size& level, const Value<i32>& first,
                               const Value<i32>& end) const {
     const RegisterTile<i32> number = arange(layout.columns) + first;
     const RegisterTile<i64> row = cast<i64>(arange(layout.rows).transposed()) + first_row_;
@@ -82,7 +84,8 @@ class LookBack {
 
   const Reducer& reducer_;
   int size_;
-  i64 tiles_;
+  bool has_groups_;
+  Size tiles_;
   Size pitch_;
   StatusArray status_;
   Value<i64> first_row_;
@@ -108,17 +111,25 @@ struct Schedule {
 void scan_rows(Scope& s, const Reducer& reducer, bool exclusive, const Schedule& schedule,
                const UntypedTensor& x, const UntypedTensor& out) {
   const auto& [tiling, columns] = schedule;
-  const i64 tiles = ceil_div(tiling.length, columns);
-  const Size tiles_down = ceil_div(tiling.row_count(s, {x, out}), tiling.rows);
+  const i64 typical_tiles = ceil_div(tiling.length, columns);
+  const bool has_groups = typical_tiles > tiling.window.threads_across;
+  const Size tiles = typical_tiles == 1 ? 1 : ceil_div(x.extent(-1), columns);
+  require_same_extents(s, {x, out}, x.rank());
+  if (!has_groups) {
+    s.require(x.extent(-1) <= typical_tiles * columns,
+              "this program scans up to {} elements, but is given {}", typical_tiles * columns,
+              x.extent(-1));
+  }
+  const Size tiles_down = ceil_div(tiling.row_count(s, {x}), tiling.rows);
   begin_kernel(s, tiles_down * tiles, tiling.threads);
   const auto [across, down] =
-      tiles == 1 ? FastDivisor::Result{0, s.block_index()} : divided(s.block_index(), tiles_down);
+      tiles.is(1) ? FastDivisor::Result{0, s.block_index()} : divided(s.block_index(), tiles_down);
 
   const RowWindow window = tiling.at(x, down, across, columns);
   const Partial elements = reducer.load(window, x, true);
   std::optional<LookBack> look_back;
-  if (tiles > 1) {
-    look_back.emplace(s, reducer, tiling, tiles_down, tiles, down, across,
+  if (!tiles.is(1)) {
+    look_back.emplace(s, reducer, tiling, tiles_down, tiles, has_groups, down, across,
                       total_of(reducer, elements));
   }
   const Partial scanned = exclusive
@@ -139,9 +150,23 @@ namespace cubist::library {
 
 /// Where vectors run down the columns, the axis that they run along stays static.
 Scan::Problem Scan::dynamic(Problem problem, op::Range range) {
-  const bool runs_down = memory::Schedule::of(problem, {}).tiling.window.column_major;
-  memory::make_rows_dynamic({&problem.x, &problem.out},
-                            problem.x.extents.size() - (runs_down ? 2 : 1), range);
+  using namespace memory;
+  if (has_varying_length(problem)) {
+    // The classes are one tile, one group of tiles, and more.
+    Problem longest = problem;
+    make_length_dynamic({&longest.x, &longest.out}, range);
+    const auto [tiling, tile] = Schedule::of(longest, {});
+    const i64 group = i64{tile} * tiling.window.threads_across;
+    const i64 length = problem.x.view().extent(-1);
+    if (range == op::Range::any || length > group) {
+      return longest;
+    }
+    make_length_dynamic({&problem.x, &problem.out}, range, length > tile ? group : tile);
+    return problem;
+  }
+  const bool runs_down = Schedule::of(problem, {}).tiling.window.column_major;
+  make_rows_dynamic({&problem.x, &problem.out}, problem.x.extents.size() - (runs_down ? 2 : 1),
+                    range);
   return problem;
 }
 
@@ -156,7 +181,8 @@ void Scan::kernel(Scope& s, const Problem& problem, const Config& tiling,
                   const Operands<op::Staged>& x) {
   using namespace memory;
   check_tiling(s.target(), tiling);
-  scan_rows(s, Reducer::of(problem), problem.exclusive, Schedule::of(problem, tiling), x.x, x.out);
+  scan_rows(s, Reducer::of(problem, x.x.extent(-1)), problem.exclusive,
+            Schedule::of(problem, tiling), x.x, x.out);
 }
 
 }  // namespace cubist::library
