@@ -7,5 +7,5 @@ cubist_add_kernel_module(components
     buffered/buffer_loader.cppm buffered/buffered.cppm buffered/copy_mechanisms.cppm
     buffered/global_matmul.cppm buffered/loading_strategies.cppm buffered/stage.cppm
     buffered/tile_matmul.cppm
-  SOURCES output/epilogues.cpp
+  SOURCES output/epilogues.cpp pipelined/config_names.cpp
   IMPORTS cubist::cubist)

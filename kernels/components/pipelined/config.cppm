@@ -1,5 +1,7 @@
 module;
 #include <algorithm>
+#include <optional>
+#include <string>
 
 export module cubist.kernels.components:pipeline_config;
 
@@ -20,14 +22,14 @@ struct PipelineConfig {
   int consumers = 2;
   bool ping_pong = false;
 
-  /// Blocks that fetch an operand's tile for each other.
+  /// The cluster's shape in tiles. Its blocks multicast the operand tiles that they share.
   int cluster_rows = 1;
   int cluster_columns = 1;
 
-  /// Blocks of a cluster that share a tile's K, and add up through each other's shared memory.
+  /// Split-K in a cluster: so many blocks share a tile's K, and add up through DSMEM.
   int cluster_layers = 1;
 
-  /// Parts of K whose sums go to the workspace, for a second kernel to add up.
+  /// Split-K by workspace: so many parts of K, which a second kernel adds up.
   int splits = 1;
 
   /// Computes the transpose, so that a small M becomes the tile's columns.
@@ -40,7 +42,15 @@ struct PipelineConfig {
   /// With 2, the next kernel's blocks can start beside these, and prefetch their first slots.
   int blocks_per_sm = 1;
 
-  int band = 8;  ///< see `TileGrid`
+  int band = 8;  ///< the rasterisation's group of rows; see `TileGrid`
+
+  /// The last one or two waves of tiles are cut along K, so that all blocks have equal work.
+  bool stream_k = false;
+
+  /// With 2, a cluster of two rows stores in the layout of a Blackwell pair (see `EpilogueConfig`).
+  int cta_group = 1;
+
+  friend constexpr bool operator==(const PipelineConfig&, const PipelineConfig&) = default;
 
   static constexpr int most_stages = 16;
   static constexpr int staging_bytes = 16384;  ///< for each consumer
@@ -54,9 +64,10 @@ struct PipelineConfig {
   }
 
   /// Whether an epilogue's input can take the left tile of the slots after a tile's operands. That
-  /// must not be multicast, and in ping-pong the slots are the other team's by then.
+  /// must not be multicast, and in ping-pong the slots are the other team's by then. In stream-K,
+  /// the producer cannot know which block will finish a tile.
   [[nodiscard]] constexpr bool routes_inputs() const {
-    return !ping_pong && !swapped && cluster_size() == cluster_rows;
+    return !ping_pong && !swapped && !stream_k && cluster_size() == cluster_rows;
   }
 
   [[nodiscard]] constexpr int stages_that_fit(const Target& target) const {
@@ -110,7 +121,7 @@ struct PipelineConfig {
     if (step_bytes != 128 && step_bytes != 256) {
       return "a step takes 128 or 256 bytes of K";
     }
-    if (sum_registers() > (consumers == 3 ? 96 : 192)) {
+    if (sum_registers() > (consumers == 3 ? 96 : 208)) {
       return "the tile's sums do not fit in a consumer's registers";
     }
     if (needs_promotion(stage) && consumers == 3) {
@@ -135,6 +146,12 @@ struct PipelineConfig {
     if (cluster_layers > 1 && (cluster_layers != cluster_size() || ping_pong || splits > 1)) {
       return "a cluster that shares K goes with no multicast, no ping-pong and no splits";
     }
+    if (stream_k && (cluster_layers > 1 || splits > 1)) {
+      return "stream-K goes with neither kind of split-K";
+    }
+    if (cta_group != 1 && (cta_group != 2 || cluster_rows != 2 || teams_per_tile() != 1)) {
+      return "cta_group is 1; or 2, for a cluster of two rows with one consumer to a tile";
+    }
     if (blocks_per_sm < 1 || blocks_per_sm > 2 ||
         (blocks_per_sm == 2 && (consumers != 1 || sum_registers() > 128 || tile_columns > 192))) {
       return "an SM takes one block; or two, each with one consumer and at most 64 x 192 or 128 x "
@@ -143,5 +160,11 @@ struct PipelineConfig {
     return nullptr;
   }
 };
+
+/// Its name in dispatch tables and on the command line, such as "128x192 ping-pong cluster 2x1".
+std::string describe(const PipelineConfig& config);
+
+/// The config of such a name, whose words may come in any order. It may still break a rule.
+std::optional<PipelineConfig> parse_pipeline_config(const std::string& name);
 
 }  // namespace cubist

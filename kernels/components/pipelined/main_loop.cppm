@@ -38,7 +38,7 @@ class MainLoop {
       : config_(config),
         lhs_(std::move(lhs)),
         rhs_(std::move(rhs)),
-        loaded_rows_(rows_to_load(rows)),
+        loaded_rows_(rows_to_load(s, rows)),
         second_half_(second_half),
         ring_(s, {.depth = config.stage_count(s.target()), .teams_take_turns = config.ping_pong},
               spec(config.tile_rows, 1, lhs_.major,
@@ -132,12 +132,17 @@ class MainLoop {
   [[nodiscard]] int halves() const { return second_half_ ? 2 : 1; }
 
   /// TMA is slow to fill rows with zeros, and the sums of rows past the end are never stored.
-  [[nodiscard]] int rows_to_load(const Size& rows) const {
+  [[nodiscard]] int rows_to_load(Scope& s, const Size& rows) const {
     if (lhs_.major != Major::k || config_.cluster_columns > 1) {
       return config_.tile_rows;
     }
-    const i64 needed = ceil_div(rows.known().value_or(config_.tile_rows), 8) * 8;
-    return static_cast<int>(std::clamp<i64>(needed, 8, config_.tile_rows));
+    const i64 most = rows.known().value_or(lhs_.most_rows.value_or(config_.tile_rows));
+    const i64 loaded = std::clamp<i64>(ceil_div(most, 8) * 8, 8, config_.tile_rows);
+    if (loaded < config_.tile_rows) {
+      s.require(rows <= loaded, "the product has {} rows, but this kernel was made for up to {}",
+                rows, Size{loaded});
+    }
+    return static_cast<int>(loaded);
   }
 
   [[nodiscard]] TileSpec<T> spec(int rows, int parts, Major major, Multicast sharers) const {

@@ -1,6 +1,7 @@
 module;
 #include <concepts>
 #include <functional>
+#include <optional>
 #include <vector>
 
 export module cubist.kernels.components:tile_source;
@@ -21,9 +22,13 @@ struct TileSource {
   /// Into L2. It may be left empty.
   std::function<void(const SharedTile<T>& like, const TilePosition& corner)> prefetch;
 
+  /// A bound on a dynamic number of rows. Where it is under a tile's, the kernel loads only so
+  /// many, and refuses a launch with more.
+  std::optional<i64> most_rows;
+
   /// `rows_by_depth` is A, or the transpose of B. f32 is rounded if `T` is tf32.
   template <Scalar Input, int Rank>
-  static TileSource of(const In<Input, Rank>& rows_by_depth) {
+  static TileSource of(const In<Input, Rank>& rows_by_depth, std::optional<i64> most_rows = {}) {
     const InMatrices<Input> matrices = rows_by_depth;
     const auto tile_at = [matrices](const TilePosition& corner) {
       const auto tile = matrix_of(matrices, corner.batch).at(corner.row, corner.column);
@@ -42,7 +47,8 @@ struct TileSource {
     return {.depth = matrices.extent(-1),
             .major = is_column_major(matrices) ? Major::mn : Major::k,
             .load = load,
-            .prefetch = prefetch};
+            .prefetch = prefetch,
+            .most_rows = most_rows};
   }
 };
 

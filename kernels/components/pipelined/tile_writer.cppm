@@ -98,8 +98,7 @@ struct OutputPlan {
         rows(config.team_rows()),
         columns(config.tile_columns / (halves * config.cluster_layers)) {
     const bool transposes = is_column_major(out);
-    const bool is_pair = config.cluster_rows == 2 && config.teams_per_tile() == 1;
-    const int group = is_pair && columns % 16 == 0 ? 2 : 1;
+    const int group = columns % 16 == 0 ? config.cta_group : 1;
     if (tma_can_store(detail::transposed_if(transposes, out))) {
       executor = TMAStoreExecutor::fitted(
           {.mma_m = rows * group, .mma_n = columns, .cta_group = group, .transpose_c = transposes},
