@@ -1,4 +1,5 @@
 module;
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,22 @@ namespace {
 
 Size cluster_count(const Scope& s) {
   return max(s.block_count() / s.cluster_size(), 1);
+}
+
+/// A division by a dynamic size takes some twenty instructions, unless the host prepares it.
+FastDivisor::Result divided(const Value<i32>& dividend, const Size& divisor) {
+  return FastDivisor{min(max(divisor, 1), std::numeric_limits<i32>::max())}.divide(dividend);
+}
+
+/// `banded_order`, for a grid of dynamic extents.
+GridPosition dynamic_banded_order(const Value<i32>& index, const Size& rows, const Size& columns,
+                                  int band) {
+  const auto [number, within] = divided(index, columns * band);
+  const FastDivisor::Result in_full = divided(within, band);
+  const FastDivisor::Result in_last = divided(within, rows % band);
+  const Value<bool> is_full = number < rows / band;
+  return {.row = number * band + select(is_full, in_full.remainder, in_last.remainder),
+          .column = select(is_full, in_full.quotient, in_last.quotient)};
 }
 
 }  // namespace
@@ -56,6 +73,9 @@ TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(gr
   s.set_cluster_size(grid.cluster_rows * grid.cluster_columns * grid.cluster_layers);
   rows_ = ceil_div(grid.rows, grid.tile_rows * grid.cluster_rows);
   columns_ = ceil_div(grid.columns, grid.tile_columns * grid.cluster_columns);
+  if (!grid.sets_grid) {
+    return;
+  }
   if (grid.persistent) {
     persistent_grid(s, deals_pairs() ? ceil_div(item_count(), 2) : item_count());
   } else {
@@ -103,8 +123,11 @@ TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
   const Value<i32> tile = deals_pairs() ? paired() : item;
   const Size per_batch = max(rows_ * columns_, 1);
   const bool is_batched = !grid_.batches.is(1);
+  const bool is_static = per_batch.known().has_value() || grid_.band < 1;
   GridPosition cluster =
-      banded_order(is_batched ? tile % per_batch : tile, rows_, columns_, grid_.band);
+      is_static ? banded_order(is_batched ? tile % per_batch : tile, rows_, columns_, grid_.band)
+                : dynamic_banded_order(is_batched ? divided(tile, per_batch).remainder : tile,
+                                       rows_, columns_, grid_.band);
   if (grid_.triangular) {
     const Value<i32> half = cluster.row / 2;
     cluster.row = select(cluster.row % 2 == 0, rows_ - 1 - half, half);
@@ -114,7 +137,10 @@ TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
   const Value<i32> rank = block % per_layer;
   const Value<i32> row = cluster.row * grid_.cluster_rows + rank % grid_.cluster_rows;
   const Value<i32> column = cluster.column * grid_.cluster_columns + rank / grid_.cluster_rows;
-  return {.batch = is_batched ? (tile / per_batch).named("batch") : Value<i32>{0},
+  const auto batch = [&] {
+    return is_static ? tile / per_batch : divided(tile, per_batch).quotient;
+  };
+  return {.batch = is_batched ? batch().named("batch") : Value<i32>{0},
           .row = (row * grid_.tile_rows).named("row"),
           .column = (column * grid_.tile_columns).named("column"),
           .layer = block / per_layer};

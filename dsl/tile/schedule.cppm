@@ -41,6 +41,8 @@ struct TileGrid {
   /// A tile's work grows with its row, as in causal attention. Each block then takes a long tile
   /// and a short one in turn.
   bool triangular = false;
+
+  bool sets_grid = true;  ///< false leaves that to a kernel that deals the items itself
 };
 
 /// A tile's first element. At a cluster's edge, the whole tile may be out of range.

@@ -15,6 +15,7 @@ export import :main_loop;
 export import :packing;
 export import :pipeline_config;
 export import :pipelined;
+export import :scheduler;
 export import :split_sums;
 export import :tile_source;
 export import :tile_writer;

@@ -64,10 +64,9 @@ struct PipelineConfig {
   }
 
   /// Whether an epilogue's input can take the left tile of the slots after a tile's operands. That
-  /// must not be multicast, and in ping-pong the slots are the other team's by then. In stream-K,
-  /// the producer cannot know which block will finish a tile.
+  /// must not be multicast, and in ping-pong the slots are the other team's by then.
   [[nodiscard]] constexpr bool routes_inputs() const {
-    return !ping_pong && !swapped && !stream_k && cluster_size() == cluster_rows;
+    return !ping_pong && !swapped && cluster_size() == cluster_rows;
   }
 
   [[nodiscard]] constexpr int stages_that_fit(const Target& target) const {

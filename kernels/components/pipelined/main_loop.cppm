@@ -15,16 +15,10 @@ import cubist;
 import :batches;
 import :pipeline_config;
 import :precision;
+import :scheduler;
 import :tile_source;
 
-export namespace cubist {
-
-/// One block's work on one tile.
-struct TileJob {
-  TilePosition corner;  ///< in the operands
-  Value<i32> first_step;
-  Value<i32> steps;
-};
+namespace cubist {
 
 template <Scalar T>
 class MainLoop {
@@ -48,43 +42,48 @@ class MainLoop {
   [[nodiscard]] int step_depth() const { return config_.step_bytes / static_cast<int>(sizeof(T)); }
   [[nodiscard]] Size steps() const { return ceil_div(lhs_.depth, step_depth()); }
 
-  void load(const TileJob& job) const {
-    for (const auto step : Scope::current().range(job.steps)) {
+  void load(const WorkTile& work) const {
+    for (const auto step : Scope::current().range(work.steps)) {
       const auto load_step = [&](SlotLoads& loads, const SharedTile<T>& lhs,
                                  const SharedTile<T>& rhs) {
         const auto load_part = [&](const TileSource<T>& source, const SharedTile<T>& tile,
                                    const TilePosition& corner) {
           source.load(loads, tile, corner);
         };
-        for_each_part(job, step, lhs, rhs, load_part);
+        for_each_part(work, step, lhs, rhs, load_part);
       };
       ring_.fill(load_step);
     }
   }
 
-  /// Brings the job's first ringful into L2.
-  void prefetch(const TileJob& job) const {
+  /// Brings the first steps' operands into L2.
+  void prefetch(const WorkTile& work, int most_steps) const {
     Scope& s = Scope::current();
-    for (const auto step : s.range(min(job.steps, config_.stage_count(s.target())))) {
+    for (const auto step : s.range(min(work.steps, most_steps))) {
       const auto prefetch_part = [](const TileSource<T>& source, const SharedTile<T>& tile,
                                     const TilePosition& corner) {
         if (source.prefetch) {
           source.prefetch(tile, corner);
         }
       };
-      for_each_part(job, step, ring_.template model<0>(), ring_.template model<1>(), prefetch_part);
+      for_each_part(work, step, ring_.template model<0>(), ring_.template model<1>(),
+                    prefetch_part);
     }
   }
 
   /// Sets `sum` to the product for the team's rows. `meanwhile(step)` runs under each step's MMAs.
-  void multiply(Accumulator<Sum>& sum, const TileJob& job, const Value<i32>& first_row,
+  void multiply(Accumulator<Sum>& sum, const WorkTile& work, const Value<i32>& first_row,
                 FunctionRef<void(const Value<i32>&)> meanwhile) const {
     const int rows = config_.team_rows();
     // Discarding the old sum saves zeroing it, but keeps its registers taken through the epilogue.
-    const bool discards =
-        job.steps.known() > 0 && config_.sum_registers() <= 160 && !needs_promotion(dtype_of<T>);
+    // With split-K a block has one tile, and zeroes its sum while it waits for the first loads.
+    const bool discards = config_.splits * config_.cluster_layers == 1 &&
+                          config_.sum_registers() <= 160 && !needs_promotion(dtype_of<T>);
+    const auto zero = [&] { sum = RegisterTile<Sum>::filled(rows, config_.tile_columns, 0); };
     if (!discards) {
-      sum = RegisterTile<Sum>::filled(rows, config_.tile_columns, 0);
+      zero();
+    } else if (work.may_be_empty) {
+      Scope::current().if_(work.steps <= 0, zero);
     }
     std::optional<Accumulator<Sum>> partial;
     if (needs_promotion(dtype_of<T>)) {
@@ -100,15 +99,14 @@ class MainLoop {
       }
       meanwhile(step);
     };
-    ring_.consume(job.steps, multiply_step);
+    ring_.consume(work.steps, multiply_step);
   }
 
-  // A slot can carry something other than operands, in the memory of its left tile, unless that
-  // tile is multicast.
+  // A slot can carry an epilogue's input in the memory of its left tile, unless that is multicast.
 
   static constexpr int room_bytes = 128;
 
-  void send_other(FunctionRef<void(SlotLoads&, const SharedTile<u8>&)> describe) const {
+  void send_input(FunctionRef<void(SlotLoads&, const SharedTile<u8>&)> describe) const {
     const auto describe_room = [&](SlotLoads& loads, const SharedTile<T>& lhs,
                                    const SharedTile<T>& rhs) {
       describe(loads, room_of(lhs));
@@ -122,7 +120,7 @@ class MainLoop {
     ring_.fill(describe_room);
   }
 
-  void receive_other(FunctionRef<void(const SharedTile<u8>&)> read) const {
+  void receive_input(FunctionRef<void(const SharedTile<u8>&)> read) const {
     const auto slot = ring_.acquire();
     read(room_of(slot.tile()));
     slot.release();
@@ -159,19 +157,28 @@ class MainLoop {
     return lhs.reused_as(TileSpec<u8>{lhs.rows(), room_bytes});
   }
 
+  static Value<i32> rotated(const WorkTile& work, const Value<i32>& step) {
+    if (work.rotation.known() == 0) {
+      return step;
+    }
+    const Value<i32> ahead = step + work.rotation;
+    return select(ahead < work.steps, ahead, ahead - work.steps);
+  }
+
   void for_each_part(
-      const TileJob& job, const Value<i32>& step, const SharedTile<T>& lhs,
+      const WorkTile& work, const Value<i32>& step, const SharedTile<T>& lhs,
       const SharedTile<T>& rhs,
       FunctionRef<void(const TileSource<T>&, const SharedTile<T>&, const TilePosition&)> visit)
       const {
-    const TilePosition& corner = job.corner;
-    const Value<i32> k = ((job.first_step + step) * step_depth()).named("k");
-    visit(lhs_, lhs.rows(0, loaded_rows_), {.batch = corner.batch, .row = corner.row, .column = k});
+    const TilePosition& corner = work.corner;
+    const Value<i32> k = ((work.first_step + rotated(work, step)) * step_depth()).named("k");
+    visit(lhs_, lhs.rows(0, loaded_rows_),
+          {.batch = work.lhs_batch, .row = corner.row, .column = k});
     const int width = config_.tile_columns / halves();
     for (int half = 0; half < halves(); ++half) {
       const Value<i32> column = corner.column + half * second_half_.value_or(0);
       visit(rhs_, rhs.rows(half * width, width),
-            {.batch = corner.batch, .row = column, .column = k});
+            {.batch = work.rhs_batch, .row = column, .column = k});
     }
   }
 

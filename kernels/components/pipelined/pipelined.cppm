@@ -1,8 +1,10 @@
-// Hopper's matmul: persistent blocks, a producer that feeds a ring by TMA, and consumers on wgmma.
+// A warp-specialised GEMM for Hopper: a producer feeds a ring by TMA, consumers multiply on wgmma,
+// and a scheduler says which tiles.
 module;
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,23 +19,27 @@ import :finish;
 import :main_loop;
 import :pipeline_config;
 import :precision;
+import :scheduler;
 import :split_sums;
 import :tile_source;
 import :tile_writer;
 
 namespace cubist {
 
-/// One kernel. The output has `config.splits` matrices for each of the operands' batches.
 template <Scalar Stage, Scalar C, Scalar Output>
 class PipelinedKernel {
  public:
-  PipelinedKernel(Scope& s, const PipelineConfig& config, const TileSource<Stage>& a,
-                  const TileSource<Stage>& b, const OutMatrices<Output>& out,
-                  const Epilogue<C>& epilogue)
+  using Sum = AccumulatorOf<Stage>;
+
+  PipelinedKernel(Scope& s, const PipelineConfig& config, const TileScheduler<Sum>& scheduler,
+                  const TileSource<Stage>& a, const TileSource<Stage>& b,
+                  const OutMatrices<Output>& out, const Epilogue<C>& epilogue)
       : config_(config),
+        scheduler_(scheduler),
+        traits_(scheduler.traits()),
         epilogue_(epilogue),
-        plan_(config, detail::transposed_if(config.swapped, out), epilogue.halves()),
-        schedule_(make_schedule(s)),
+        plan_(config, detail::transposed_if(config.swapped, out), epilogue.halves(),
+              traits_.cuts_rows),
         loop_(s, config, config.swapped ? b : a, config.swapped ? a : b, plan_.out.extent(-2),
               epilogue.gate() ? std::optional{out.extent(-1)} : std::nullopt),
         chunks_(plan_.chunks()),
@@ -42,31 +48,17 @@ class PipelinedKernel {
   void run(Scope& s) const {
     const auto load = [&] { produce(s); };
     const auto multiply = [&](const Value<i32>& team) { consume(s, team); };
-    roles(s, producer(load).with_warps(1), consumers(config_.consumers, multiply));
+    // The largest sums need every register that the producer can spare.
+    const int registers = config_.sum_registers() > 192 && config_.consumers == 2 ? 24 : 40;
+    roles(s, producer(load).with_warps(1).with_registers(registers),
+          consumers(config_.consumers, multiply));
   }
 
  private:
-  using Sum = AccumulatorOf<Stage>;
-
-  [[nodiscard]] TileSchedule make_schedule(Scope& s) const {
-    s.set_blocks_per_sm(config_.blocks_per_sm);
-    return {s,
-            {.rows = plan_.out.extent(-2),
-             .columns = plan_.out.extent(-1),
-             .tile_rows = config_.tile_rows,
-             .tile_columns = config_.tile_columns / epilogue_.halves(),
-             .batches = batch_count(plan_.out),
-             .cluster_rows = config_.cluster_rows,
-             .cluster_columns = config_.cluster_columns,
-             .cluster_layers = config_.cluster_layers,
-             .band = config_.band,
-             .persistent = config_.cluster_layers == 1}};
-  }
-
   /// A whole matrix, such as C, follows a tile's operands through the ring, so that it has arrived
   /// when the MMAs end.
   [[nodiscard]] std::optional<std::size_t> input_for_the_ring() const {
-    if (!config_.routes_inputs() || epilogue_.gate()) {
+    if (!config_.routes_inputs() || !traits_.finishes_every_tile || epilogue_.gate()) {
       return std::nullopt;
     }
     const auto& inputs = epilogue_.inputs();
@@ -78,69 +70,76 @@ class PipelinedKernel {
                                  : std::optional<std::size_t>{found - inputs.begin()};
   }
 
-  [[nodiscard]] int parts_of_k() const { return config_.splits * config_.cluster_layers; }
-
-  [[nodiscard]] TileJob job_for(const TilePosition& tile) const {
-    if (parts_of_k() == 1) {
-      return {.corner = tile, .first_step = 0, .steps = loop_.steps()};
+  /// Steps to prefetch before the previous kernel has ended. With dynamic extents, even one gets
+  /// the parameters read and the first tile located while there is time to spare.
+  [[nodiscard]] int early_steps(const Scope& s) const {
+    if (traits_.reads_memory) {
+      return 0;
     }
-    const Size share = ceil_div(loop_.steps(), parts_of_k());
-    const Value<i32> first = (tile.batch % config_.splits + tile.layer) * share;
-    return {
-        .corner = {.batch = tile.batch / config_.splits, .row = tile.row, .column = tile.column},
-        .first_step = first,
-        .steps = clamp(loop_.steps() - first, 0, share)};
+    if (config_.blocks_per_sm > 1) {
+      return config_.stage_count(s.target());
+    }
+    const Size work = plan_.out.extent(-2) + plan_.out.extent(-1) + loop_.steps();
+    return work.known() ? 0 : 1;
   }
 
   void produce(Scope& s) const {
-    if (config_.blocks_per_sm > 1) {
-      loop_.prefetch(job_for(schedule_.position(s.cluster_index())));
+    if (early_steps(s) > 0) {
+      loop_.prefetch(scheduler_.tile(scheduler_.items().first), early_steps(s));
     }
     s.wait_for_previous_kernel();
     s.release_next_kernel();
-    for (const auto tile : schedule_.tiles()) {
-      loop_.load(job_for(tile));
+    const WorkItems items = scheduler_.items();
+    for (const auto item : s.range(items.first, items.end, items.stride)) {
+      const WorkTile work = scheduler_.tile(item);
+      loop_.load(work);
       for (std::size_t i = 0; routed_ && i < chunks_.size(); ++i) {
         const auto load_input = [&](SlotLoads& loads, const SharedTile<u8>& room) {
-          epilogue_.inputs()[*routed_].load(loads, room, detail::moved(tile, 0, chunks_[i].first),
-                                            chunks_[i].count);
+          epilogue_.inputs()[*routed_].load(
+              loads, room, detail::moved(work.corner, 0, chunks_[i].first), chunks_[i].count);
         };
-        loop_.send_other(load_input);
+        loop_.send_input(load_input);
       }
     }
+  }
+
+  /// In ping-pong, the teams take the block's items in turn.
+  [[nodiscard]] Range<> items_for(Scope& s, const Value<i32>& team) const {
+    const WorkItems items = scheduler_.items();
+    if (!config_.ping_pong) {
+      return s.range(items.first, items.end, items.stride);
+    }
+    const Value<i32> earlier_turns = team * items.stride;
+    return s.range(items.first + earlier_turns, items.end, items.stride * config_.consumers);
   }
 
   void consume(Scope& s, const Value<i32>& team) const {
     const Value<i32> first_row = config_.ping_pong ? Value<i32>{0} : team * config_.team_rows();
-    const i64 steps = parts_of_k() == 1 ? loop_.steps().known().value_or(0) : 0;
-    TileWriter<Output> writer{s, plan_, config_.defers_stores && steps > 0};
+    TileWriter<Output> writer{s, plan_, config_.defers_stores && config_.cluster_layers == 1,
+                              traits_};
     auto sum = accumulator<Sum>(config_.team_rows(), config_.tile_columns);
-    const auto work_on = [&](const TilePosition& tile) {
-      const auto after_step = [&](const Value<i32>& step) {
-        writer.catch_up(step == std::min<i64>(2, steps - 1));
-      };
-      // By the third step, the stores that filled the staging buffers have left them.
-      loop_.multiply(sum, job_for(tile), first_row, after_step);
-      finish(s, writer, tile, first_row, sum.read());
-    };
-
     s.wait_for_previous_kernel();
-    if (config_.ping_pong) {
-      for (const auto tile : schedule_.tiles_in_turn()) {
-        work_on(tile);
+    for (const auto item : items_for(s, team)) {
+      const WorkTile work = scheduler_.tile(item);
+      // By the third step, the stores that filled the staging buffers have left them.
+      const auto after_step = [&](const Value<i32>& step) {
+        writer.catch_up(step == min(work.steps - 1, 2));
+      };
+      loop_.multiply(sum, work, first_row, after_step);
+      if (work.may_be_empty) {
+        writer.catch_up(work.steps <= 0);
       }
-    } else {
-      for (const auto tile : schedule_.tiles()) {
-        work_on(tile);
-      }
+      const auto finish_totals = [&](const RegisterTile<Sum>& totals) {
+        finish(writer, work, first_row, cast<C>(totals));
+      };
+      scheduler_.reduce(item, sum, finish_totals);
     }
     writer.finish();
   }
 
-  void finish(Scope& s, TileWriter<Output>& writer, const TilePosition& tile,
-              const Value<i32>& first_row, const RegisterTile<Sum>& own_sums) const {
-    const RegisterTile<C> sums =
-        cast<C>(config_.cluster_layers > 1 ? add_across_cluster(s, own_sums) : own_sums);
+  void finish(TileWriter<Output>& writer, const WorkTile& work, const Value<i32>& first_row,
+              const RegisterTile<C>& sums) const {
+    const TilePosition& tile = work.corner;
     ProductTile<C> product{.corner = detail::moved(tile, first_row, tile.layer * plan_.columns),
                            .output_columns = plan_.out.extent(-1),
                            .transposed = config_.swapped,
@@ -153,24 +152,95 @@ class PipelinedKernel {
       const auto read_chunk = [&](const SharedTile<u8>& room) {
         values.emplace(epilogue_.inputs()[*routed_].read(room, first_row, plan_.rows, chunk.count));
       };
-      loop_.receive_other(read_chunk);
+      loop_.receive_input(read_chunk);
       return *values;
     };
     const auto write_chunk = [&](int chunk, const RegisterTile<C>& result) {
-      writer.put(product.corner, chunk, cast<Output>(result));
+      writer.put(product.corner, work.row_end, chunk, cast<Output>(result));
     };
     finish_tile<C>(product, epilogue_, chunks_, write_chunk,
                    routed_ ? std::optional{RoutedInput<C>{*routed_, read_routed}} : std::nullopt);
   }
 
   PipelineConfig config_;
+  const TileScheduler<Sum>& scheduler_;
+  SchedulerTraits traits_;
   Epilogue<C> epilogue_;
   OutputPlan<Output> plan_;
-  TileSchedule schedule_;
   MainLoop<Stage> loop_;
   std::vector<Chunk> chunks_;
   std::optional<std::size_t> routed_;
 };
+
+template <MatmulPrecision MP>
+void require_valid(Scope& s, const PipelineConfig& config, const TileSource<typename MP::Stage>& a,
+                   const TileSource<typename MP::Stage>& b,
+                   const OutMatrices<typename MP::Output>& out,
+                   const Epilogue<EpilogueType<MP>>& epilogue) {
+  if (const char* rule =
+          config.validate(s.target(), dtype_of<typename MP::Stage>, epilogue.halves())) {
+    refuse("this matmul's config breaks a rule: ", rule);
+  }
+  s.require(a.depth == b.depth, "the operands' K differ: {} and {}", a.depth, b.depth);
+  detail::require_sums_fit<MP>(s, a.depth);
+  epilogue.require_fits(s, out);
+}
+
+/// Adds the kernel, with the config's own scheduler. `out` has `config.splits` matrices for each of
+/// the operands' batches.
+template <Scalar Stage, Scalar C, Scalar Output>
+void add_pipelined_kernel(Scope& s, const PipelineConfig& config, const TileSource<Stage>& a,
+                          const TileSource<Stage>& b, const OutMatrices<Output>& out,
+                          const Epilogue<C>& epilogue) {
+  using Sum = AccumulatorOf<Stage>;
+  const TileSpace space{
+      .grid = {.rows = out.extent(config.swapped ? -1 : -2),
+               .columns = out.extent(config.swapped ? -2 : -1),
+               .tile_rows = config.tile_rows,
+               .tile_columns = config.tile_columns / epilogue.halves(),
+               .batches = batch_count(out),
+               .cluster_rows = config.cluster_rows,
+               .cluster_columns = config.cluster_columns,
+               .cluster_layers = config.cluster_layers,
+               .band = config.band,
+               .persistent = config.cluster_layers == 1,
+               .sets_grid = !config.stream_k},
+      .steps = ceil_div(a.depth, config.step_bytes / static_cast<int>(sizeof(Stage)))};
+  const auto counters =
+      config.stream_k ? std::optional{stream_k_counters(s, config)} : std::nullopt;
+  const auto kernel = [&] {
+    s.set_blocks_per_sm(config.blocks_per_sm);
+    const std::unique_ptr<TileScheduler<Sum>> scheduler =
+        counters ? make_stream_k<Sum>(s, config, space, *counters)
+                 : make_scheduler<Sum>(s, config, space);
+    PipelinedKernel<Stage, C, Output>{s, config, *scheduler, a, b, out, epilogue}.run(s);
+  };
+  s.kernel("matmul", kernel);
+}
+
+/// The body of a kernel that computes `pipelined_matmul`'s tiles as your own `scheduler` deals
+/// them.
+export template <MatmulPrecision MP>
+void pipelined_tiles(Scope& s, const PipelineConfig& config,
+                     const TileScheduler<typename MP::Accumulator>& scheduler,
+                     const TileSource<typename MP::Stage>& a,
+                     const TileSource<typename MP::Stage>& b,
+                     const OutMatrices<typename MP::Output>& out,
+                     const Epilogue<EpilogueType<MP>>& epilogue = {}, Here here = {}) {
+  const CallSite site{here};
+  require_valid<MP>(s, config, a, b, out, epilogue);
+  if (config.splits > 1 || config.cluster_layers > 1 || config.stream_k) {
+    refuse(
+        "splits, cluster_layers and stream_k each choose a scheduler; with your own, leave them "
+        "out");
+  }
+  if (s.cluster_size() != config.cluster_size()) {
+    refuse("the config has clusters of ", config.cluster_size(), " blocks, but the kernel has ",
+           s.cluster_size(), "; call s.set_cluster_size() in the scheduler's constructor");
+  }
+  s.set_blocks_per_sm(config.blocks_per_sm);
+  PipelinedKernel{s, config, scheduler, a, b, out, epilogue}.run(s);
+}
 
 /// Adds to the program the kernels for `out = epilogue(a * transpose(b))`, where `a` is M x K and
 /// `b` is N x K. Call it outside any `s.kernel()`.
@@ -180,28 +250,18 @@ void pipelined_matmul(Scope& s, const PipelineConfig& config,
                       const TileSource<typename MP::Stage>& b,
                       const OutMatrices<typename MP::Output>& out,
                       const Epilogue<EpilogueType<MP>>& epilogue = {}, Here here = {}) {
-  using Stage = MP::Stage;
   using Sum = MP::Accumulator;
   const CallSite site{here};
-  if (const char* rule = config.validate(s.target(), dtype_of<Stage>, epilogue.halves())) {
-    refuse("this matmul's config breaks a rule: ", rule);
-  }
-  s.require(a.depth == b.depth, "the operands' K differ: {} and {}", a.depth, b.depth);
-  detail::require_sums_fit<MP>(s, a.depth);
-  epilogue.require_fits(s, out);
+  require_valid<MP>(s, config, a, b, out, epilogue);
   if (config.splits == 1) {
-    const auto whole = [&] { PipelinedKernel{s, config, a, b, out, epilogue}.run(s); };
-    s.kernel("matmul", whole);
+    add_pipelined_kernel(s, config, a, b, out, epilogue);
     return;
   }
   // Rows of whole 32-byte sectors, which TMA can store.
   const Size columns = ceil_div(out.extent(-1) * epilogue.halves(), 8) * 8;
   const InOut<Sum, 3> parts =
       s.workspace<Sum>("partial sums", batch_count(out) * config.splits, out.extent(-2), columns);
-  const auto in_parts = [&] {
-    PipelinedKernel<Stage, Sum, Sum>{s, config, a, b, parts, {}}.run(s);
-  };
-  s.kernel("matmul", in_parts);
+  add_pipelined_kernel<typename MP::Stage, Sum, Sum>(s, config, a, b, parts, {});
   const auto add_parts = [&] { add_splits<Sum>(s, parts, config.splits, epilogue, out); };
   s.kernel("add_splits", add_parts);
 }

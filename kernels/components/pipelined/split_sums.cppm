@@ -1,5 +1,4 @@
-// Adds up the sums of several parts of K. The order is fixed, so results are the same in every run,
-// and no block waits for one outside its own cluster.
+// The second kernel of split-K by workspace. Its order is fixed, so results repeat exactly.
 module;
 #include <algorithm>
 #include <cstddef>
@@ -15,48 +14,7 @@ import :batches;
 import :epilogue;
 import :finish;
 
-export namespace cubist {
-
-/// Each block of the cluster gives its `sums`, and gets the total of its own share of the columns.
-/// A block does this once.
-template <Scalar T>
-RegisterTile<T> add_across_cluster(Scope& s, const RegisterTile<T>& sums) {
-  const Team team = current_team();
-  const int blocks = s.cluster_size();
-  const int columns = sums.columns() / blocks;
-  // Each thread sends its elements to the thread of the same number, so any layout will do.
-  const TileLayout layout = sums.columns(0, columns).layout();
-  const int last = layout.registers() - 1;
-  const int lines = last / 4 + 1;
-  const auto inbox =
-      s.shared<T>("cluster sums", blocks, team.count, lines, team.size() * 4).unchecked();
-  const MBarrier delivered = s.mbarriers("cluster sums delivered", team.count, blocks)[team.index];
-
-  for (int owner = 0; owner < blocks; ++owner) {
-    const std::vector<Value<T>> share = sums.columns(owner * columns, columns).elements(layout);
-    for (int line = 0; line < lines; ++line) {
-      const auto element_at = [&](int i) { return share[std::min(4 * line + i, last)]; };
-      inbox.on_peer(owner).store({s.cluster_rank(), team.index, line, team.thread * 4},
-                                 Line<T, 4>::generate(element_at));
-    }
-  }
-  sync_team();
-  const auto announce = [&] { delivered.on_peer(team.thread).arrive(MemoryScope::cluster); };
-  s.if_(team.thread < blocks, announce);
-  delivered.wait(0, MemoryScope::cluster);
-
-  std::vector<Value<T>> total;
-  for (int line = 0; line < lines; ++line) {
-    Line<T, 4> added = inbox.template load<4>({0, team.index, line, team.thread * 4});
-    for (int sender = 1; sender < blocks; ++sender) {
-      added = added + inbox.template load<4>({sender, team.index, line, team.thread * 4});
-    }
-    for (int i = 0; i < 4 && 4 * line + i <= last; ++i) {
-      total.push_back(added[i]);
-    }
-  }
-  return RegisterTile<T>::from_elements(layout, total);
-}
+namespace cubist {
 
 /// A kernel that adds up `parts` [batches * splits, M, N], and finishes and stores the totals.
 template <Scalar Sum, Scalar C, Scalar T>

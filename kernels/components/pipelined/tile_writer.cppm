@@ -13,19 +13,23 @@ import cubist;
 import :batches;
 import :finish;
 import :pipeline_config;
+import :scheduler;
 import :tile_store;
 
-export namespace cubist {
-
-namespace detail {
+namespace cubist {
 
 /// The last chunks of a tile, kept two elements to a register until there is time to store them.
 template <Scalar T>
 class HeldChunks {
  public:
-  /// Holds `chunks` from number `first` on.
-  HeldChunks(int rows, const std::vector<Chunk>& chunks, int first)
-      : rows_(rows), chunks_(chunks), first_(first), words_(chunks.size()) {
+  /// Holds `chunks` from number `first` on. If `is_always_refilled`, a `hold` follows each
+  /// `release`.
+  HeldChunks(int rows, const std::vector<Chunk>& chunks, int first, bool is_always_refilled)
+      : rows_(rows),
+        chunks_(chunks),
+        first_(first),
+        is_always_refilled_(is_always_refilled),
+        words_(chunks.size()) {
     for (std::size_t chunk = first; chunk < chunks.size(); ++chunk) {
       const int count = rows * chunks[chunk].count / (current_team().size() * per_word);
       words_[chunk].reserve(count);
@@ -48,12 +52,15 @@ class HeldChunks {
     column_ = corner.column;
   }
 
-  /// Stores what was held last, if anything ever was.
-  void release(const TileStore<T>& store, const Value<bool>& now) const {
+  /// Stores what is held, if anything is.
+  void release(const TileStore<T>& store, const Value<bool>& now) {
     const auto store_all = [&] {
       for (std::size_t chunk = first_; chunk < chunks_.size(); ++chunk) {
         store.put({.batch = batch_, .row = row_, .column = column_}, static_cast<int>(chunk),
                   unpacked(chunk));
+      }
+      if (!is_always_refilled_) {
+        row_ = -1;
       }
     };
     Scope::current().if_(now & (row_ >= 0), store_all);
@@ -77,13 +84,12 @@ class HeldChunks {
   int rows_;
   std::vector<Chunk> chunks_;
   int first_;
+  bool is_always_refilled_;
   std::vector<std::vector<Var<u32>>> words_;
   Var<i32> batch_{0, "held_batch"};
   Var<i32> row_{-1, "held_row"};
   Var<i32> column_{0, "held_column"};
 };
-
-}  // namespace detail
 
 /// What the producer and the consumers both know of a tile's way out.
 template <Scalar T>
@@ -93,13 +99,13 @@ struct OutputPlan {
   int columns;
   std::optional<TMAStoreExecutor> executor;  ///< absent for rows that TMA cannot store
 
-  OutputPlan(const PipelineConfig& config, const OutMatrices<T>& output, int halves)
+  OutputPlan(const PipelineConfig& config, const OutMatrices<T>& output, int halves, bool cuts_rows)
       : out(output),
         rows(config.team_rows()),
         columns(config.tile_columns / (halves * config.cluster_layers)) {
     const bool transposes = is_column_major(out);
     const int group = columns % 16 == 0 ? config.cta_group : 1;
-    if (tma_can_store(detail::transposed_if(transposes, out))) {
+    if (!cuts_rows && tma_can_store(detail::transposed_if(transposes, out))) {
       executor = TMAStoreExecutor::fitted(
           {.mma_m = rows * group, .mma_n = columns, .cta_group = group, .transpose_c = transposes},
           sizeof(T), StoreBuffers::bytes);
@@ -117,8 +123,8 @@ struct OutputPlan {
 template <Scalar T>
 class TileWriter {
  public:
-  TileWriter(Scope& s, const OutputPlan<T>& plan, bool defers)
-      : out_(plan.out), chunks_(plan.chunks()) {
+  TileWriter(Scope& s, const OutputPlan<T>& plan, bool defers, const SchedulerTraits& traits)
+      : cuts_rows_(traits.cuts_rows), out_(plan.out), chunks_(plan.chunks()) {
     if (!plan.executor) {
       staging_.emplace(s, "staging", tile_of(out_, plan.rows, chunks_.front().count));
       return;
@@ -126,11 +132,12 @@ class TileWriter {
     store_.emplace(s, *plan.executor,
                    detail::transposed_if(plan.executor->config.transpose_c, out_));
     if (defers && sizeof(T) == 2 && std::ssize(chunks_) > store_->buffered_chunks()) {
-      held_.emplace(plan.rows, chunks_, store_->buffered_chunks());
+      held_.emplace(plan.rows, chunks_, store_->buffered_chunks(), traits.finishes_every_tile);
     }
   }
 
-  void put(const TilePosition& corner, int chunk, const RegisterTile<T>& values) {
+  void put(const TilePosition& corner, const Value<i32>& row_end, int chunk,
+           const RegisterTile<T>& values) {
     if (held_ && held_->holds(chunk)) {
       held_->hold(corner, chunk, values);
     } else if (store_) {
@@ -139,19 +146,20 @@ class TileWriter {
       // Through shared memory, a warp's elements lie side by side, whatever their alignment.
       const SharedTile<T> part = staging_->columns(0, values.columns());
       copy(part, values);
-      copy(matrix_of(out_, corner.batch).at(corner.row, corner.column + chunks_[chunk].first),
-           part);
+      const TensorTile<T> place =
+          matrix_of(out_, corner.batch).at(corner.row, corner.column + chunks_[chunk].first);
+      copy(cuts_rows_ ? place.rows_below(row_end) : place, part);
     }
   }
 
   /// A writer that defers needs this once, with `now` true, between one tile and the next.
-  void catch_up(const Value<bool>& now) const {
+  void catch_up(const Value<bool>& now) {
     if (held_) {
       held_->release(*store_, now);
     }
   }
 
-  void finish() const {
+  void finish() {
     catch_up(true);
     if (store_) {
       store_->drain();
@@ -159,10 +167,11 @@ class TileWriter {
   }
 
  private:
+  bool cuts_rows_;
   OutMatrices<T> out_;
   std::vector<Chunk> chunks_;
   std::optional<TileStore<T>> store_;
-  std::optional<detail::HeldChunks<T>> held_;
+  std::optional<HeldChunks<T>> held_;
   std::optional<SharedTile<T>> staging_;
 };
 
