@@ -70,36 +70,41 @@ class PipelinedKernel {
                                  : std::optional<std::size_t>{found - inputs.begin()};
   }
 
-  /// Steps to prefetch before the previous kernel has ended. With dynamic extents, even one gets
-  /// the parameters read and the first tile located while there is time to spare.
-  [[nodiscard]] int early_steps(const Scope& s) const {
-    if (traits_.reads_memory) {
-      return 0;
+  void load_tile(const WorkTile& work) const {
+    loop_.load(work);
+    for (std::size_t i = 0; routed_ && i < chunks_.size(); ++i) {
+      const auto load_input = [&](SlotLoads& loads, const SharedTile<u8>& room) {
+        epilogue_.inputs()[*routed_].load(
+            loads, room, detail::moved(work.corner, 0, chunks_[i].first), chunks_[i].count);
+      };
+      loop_.send_input(load_input);
     }
-    if (config_.blocks_per_sm > 1) {
-      return config_.stage_count(s.target());
-    }
-    const Size work = plan_.out.extent(-2) + plan_.out.extent(-1) + loop_.steps();
-    return work.known() ? 0 : 1;
+  }
+
+  /// Where it takes some arithmetic, the first tile is located while the previous kernel still
+  /// runs. A prefetch holds that arithmetic there.
+  [[nodiscard]] bool locates_early() const {
+    const Size extents = plan_.out.extent(-2) + plan_.out.extent(-1) + loop_.steps();
+    return !traits_.reads_memory && (config_.stream_k || !extents.known());
   }
 
   void produce(Scope& s) const {
-    if (early_steps(s) > 0) {
-      loop_.prefetch(scheduler_.tile(scheduler_.items().first), early_steps(s));
+    const bool prefetches_ring = !traits_.reads_memory && config_.blocks_per_sm > 1;
+    std::optional<WorkTile> first;
+    if (prefetches_ring || locates_early()) {
+      first.emplace(scheduler_.tile(scheduler_.items().first));
+      loop_.prefetch(*first, prefetches_ring ? config_.stage_count(s.target()) : 1);
     }
     s.wait_for_previous_kernel();
     s.release_next_kernel();
     const WorkItems items = scheduler_.items();
-    for (const auto item : s.range(items.first, items.end, items.stride)) {
-      const WorkTile work = scheduler_.tile(item);
-      loop_.load(work);
-      for (std::size_t i = 0; routed_ && i < chunks_.size(); ++i) {
-        const auto load_input = [&](SlotLoads& loads, const SharedTile<u8>& room) {
-          epilogue_.inputs()[*routed_].load(
-              loads, room, detail::moved(work.corner, 0, chunks_[i].first), chunks_[i].count);
-        };
-        loop_.send_input(load_input);
-      }
+    if (locates_early()) {
+      const auto load_first = [&] { load_tile(*first); };
+      s.if_(items.first < items.end, load_first);
+    }
+    const Size done = locates_early() ? items.stride : 0;
+    for (const auto item : s.range(items.first + done, items.end, items.stride)) {
+      load_tile(scheduler_.tile(item));
     }
   }
 
