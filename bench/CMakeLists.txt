@@ -42,4 +42,5 @@ cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
                    IMPORTS cubist::lowering cubist::reference_conv)
 set_source_files_properties(adaptive_conv.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_subdirectory(build_cost)
+add_subdirectory(picks)
 add_subdirectory(race)

@@ -65,44 +65,79 @@ int most_sum_registers(const GemmDescription& gemm) {
   return gemm.matrix_inputs > 1 ? 96 : 128;
 }
 
+/// What a tile's width must be a multiple of.
+int width_unit(const GemmDescription& gemm, const PipelineConfig& config) {
+  const int parts = config.cluster_rows * halves_of(gemm);
+  if ((config.swapped ? gemm.a : gemm.b).major == Major::mn) {
+    return 64 * parts;
+  }
+  // Unless it is swapped, a tile's width is that of its stores, which need whole sectors.
+  return std::max(8 * parts * config.cluster_layers, config.swapped || gemm.n <= 8 ? 8 : 16);
+}
+
+/// Whether a narrower tile would cover the GEMM with no more tiles. One whose stores fill whole
+/// lines is worth a try all the same.
+bool is_needlessly_wide(const GemmDescription& gemm, const PipelineConfig& config, int unit) {
+  const i64 columns = ceil_div(config.swapped ? gemm.m : gemm.n, config.cluster_columns);
+  const auto does_as_well = [&](int width) {
+    return width < config.tile_columns && width % unit == 0 &&
+           (config.tile_columns % 32 != 0 || width % 32 == 0 || 2 * width <= config.tile_columns) &&
+           ceil_div(columns, width) == ceil_div(columns, config.tile_columns);
+  };
+  return std::ranges::any_of(width_choices, does_as_well);
+}
+
 /// Whether the tile suits the GEMM's shape and layout.
 bool fits_shape(const GemmDescription& gemm, const PipelineConfig& config) {
   const i64 rows = config.swapped ? gemm.n : gemm.m;
   const i64 columns = config.swapped ? gemm.m : gemm.n;
-  const int slab = 64 * config.cluster_rows * halves_of(gemm);
-  const bool fills_slabs =
-      (config.swapped ? gemm.a : gemm.b).major == Major::k || config.tile_columns % slab == 0;
   const bool fills_cluster = (config.cluster_rows == 1 || rows > config.tile_rows) &&
                              (config.cluster_columns == 1 || columns > config.tile_columns);
-  // A cluster that splits K shares out the tile's columns in groups of 8.
-  const bool fills_tile = config.tile_columns < 2 * columns ||
-                          config.tile_columns <= 8 * config.cluster_size() * halves_of(gemm) ||
-                          (config.tile_columns == slab && gemm.a.major != gemm.b.major) ||
-                          config.tile_columns == 64;
-  // Unless it is swapped, a tile's width is that of its stores, which need whole sectors.
-  const bool fills_sectors = config.swapped || config.tile_columns % 16 == 0 || columns <= 8;
+  const bool gains_by_swapping = gemm.m < gemm.n || gemm.n <= 1024;
   // Three consumers have few registers to spare.
   const bool suits_three = !has_epilogue_inputs(gemm) && gemm.activation <= Activation::relu;
-  return fills_slabs && fills_cluster && fills_tile && fills_sectors &&
-         (config.consumers < 3 || suits_three) &&
-         config.sum_registers() <= most_sum_registers(gemm);
+  const int unit = width_unit(gemm, config);
+  return config.tile_columns % unit == 0 && fills_cluster &&
+         (!config.swapped || gains_by_swapping) && (config.consumers < 3 || suits_three) &&
+         config.sum_registers() <= most_sum_registers(gemm) &&
+         (config.consumers > 1 || config.sum_registers() <= 128) &&
+         !is_needlessly_wide(gemm, config, unit);
+}
+
+/// The last wave must leave SMs idle, and a tile must not go to many blocks.
+bool suits_stream_k(const Target& target, const GemmDescription& gemm,
+                    const PipelineConfig& config) {
+  const i64 items = work_items(gemm, config);
+  const i64 places = ceil_div(items, target.sm_count) * target.sm_count;
+  const i64 steps = step_count(gemm, config) * std::min<i64>(items, target.sm_count);
+  return 20 * items < 19 * places && 5 * items > target.sm_count &&
+         steps >= i64{2} * fewest_steps * target.sm_count && !config.ping_pong &&
+         config.blocks_per_sm == 1 && config.consumers < 3 &&
+         (config.consumers > 1 || config.cluster_size() == 1) &&
+         (config.tile_columns % 32 == 0 || config.tile_columns < 32);
 }
 
 /// Whether each of the config's devices has something to gain on this many SMs.
 bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
-  const i64 items = work_items(gemm, config);
-  const bool is_one_wave = items <= target.sm_count;
+  if (config.stream_k) {
+    return suits_stream_k(target, gemm, config);
+  }
   if (config.splits > 1) {
     // The second kernel's blocks start early, and need the registers that one consumer leaves.
     return config.consumers == 1 && config.cluster_size() == 1;
   }
+  const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
   if (config.cluster_layers > 1) {
-    return items <= i64{target.sm_count} * config.blocks_per_sm;
+    return waves <= config.blocks_per_sm;
   }
   if (config.blocks_per_sm > 1) {
     return config.cluster_size() == 1;
   }
-  return !is_one_wave || !config.ping_pong;
+  if (config.consumers == 1) {
+    // Nothing hides a lone consumer's epilogues.
+    return waves <= 1 || (config.tile_columns <= 64 && config.cluster_size() == 1);
+  }
+  return waves > 1 || !config.ping_pong;
 }
 
 /// The most parts of K that still fit one wave; 1 if it has no room for more.
@@ -145,9 +180,14 @@ void for_each_variant(const Target& target, const GemmDescription& gemm, Pipelin
   PipelineConfig longer = config;
   longer.step_bytes = 256;
   if (config.step_bytes == 128 && config.tile_rows + config.tile_columns <= 160 &&
+      config.cluster_size() == config.cluster_layers && config.consumers == 1 &&
       !gemm.a.is_im2col && step_count(gemm, longer) >= fewest_steps * config.cluster_layers) {
     visit(longer);
   }
+  PipelineConfig streamed = config;
+  streamed.stream_k = true;
+  streamed.defers_stores = false;
+  visit(streamed);
   config.splits = most_splits(target, gemm, config);
   if (config.splits > 1) {
     visit(config);

@@ -107,16 +107,17 @@ class PipelineModel {
         // Larger clusters do not divide every GPC.
         fill_(std::max(real(work_items(gemm, config)), 1.0) / target.sm_count *
               (config.cluster_size() > 2 ? 1.1 : 1)),
-        whole_waves_(std::ceil(fill_)),
+        whole_waves_(config.stream_k ? fill_ : std::ceil(fill_)),
         // The SMs that a last wave leaves idle give their power to the others.
-        waves_(std::max(std::lerp(whole_waves_, fill_, idle_power_share), 1.0)) {}
+        waves_(whole_waves_ <= 1 ? whole_waves_
+                                 : std::lerp(whole_waves_, fill_, idle_power_share)) {}
 
   /// The main loop's MMAs, its loads, and DRAM; epilogues between tiles, and the last one; the
-  /// reduction of split-K; and the launch.
+  /// reduction of split-K or stream-K; and the launch.
   [[nodiscard]] std::array<f64, term_count> terms() const {
     const f64 step = std::max(multiplying(), loading()) + traffic_power_share * from_l2();
     const f64 loops = waves_ * steps_ * step;
-    const f64 between = (waves_ - 1) * between_tiles(steps_ * step);
+    const f64 between = (config_.stream_k ? waves_ : waves_ - 1) * between_tiles(steps_ * step);
     const auto [steady, dram] = shares_of_bottleneck(std::array{loops + between, dram_time()});
     const auto [mmas, loads] = shares_of_bottleneck(std::array{multiplying(), loading()});
     const f64 looping = steady * loops / std::max(loops + between, 1.0);
@@ -152,9 +153,9 @@ class PipelineModel {
                             1 / std::max(steps_, 1.0),
                             log(fill_),
                             fill_ / whole_waves_,
-                            1 / whole_waves_,
-                            flag(whole_waves_ == 1),
-                            flag(fill_ <= 0.5),
+                            1 / std::max(whole_waves_, 1.0),
+                            flag(fill_ <= 1),
+                            flag(fill_ <= 0.5 && !config_.stream_k),
                             flag(std::fmod(whole_waves_, 2) == 1) / whole_waves_,
                             log(left_.clusters),
                             log(right_.clusters),
@@ -185,6 +186,7 @@ class PipelineModel {
                             flag(config_.splits > 1),
                             log(config_.splits),
                             flag(config_.blocks_per_sm > 1),
+                            flag(config_.stream_k),
                             flag(left_.operand.major == Major::mn),
                             flag(right_.operand.major == Major::mn),
                             flag(left_.operand.straddles_lines),
@@ -244,7 +246,7 @@ class PipelineModel {
 
   [[nodiscard]] f64 waiting() const {
     return load_latency / std::max(stages_ - 1, 1) /
-           std::min<f64>(config_.blocks_per_sm, whole_waves_);
+           std::clamp<f64>(whole_waves_, 1, config_.blocks_per_sm);
   }
 
   [[nodiscard]] f64 loading() const {
@@ -284,12 +286,16 @@ class PipelineModel {
     if (config_.cluster_layers > 1) {
       return 150 + 0.2 * config_.tile_rows * config_.tile_columns;
     }
+    if (config_.stream_k) {
+      return 1000 + 0.06 * area() * std::max(1 / fill_, 1.0);
+    }
     return config_.splits > 1 ? second_kernel + config_.splits * products() * 4 / 1600 : 0;
   }
 
   [[nodiscard]] f64 launching() const {
     // With room beside it, the next kernel sets itself up early.
-    const bool leaves_room = fill_ <= 0.5 || (config_.blocks_per_sm > 1 && fill_ <= 1);
+    const bool leaves_room =
+        (fill_ <= 0.5 && !config_.stream_k) || (config_.blocks_per_sm > 1 && fill_ <= 1);
     return launch + (leaves_room ? 0 : block_setup) +
            (config_.cluster_size() > 1 ? cluster_setup : 0);
   }
