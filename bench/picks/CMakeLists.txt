@@ -1,6 +1,6 @@
 cubist_add_kernel_module(bench_picks
   INTERFACES picks.cppm
-  SOURCES gemms.cpp rank.cpp rankings.cpp
+  SOURCES gemms.cpp rank.cpp rankings.cpp timer.cpp
   IMPORTS cubist::bench_toolbox cubist::gemm_model
   USES nlohmann_json::nlohmann_json)
 

@@ -53,11 +53,6 @@ constexpr std::array<i64, 24> model_widths{512,  768,  1024,  1280,  1536,  2048
 /// A larger GEMM takes too long to time.
 constexpr f64 most_multiply_adds = 0x1p40;
 
-i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple) {
-  const f64 fraction = std::uniform_real_distribution{}(engine);
-  return ceil_div(std::llround(least * std::pow(most / least, fraction)), multiple) * multiple;
-}
-
 GemmDescription random_gemm(std::mt19937_64& engine, const Family& family) {
   const auto one_in = [&](u64 count) { return engine() % count == 0; };
   GemmDescription gemm{.stage = family.stage,
@@ -158,7 +153,7 @@ Trial trial_of(const Target& target, const Family& family, const GemmDescription
               .family = family.name,
               .expand = [target, &family](
                             const auto& config) { return program_of(target, family, config); },
-              .tensors = {operand(family.a, gemm.m), operand(family.b, gemm.n),
+              .layouts = {operand(family.a, gemm.m), operand(family.b, gemm.n),
                           result(family.fused == Fused::residual ? gemm.m : 1), result(gemm.m)},
               .arguments =
                   [](const auto& tensors) {
@@ -174,6 +169,11 @@ Trial trial_of(const Target& target, const Family& family, const GemmDescription
 }
 
 }  // namespace
+
+i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple) {
+  const f64 fraction = static_cast<f64>(engine() >> 11) * 0x1p-53;
+  return ceil_div(std::llround(least * std::pow(most / least, fraction)), multiple) * multiple;
+}
 
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,
                                 const std::vector<Workload>& avoided) {

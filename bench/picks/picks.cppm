@@ -1,6 +1,7 @@
 // Measures the configs of random GEMMs, as data for the fit of the GEMM model.
 module;
 #include <functional>
+#include <map>
 #include <optional>
 #include <ostream>
 #include <random>
@@ -16,6 +17,45 @@ export import cubist.kernels.gemm_model;
 
 export namespace cubist::bench {
 
+/// A call's inputs, and then its output. Each is dense in some order of its axes.
+using Tensors = std::vector<TensorView>;
+using Replay = std::function<void()>;
+
+f64 median(std::vector<f64> values);
+
+/// Times calls in CUDA graphs, on standard normal tensors that it cuts from a few large pools.
+class Timer {
+ public:
+  /// `pool_size` is in elements.
+  explicit Timer(const Rig& rig, i64 pool_size = i64{1} << 30);
+
+  [[nodiscard]] LaunchOptions options() const {
+    return {.stream = rig_->stream, .workspace = workspace_};
+  }
+
+  /// At the next addresses, which come round again only after the whole pool.
+  Tensors next_tensors(const Tensors& layouts);
+
+  /// So many calls, each on tensors of its own.
+  Replay capture(const Tensors& layouts, int calls,
+                 const std::function<void(const Tensors&)>& call);
+
+  /// Each one's microseconds in each round. They take turns, so that throttling slows all alike.
+  [[nodiscard]] std::vector<std::vector<f64>> race(const std::vector<Replay>& replays,
+                                                   int rounds) const;
+
+ private:
+  struct Pool {
+    Tensor memory;
+    i64 next = 0;
+  };
+
+  const Rig* rig_;
+  i64 pool_size_;
+  Tensor workspace_;
+  std::map<std::pair<DType, bool>, Pool> pools_;
+};
+
 /// One problem whose configs are to be timed.
 struct Trial {
   GemmDescription gemm;
@@ -25,13 +65,14 @@ struct Trial {
   std::string family;
   std::function<Program(const PipelineConfig&)> expand;
 
-  /// The layouts of the inputs, and then of the output; and the kernel's arguments for such
-  /// tensors.
-  std::vector<TensorView> tensors;
-  std::function<std::vector<KernelArgument>(const std::vector<TensorView>&)> arguments;
+  Tensors layouts;
+  std::function<std::vector<KernelArgument>(const Tensors&)> arguments;
 
   std::optional<GemmShape> for_cublas;
 };
+
+/// A size from `least` to `most`, rounded up to a multiple.
+i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple);
 
 /// Their programs leave M, N and K to the launch. None is close to one of `avoided`.
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,

@@ -24,7 +24,6 @@ namespace cubist::bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Replay = std::function<void()>;
 
 constexpr std::size_t most_timed = 64;
 constexpr std::size_t always_timed = 16;
@@ -37,11 +36,6 @@ constexpr f64 most_round_us = 40'000;
 
 f64 seconds_since(Clock::time_point start) {
   return std::chrono::duration<f64>(Clock::now() - start).count();
-}
-
-f64 median(std::vector<f64> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
 /// The model's first choices, and then the others in an order that is partly chance, since the
@@ -128,25 +122,9 @@ class Kernels {
   std::vector<std::jthread> threads_;
 };
 
-/// Random values, handed out round and round.
-class Pool {
+class Ranker {
  public:
-  Pool(const Rig& rig, DType dtype) : memory_(normal_sets(rig, dtype, 1, i64{1} << 30, 1)) {}
-
-  TensorView take(const TensorView& layout) {
-    const i64 count = ceil_div(layout.size(), 1024) * 1024;
-    next_ = (next_ + count > memory_.size() ? 0 : next_) + count;
-    return memory_.select(0, 0).slice(0, next_ - count, layout.size()).reshaped(layout.extents());
-  }
-
- private:
-  Tensor memory_;
-  i64 next_ = 0;
-};
-
-class Timer {
- public:
-  explicit Timer(const Rig& rig) : rig_(&rig), cublas_(rig.device, rig.stream) {}
+  explicit Ranker(const Rig& rig) : rig_(&rig), timer_(rig), cublas_(rig.device, rig.stream) {}
 
   /// A coarse pass over all, and then the best again for what is left of `seconds`.
   Ranking rank(const Trial& trial, const std::vector<PipelineConfig>& configs, Kernels& kernels,
@@ -171,7 +149,7 @@ class Timer {
       return {};
     }
 
-    const auto coarse = race(replays, 3);
+    const auto coarse = timer_.race(replays, 3);
     std::multimap<f64, std::size_t> sorted;
     for (std::size_t i = 0; i < replays.size(); ++i) {
       ranking.times[i].second = std::min(coarse[i][1], coarse[i][2]) / calls;
@@ -189,7 +167,7 @@ class Timer {
 
     const f64 round_us = sorted.begin()->first * calls * static_cast<f64>(again.size());
     const f64 rounds = std::clamp((seconds - seconds_since(start)) * 1e6 / round_us, 5.0, 40.0);
-    const auto fine = race(again, static_cast<int>(rounds));
+    const auto fine = timer_.race(again, static_cast<int>(rounds));
     // The clock has moved since the coarse pass.
     std::vector<f64> drifts;
     for (std::size_t i = 0; i < best.size(); ++i) {
@@ -206,11 +184,9 @@ class Timer {
   }
 
  private:
-  using Tensors = std::vector<TensorView>;
-
   static int calls_per_replay(const Trial& trial, f64 us) {
     f64 bytes = 0;
-    for (const TensorView& tensor : trial.tensors) {
+    for (const TensorView& tensor : trial.layouts) {
       bytes += static_cast<f64>(tensor.size_bytes());
     }
     const f64 calls =
@@ -218,30 +194,13 @@ class Timer {
     return static_cast<int>(std::min(std::ceil(calls), 128.0));
   }
 
-  /// Outputs have pools of their own, so that the inputs stay normal.
-  Tensors next_tensors(const Trial& trial) {
-    Tensors tensors;
-    for (const TensorView& layout : trial.tensors) {
-      const std::pair key{layout.dtype(), &layout == &trial.tensors.back()};
-      tensors.push_back(pools_.try_emplace(key, *rig_, layout.dtype()).first->second.take(layout));
-    }
-    return tensors;
-  }
-
-  Replay capture(const Trial& trial, int calls, const std::function<void(const Tensors&)>& call) {
-    std::vector<Tensors> sets(calls);
-    std::ranges::generate(sets, [&] { return next_tensors(trial); });
-    const auto all = [&] { std::ranges::for_each(sets, call); };
-    return [this, graph = rig_->device.capture(rig_->stream, all)] { graph(rig_->stream); };
-  }
-
   /// Nothing, if the kernel refuses the trial.
   std::optional<Replay> capture(const Trial& trial, const Executable& kernel, int calls) {
     const auto launch = [&](const Tensors& tensors) {
-      kernel.launch({.stream = rig_->stream, .workspace = workspace_}, trial.arguments(tensors));
+      kernel.launch(timer_.options(), trial.arguments(tensors));
     };
     try {
-      return capture(trial, calls, launch);
+      return timer_.capture(trial.layouts, calls, launch);
     } catch (const InputError& error) {
       std::fprintf(stderr, "%s: %.200s\n", trial.family.c_str(), error.what());
       return std::nullopt;
@@ -253,33 +212,13 @@ class Timer {
       cublas_.multiply(*trial.for_cublas,
                        {.a = tensors[0], .weight = tensors[1], .out = tensors.back()});
     };
-    multiply(next_tensors(trial));  // loads its kernel outside the graph
-    return capture(trial, calls, multiply);
-  }
-
-  /// Each one's microseconds in each round. They take turns, so that throttling slows all alike.
-  [[nodiscard]] std::vector<std::vector<f64>> race(const std::vector<Replay>& replays,
-                                                   int rounds) const {
-    std::vector<std::size_t> order;
-    std::vector<Replay> turns;
-    for (int round = 0; round < rounds; ++round) {
-      for (std::size_t turn = 0; turn < replays.size(); ++turn) {
-        order.push_back(round % 2 == 0 || turn == 0 ? turn : replays.size() - turn);
-        turns.push_back(replays[order.back()]);
-      }
-    }
-    const std::vector<f64> times = rig_->device.time_each(rig_->stream, turns);
-    std::vector<std::vector<f64>> samples(replays.size());
-    for (std::size_t i = 0; i < times.size(); ++i) {
-      samples[order[i]].push_back(times[i]);
-    }
-    return samples;
+    multiply(timer_.next_tensors(trial.layouts));  // loads its kernel outside the graph
+    return timer_.capture(trial.layouts, calls, multiply);
   }
 
   const Rig* rig_;
+  Timer timer_;
   Cublas cublas_;
-  Tensor workspace_ = rig_->device.allocate(DType::u8, {i64{1} << 30});
-  std::map<std::pair<DType, bool>, Pool> pools_;
 };
 
 }  // namespace
@@ -294,14 +233,14 @@ void rank(const Rig& rig, const std::vector<Trial>& trials, f64 seconds,
     wanted.push_back(in_order_of_interest(rig.device.target(), trial, engine));
   }
   Kernels kernels{rig.device, trials, wanted};
-  Timer timer{rig};
+  Ranker ranker{rig};
 
   constexpr f64 head_start = 0.2;
   std::this_thread::sleep_until(start + std::chrono::duration<f64>(head_start * seconds));
   std::size_t done = 0;
   for (; done < trials.size() && seconds_since(start) < seconds; ++done) {
     const f64 share = (seconds - seconds_since(start)) / static_cast<f64>(trials.size() - done);
-    if (const Ranking ranking = timer.rank(trials[done], wanted[done], kernels, share);
+    if (const Ranking ranking = ranker.rank(trials[done], wanted[done], kernels, share);
         !ranking.times.empty()) {
       report(ranking);
     }
