@@ -77,6 +77,7 @@ TensorForm TensorForm::transposed() const {
   std::swap(swapped.strides[rows], swapped.strides[rows + 1]);
   std::swap(swapped.dynamic_extents[rows], swapped.dynamic_extents[rows + 1]);
   std::swap(swapped.dynamic_strides[rows], swapped.dynamic_strides[rows + 1]);
+  std::swap(swapped.axis_names[rows], swapped.axis_names[rows + 1]);
   return swapped;
 }
 
@@ -152,6 +153,18 @@ i64 op::class_top(i64 extent, int classes_per_doubling) {
   const auto below = static_cast<i64>(std::bit_floor(static_cast<u64>(extent - 1)));
   const i64 step = ceil_div(below, classes_per_doubling);
   return below + std::min(ceil_div(extent - below, step) * step, below);
+}
+
+void op::detail::make_dynamic(const char* name, Range range, int axis,
+                              const std::vector<TensorForm*>& forms) {
+  for (TensorForm* const form : forms) {
+    if (form != nullptr) {
+      const int own = axis_in(*form, axis);
+      const i64 extent = form->extents[own];
+      *form = form->with_dynamic(own, range == Range::any ? extent : class_top(extent));
+      form->axis_names[own] = form->is_dynamic(own) ? name : nullptr;
+    }
+  }
 }
 
 std::string op::layout_of(std::initializer_list<std::optional<TensorForm>> forms) {

@@ -4,9 +4,11 @@ module;
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <vector>
 
 export module cubist.operation:forms;
 
+import cubist.operation.core;
 import cubist.untyped;
 
 export namespace cubist {
@@ -21,6 +23,9 @@ struct TensorForm {
   /// For each axis: 0 if it is static, else what the launch's value is a multiple of.
   std::array<int, Extents::capacity> dynamic_extents{};
   std::array<int, Extents::capacity> dynamic_strides{};
+
+  /// A launch is refused unless an operation's dynamic extents of one name are equal.
+  std::array<const char*, Extents::capacity> axis_names{};
 
   std::string in_place_with;  ///< of an output: the operand that may be the very same view
 
@@ -44,7 +49,7 @@ struct TensorForm {
   [[nodiscard]] bool is_dynamic(int axis) const;
   [[nodiscard]] bool is_exact() const;
 
-  friend bool operator==(const TensorForm&, const TensorForm&) = default;
+  bool operator==(const TensorForm& other) const { return std::is_eq(*this <=> other); }
   std::strong_ordering operator<=>(const TensorForm& other) const;
 };
 
@@ -52,6 +57,27 @@ namespace op {
 
 /// The top of an extent's size class, where each doubling has this many classes.
 i64 class_top(i64 extent, int classes_per_doubling = 1);
+
+namespace detail {
+
+inline TensorForm* if_present(TensorForm& form) {
+  return &form;
+}
+
+inline TensorForm* if_present(std::optional<TensorForm>& form) {
+  return form ? &*form : nullptr;
+}
+
+void make_dynamic(const char* name, Range range, int axis, const std::vector<TensorForm*>& forms);
+
+}  // namespace detail
+
+/// Makes one axis of these forms, or optional forms, dynamic, with a size class for each doubling.
+/// `name` is a literal, such as "rows": a launch is refused unless all extents of that name agree.
+template <class... Forms>
+void make_dynamic(const char* name, Range range, int axis, Forms&... forms) {
+  detail::make_dynamic(name, range, axis, {detail::if_present(forms)...});
+}
 
 /// A `TableKey::layout` of those that are present.
 std::string layout_of(std::initializer_list<std::optional<TensorForm>> forms);

@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <compare>
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -59,6 +60,29 @@ Declared declare(Signature& signature, const Operation& operation, const FormSlo
     declared.tensors.back().writable = access != Access::in;
   }
   return declared;
+}
+
+/// A shipped program meets no check but its own.
+void require_named_extents(Scope& s, std::span<const FormSlot> slots,
+                           std::span<const Declared> declared) {
+  std::map<std::string, std::pair<std::string, Size>> firsts;
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    for (std::size_t position = 0; const TensorForm& form : forms_in(slots[i])) {
+      const UntypedTensor tensor{declared[i].tensors[position]};
+      const std::string operand = name_in(slots[i], position++);
+      for (int axis = 0; axis < tensor.rank(); ++axis) {
+        if (const char* const name = form.axis_names[axis]) {
+          const auto [first, is_new] = firsts.try_emplace(name, operand, tensor.extent(axis));
+          const auto& [owner, extent] = first->second;
+          if (!is_new) {
+            s.require(tensor.extent(axis) == extent,
+                      concat(owner, " has {} ", name, ", but ", operand, " has {}"), extent,
+                      tensor.extent(axis));
+          }
+        }
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -170,6 +194,7 @@ Program expand_operation(const Target& target, const FormList& forms,
       declared.push_back(declare(signature, *forms.operation, slot));
     }
     signature.finish();
+    require_named_extents(Scope::current(), forms.slots, declared);
     if (forms.is_empty()) {
       Scope::current().grid(0, warp_size);
     } else {

@@ -24,6 +24,14 @@ void OutputView::infer(DType dtype, const Extents& extents) {
   }
 }
 
+void OutputView::infer_exactly(DType dtype, const Extents& extents) {
+  infer(dtype, extents);
+  if (this->dtype() != dtype) {
+    throw InputError(
+        detail::concat(name, " is ", describe(), ", but the result is of ", name_of(dtype)));
+  }
+}
+
 namespace detail {
 namespace {
 

@@ -44,6 +44,9 @@ class OutputView : public TensorView {
   /// other becomes a dense layout with them, of `dtype` unless the caller asked for another type.
   void infer(DType dtype, const Extents& extents);
 
+  /// The same, for an output that can have no other type.
+  void infer_exactly(DType dtype, const Extents& extents);
+
   [[nodiscard]] bool is_given() const { return inference == nullptr; }
 
   const char* name = "out";

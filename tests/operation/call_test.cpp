@@ -49,6 +49,12 @@ op::Call<Shift::Config> layout_call(i64 rows) {
   return op::call<Shift>({matrix, matrix, TensorView{nullptr, DType::f32, {rows}}});
 }
 
+/// A card of its own, for which nothing is loaded or tuned.
+Device new_card() {
+  static int sm_count = 4;
+  return Device::simulator({.sm_count = ++sm_count});
+}
+
 i64 loads_of(const std::function<void()>& work) {
   const i64 before = op::cache_statistics().loads;
   work();
@@ -66,7 +72,7 @@ void add_winner(const Device& device, i64 rows, const std::string& winner) {
 }  // namespace
 
 TEST_CASE("every row count runs, and classes with the same code share one kernel") {
-  const Device device = testing::test_device();
+  const Device device = new_card();
   const i64 loads = loads_of([&] {
     for (i64 rows = 0; rows <= 70; ++rows) {
       const Tensors tensors{device, rows};
@@ -99,7 +105,7 @@ TEST_CASE("a repeated call follows its addresses, its settings and whether it is
 }
 
 TEST_CASE("warming loads a range's kernels, and runs nothing") {
-  const Device device = testing::test_device();
+  const Device device = new_card();
   const Tensors tensors{device, 40};
   device.fill_bytes(tensors.total, 0);
   const auto calls = [&](i64 rows) {
@@ -124,7 +130,7 @@ TEST_CASE("warming loads a range's kernels, and runs nothing") {
 }
 
 TEST_CASE("the cache drops the kernel that was used least recently") {
-  const Device device = testing::test_device();
+  const Device device = new_card();
   const auto run = [&](i64 rows) {
     const Tensors tensors{device, rows};
     const i64 loads =
@@ -141,7 +147,7 @@ TEST_CASE("the cache drops the kernel that was used least recently") {
 }
 
 TEST_CASE("an operation is tuned against its reference, and its winner runs exactly") {
-  const Device device = testing::test_device();
+  const Device device = new_card();
   const auto call = layout_call(11);
   const TableEntry entry = call.tune(device);
   REQUIRE(entry.scores.size() == 3);
@@ -160,7 +166,7 @@ TEST_CASE("an operation is tuned against its reference, and its winner runs exac
 }
 
 TEST_CASE("a stored winner runs wherever it is valid, even if it is no candidate") {
-  const Device device = testing::test_device();
+  const Device device = new_card();
   add_winner(device, 201, "rows 8");
   add_winner(device, 202, "rows 9");
   add_winner(device, 203, "columns 8");
@@ -184,6 +190,8 @@ TEST_CASE("a dynamic program takes any row count, and refuses other options") {
   CHECK_THROWS_WITH(
       kernel.launch({}, op::call<Shift>(tensors.views(), {.sign = Sign::minus}).arguments()),
       ContainsSubstring("sign = plus"));
+  CHECK_THROWS_WITH(kernel(tensors.x, tensors.out.slice(0, 0, 2), tensors.total, 1.0F),
+                    ContainsSubstring("x has 3 rows, but out has 2"));
   CHECK_THROWS_WITH(layout_call(1).dynamic(), ContainsSubstring("at least 2"));
 }
 
@@ -223,6 +231,7 @@ TEST_CASE("what an operation cannot take is refused by name") {
   refusal({{{"x", x}}, {{"sign", "up"}}}, "one of plus, minus, not up");
   refusal({{{"x", x}}, {{"by", 1e300}}}, "that f32 holds");
   refusal({{{"x", x}, {"total", x}}}, "total is f32[4, 8], but the result has the shape [4]");
+  refusal({.tensors = {{"x", x}}, .out_dtype = DType::f16}, "the result is of f32");
   refusal({{{"x", x}, {"out", x.as_strided({4, 8}, {4, 1})}}}, "overlap");
   CHECK_THROWS_WITH(shift.example({}, {}, DType::f32), ContainsSubstring("needs its rows"));
   CHECK_THROWS_WITH(shift.example({}, {{"rows", i64{1}}, {"columns", i64{257}}}, DType::f32),

@@ -67,8 +67,8 @@ struct Shift {
     if (x.x.dtype() != DType::f32 || x.x.rank() != 2) {
       throw InputError("shift takes a matrix of f32, not " + x.x.describe());
     }
-    x.out.infer(DType::f32, x.x.extents());
-    x.total.infer(DType::f32, {x.x.extent(0)});
+    x.out.infer_exactly(DType::f32, x.x.extents());
+    x.total.infer_exactly(DType::f32, {x.x.extent(0)});
     x.by = settings.by;
     const bool is_in_place = x.x.data() != nullptr && x.out.data() == x.x.data();
     Problem problem{op::forms_of(x), settings.sign};
@@ -76,11 +76,8 @@ struct Shift {
     return problem;
   }
 
-  static Problem dynamic(Problem problem, op::Range /*range*/) {
-    const i64 typical = op::class_top(problem.x.extents[0]);
-    for (TensorForm* form : {&problem.x, &problem.out, &problem.total}) {
-      *form = form->with_dynamic(0, typical);
-    }
+  static Problem dynamic(Problem problem, op::Range range) {
+    op::make_dynamic("rows", range, 0, problem.x, problem.out, problem.total);
     return problem;
   }
 
