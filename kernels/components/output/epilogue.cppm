@@ -80,8 +80,17 @@ class EpilogueInput {
     read_ = read;
   }
 
+  /// A caller's tensor, for the epilogue of a library call such as `matmul`.
+  EpilogueInput(TensorView view) : view_(std::move(view)) {}
+
+  [[nodiscard]] const std::optional<TensorView>& view() const { return view_; }
+
   void require_fits(Scope& s, const std::vector<Size>& batches, const Size& rows,
                     const Size& columns) const {
+    if (view_) {
+      refuse("an epilogue in a kernel reads that kernel's tensors, not a TensorView; make it an In "
+             "parameter");
+    }
     require_batches(s, batches_, batches);
     s.require((rows_.value_or(rows) == rows) & (columns_.value_or(columns) == columns),
               "an epilogue's input of {} x {} does not fit a product of {} x {}", rows_.value_or(1),
@@ -119,6 +128,7 @@ class EpilogueInput {
   std::function<Request(const TilePosition&, int, int, bool, const ThinAxes&)> request_;
   std::function<void(SlotLoads&, const SharedTile<u8>&, const TilePosition&, int)> load_;
   std::function<Tile(const SharedTile<u8>&, const Value<i32>&, int, int)> read_;
+  std::optional<TensorView> view_;
   std::vector<Size> batches_;
   std::optional<Size> rows_;  ///< absent where it is broadcast
   std::optional<Size> columns_;
@@ -166,6 +176,16 @@ class Epilogue {
     Epilogue epilogue;
     epilogue.gate_ = std::move(gate);
     return epilogue;
+  }
+
+  /// The same functions, of as many other tensors.
+  [[nodiscard]] Epilogue reading(std::vector<EpilogueInput<C>> inputs) const {
+    if (inputs.size() != inputs_.size()) {
+      refuse("this epilogue reads ", inputs_.size(), " tensors, not ", inputs.size());
+    }
+    Epilogue other = *this;
+    other.inputs_ = std::move(inputs);
+    return other;
   }
 
   [[nodiscard]] const std::vector<EpilogueInput<C>>& inputs() const { return inputs_; }
