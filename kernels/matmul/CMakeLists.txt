@@ -1,9 +1,11 @@
 cubist_add_kernel_module(matmul
-  INTERFACES matmul.cppm problem.cppm signature.cppm
-  SOURCES any_m.cpp buffered.cpp call.cpp candidates.cpp cost_model.cpp layouts.cpp pick.cpp
-          pipelined.cpp problem.cpp
-  IMPORTS cubist::kernels_common cubist::components cubist::dispatch_key
-  USES cubist::dispatch range-v3::range-v3)
+  INTERFACES matmul.cppm problem.cppm signature.cppm terms.cppm
+  SOURCES buffered.cpp call.cpp check.cpp command.cpp dynamic.cpp kernel.cpp key.cpp layouts.cpp
+          pipelined.cpp reference.cpp size_class.cpp
+          candidates.cpp cost_model.cpp
+  IMPORTS cubist::kernels_common cubist::components cubist::dispatch cubist::operation
+  USES cubist::kernels_fused cubist::reference range-v3::range-v3)
 
-# It runs at every call.
+# The first runs at every call, and the others at the first call with each shape.
 set_source_files_properties(call.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(check.cpp dynamic.cpp key.cpp layouts.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -1,4 +1,4 @@
-// The library's use of `buffered_matmul`.
+// Double-buffered GEMM on mma.sync or FMAs: the library's use of `buffered_matmul`.
 module;
 #include <algorithm>
 #include <concepts>
@@ -64,31 +64,36 @@ class ChosenLoading {
 };
 
 /// Takes from the epilogue a scale that is one for the whole operand.
-std::optional<In<f32>> take_quantization(std::optional<In<f32>>& scales) {
-  return scales && scales->extent(0).is(1) ? std::exchange(scales, std::nullopt) : std::nullopt;
+std::optional<In<f32>> take_quantization(std::optional<op::Input<op::Staged>>& scales) {
+  if (!scales || !scales->extent(0).is(1)) {
+    return std::nullopt;
+  }
+  const In<f32> scale = scales->as<f32, 1>();
+  scales.reset();
+  return scale;
 }
 
 }  // namespace
 
-Program program_for(const Target& target, const MatmulProblem& problem,
-                    const BufferedConfig& config) {
+void add_kernels(Scope& s, const MatmulProblem& problem, const BufferedConfig& config,
+                 const MatmulOperands<op::Staged>& x) {
   const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
     using Input = InMatrices<typename MP::Input>;
-    const auto kernel = [&](Scope& s, Input a, Input b, OutMatrices<typename MP::Output> out,
-                            ArgumentsOf<MP> arguments) {
-      require_m(s, problem, a.extent(-2), out.extent(-2));
-      const bool packs = !config.is_synchronous();
-      const Input lhs = packs ? loadable(s, problem, InputIdent::lhs, a) : a;
-      const Input rhs =
-          packs ? loadable(s, problem, InputIdent::rhs, b.transposed()).transposed() : b;
-      const auto a_scale = take_quantization(arguments.row_scales);
-      const auto b_scale = take_quantization(arguments.column_scales);
-      buffered_matmul<MP, ChosenLoading<Unrounded<MP>>>(
-          s, config, {lhs, rhs, out, arguments.epilogue(), a_scale, b_scale});
-    };
-    return expand_matmul(target, problem, kernel);
+    const Input a = x.a.as<typename MP::Input>();
+    const Input b = x.b.as<typename MP::Input>();
+    const bool packs = !config.is_synchronous();
+    const Input lhs = packs ? loadable(s, problem, InputIdent::lhs, a) : a;
+    const Input rhs =
+        packs ? loadable(s, problem, InputIdent::rhs, b.transposed()).transposed() : b;
+    MatmulOperands<op::Staged> rest = x;
+    const auto a_scale = take_quantization(rest.row_scales);
+    const auto b_scale = take_quantization(rest.column_scales);
+    buffered_matmul<MP, ChosenLoading<Unrounded<MP>>>(
+        s, config,
+        {lhs, rhs, x.out.as<typename MP::Output>(),
+         staged_terms(problem, rest).chain<EpilogueType<MP>>(), a_scale, b_scale});
   };
-  const DType stage = stage_type(target, problem);
+  const DType stage = stage_type(s.target(), problem);
   if (stage == DType::f32) {
     return make(Precision<f32>{});
   }

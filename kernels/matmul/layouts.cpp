@@ -5,6 +5,8 @@ module;
 
 module cubist.kernels.matmul;
 
+import cubist.kernels.fused;
+
 namespace cubist {
 namespace {
 
@@ -23,7 +25,8 @@ bool is_column_major(const TensorForm& form) {
 
 bool has_whole_vectors(const TensorForm& form) {
   const int last = form.extents.size() - 1;
-  return form.has_aligned_rows() && form.extents[last] * size_of(form.dtype) % 16 == 0;
+  const i64 unit = form.is_dynamic(last) ? form.dynamic_extents[last] : form.extents[last];
+  return form.has_aligned_rows() && unit * size_of(form.dtype) % 16 == 0;
 }
 
 }  // namespace
@@ -36,7 +39,7 @@ DType stage_type(const Target& target, const MatmulProblem& problem) {
 }
 
 int halves_of(const MatmulProblem& problem) {
-  return problem.activation == Activation::swiglu ? 2 : 1;
+  return fused::halves_of(problem.activation, problem.epilogue.function);
 }
 
 TensorForm by_depth(const MatmulProblem& problem, InputIdent ident) {
@@ -69,17 +72,30 @@ bool needs_packing(const MatmulProblem& problem, InputIdent ident) {
 
 bool has_epilogue_inputs(const MatmulProblem& problem) {
   return problem.c || problem.residual || problem.bias || problem.row_scales ||
-         problem.column_scales;
+         problem.column_scales || !problem.epilogue_inputs.empty();
+}
+
+int epilogue_matrices(const MatmulProblem& problem) {
+  return (problem.c ? 1 : 0) + (problem.residual ? 1 : 0) +
+         static_cast<int>(problem.epilogue_inputs.size());
+}
+
+bool has_costly_epilogue(const MatmulProblem& problem) {
+  return fused::is_costly(problem.activation, problem.epilogue);
 }
 
 bool has_aligned_epilogue(const MatmulProblem& problem) {
   const auto is_aligned = [](const std::optional<TensorForm>& form) {
     return !form || form->extents == Extents{1} || has_whole_vectors(*form);
   };
+  const auto is_aligned_or_by_row = [&](const TensorForm& form) {
+    return form.strides[form.strides.size() - 1] == 0 || is_aligned(form);
+  };
   const TensorForm& out = problem.out;
   return has_whole_vectors(is_column_major(out) ? out.transposed() : out) &&
          is_aligned(problem.c) && is_aligned(problem.residual) && is_aligned(problem.bias) &&
-         is_aligned(problem.column_scales);
+         is_aligned(problem.column_scales) &&
+         std::ranges::all_of(problem.epilogue_inputs, is_aligned_or_by_row);
 }
 
 }  // namespace cubist

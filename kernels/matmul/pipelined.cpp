@@ -1,4 +1,4 @@
-// The library's use of `pipelined_matmul`.
+// Warp-specialised persistent GEMM on TMA and wgmma: the library's use of `pipelined_matmul`.
 module;
 #include <algorithm>
 #include <deque>
@@ -14,22 +14,20 @@ import :signature;
 
 namespace cubist {
 
-Program program_for(const Target& target, const MatmulProblem& problem,
-                    const PipelineConfig& config) {
+void add_kernels(Scope& s, const MatmulProblem& problem, const PipelineConfig& config,
+                 const MatmulOperands<op::Staged>& x) {
+  const Target& target = s.target();
   if (const char* rule = config.validate(target, stage_type(target, problem), halves_of(problem))) {
     throw InputError(detail::concat("matmul cannot use this config: ", rule));
   }
-  return with_precision(problem, [&]<MatmulPrecision MP>(MP /*precision*/) {
-    using Input = InMatrices<typename MP::Input>;
+  with_precision(problem, [&]<MatmulPrecision MP>(MP /*precision*/) {
+    using Input = MP::Input;
     using Source = TileSource<typename MP::Stage>;
-    const auto kernel = [&](Scope& s, Input a, Input b, OutMatrices<typename MP::Output> out,
-                            const ArgumentsOf<MP>& arguments) {
-      require_m(s, problem, a.extent(-2), out.extent(-2));
-      const Input lhs = loadable(s, problem, InputIdent::lhs, a);
-      const Input rhs = loadable(s, problem, InputIdent::rhs, b.transposed());
-      pipelined_matmul<MP>(s, config, Source::of(lhs), Source::of(rhs), out, arguments.epilogue());
-    };
-    return expand_matmul(target, problem, kernel);
+    const auto lhs = loadable(s, problem, InputIdent::lhs, x.a.as<Input>());
+    const auto rhs = loadable(s, problem, InputIdent::rhs, x.b.as<Input>().transposed());
+    pipelined_matmul<MP>(s, config, Source::of(lhs), Source::of(rhs),
+                         x.out.as<typename MP::Output>(),
+                         staged_terms(problem, x).chain<EpilogueType<MP>>());
   });
 }
 

@@ -1,5 +1,6 @@
-// A call's options, the problem that they make, and the programs that serve it.
+// Matmul's description: its operands and settings, the problem that they make, and its configs.
 module;
+#include <boost/hana/define_struct.hpp>
 #include <compare>
 #include <limits>
 #include <optional>
@@ -11,12 +12,13 @@ export module cubist.kernels.matmul:problem;
 
 export import cubist.kernels.common;
 export import cubist.kernels.components;
-import cubist.dispatch.key;
+export import cubist.operation;
+import cubist.dispatch;
 
 export namespace cubist {
 
-/// `out = activation(alpha * row_scales * column_scales * (a * b) + beta * c + bias) + residual`,
-/// computed in f32 and rounded once. An i32 result is computed in i32.
+/// `out = epilogue(activation(alpha * row_scales * column_scales * (a * b) + beta * c + bias)) +
+/// residual`, computed in f32 and rounded once. An i32 result is computed in i32.
 struct MatmulOptions {
   f32 alpha = 1;
   Beta beta;  ///< a `c` needs one
@@ -48,25 +50,40 @@ struct MatmulOptions {
 
   /// See `matmul_workspace_bytes`. Without it, a call that needs one allocates it in stream order.
   TensorView workspace;
+
+  /// Your own steps, after the activation and before the residual. The tensors that they name
+  /// broadcast to the product's shape. With a gate, `out` has N / 2 columns.
+  std::optional<Epilogue<>> epilogue;
+
+  /// Compiles for this very M and batch count, rather than for their size class.
+  bool exact = false;
+};
+
+/// The kernel's arguments, in order.
+template <class As>
+struct MatmulOperands {
+  BOOST_HANA_DEFINE_STRUCT(MatmulOperands, (op::Input<As>, a), (op::Input<As>, b),
+                           (op::Output<As>, out), (op::Number<As>, alpha),
+                           (std::optional<op::Input<As>>, row_scales),
+                           (std::optional<op::Input<As>>, column_scales), (op::Number<As>, beta),
+                           (std::optional<op::Input<As>>, c), (std::optional<op::Input<As>>, bias),
+                           (std::optional<op::Input<As>>, residual),
+                           (std::vector<op::Input<As>>, epilogue_inputs));
 };
 
 /// What one compiled matmul serves. The views may have no memory behind them.
-struct MatmulProblem {
-  TensorForm a;
-  TensorForm b;
-  TensorForm out;
-  std::optional<TensorForm> c;
-  std::optional<TensorForm> bias;
-  std::optional<TensorForm> row_scales;
-  std::optional<TensorForm> column_scales;
-  std::optional<TensorForm> residual;
+struct MatmulProblem : MatmulOperands<op::Forms> {
   bool has_alpha = false;  ///< other than 1
   bool tf32 = false;
   Activation activation = Activation::linear;
+  op::UserFunction<Epilogue<>> epilogue;
 
   /// Leaves M to each launch, with the strides that step over it. The forms' own M, which must be
   /// at least 2, is then only the one that the config is chosen for.
   bool any_m = false;
+
+  /// The greatest M of a size class; 0 if M is static, or may be any.
+  i64 most_m = 0;
 
   static MatmulProblem of(const TensorView& a, const TensorView& b, const TensorView& out,
                           const MatmulOptions& options = {});
@@ -75,6 +92,7 @@ struct MatmulProblem {
   [[nodiscard]] i64 n() const { return b.extents[b.extents.size() - 1]; }
   [[nodiscard]] i64 k() const { return a.extents[a.extents.size() - 1]; }
   [[nodiscard]] i64 batches() const;
+  [[nodiscard]] bool has_dynamic_m() const { return any_m || most_m != 0; }
 
   friend std::strong_ordering operator<=>(const MatmulProblem&, const MatmulProblem&) = default;
 };
@@ -88,7 +106,7 @@ struct BufferedConfig : Stage {
   [[nodiscard]] constexpr bool is_synchronous() const { return loading >= Loading::sync_cyclic; }
 };
 
-/// One of the two kernels, and how it cuts up its work.
+/// One of the kernels, and how it cuts up its work.
 using MatmulConfig = std::variant<PipelineConfig, BufferedConfig>;
 
 /// In one line, such as "128x256 cluster 2x1 deferred".
@@ -98,28 +116,86 @@ std::string describe(const MatmulConfig& config);
 /// always one.
 std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulProblem& problem);
 
-/// The config that `matmul` runs: a winner from the device's dispatch table if one applies, else
-/// the first candidate. It compiles and times nothing.
-MatmulConfig matmul_pick(const Device& device, const MatmulProblem& problem,
-                         const std::optional<Target>& features = {});
+namespace library {
 
-/// The kernels of the first candidate, or of a config of your own. Their arguments are a, b and
-/// out, then those of alpha, the row scales, the column scales, beta, c, bias and the residual that
-/// the problem has.
-Program matmul_program(const Target& target, const MatmulProblem& problem,
-                       const std::optional<MatmulConfig>& config = {});
+struct Matmul {
+  static constexpr auto name = "matmul";
+  static constexpr auto summary =
+      "out = epilogue(alpha * a @ b + beta * c + bias), for a [..., M, K] and b [..., K, N]";
 
-/// A program that was made for other options refuses them; only the factors' values may differ.
-std::vector<KernelArgument> matmul_arguments(const TensorView& a, const TensorView& b,
-                                             const TensorView& out,
-                                             const MatmulOptions& options = {});
+  template <class As>
+  using Operands = MatmulOperands<As>;
+  using Problem = MatmulProblem;
+  using Config = MatmulConfig;
+
+  struct Settings {
+    f64 alpha = 1;
+    std::optional<f64> beta;
+    Activation activation = Activation::linear;
+    bool tf32 = false;
+    std::optional<Epilogue<>> epilogue;  ///< it reads `epilogue_inputs`, in the order of its own
+
+    static constexpr auto list = op::settings(
+        op::setting("alpha", &Settings::alpha, "Scales the product"),
+        op::setting("beta", &Settings::beta, "Scales c (default: 1 if the file has a c, else 0)"),
+        op::setting("epilogue", &Settings::activation, "The activation")
+            .among("linear relu gelu silu swiglu"),
+        op::setting("tf32", &Settings::tf32, "Round f32 operands to tf32, for tensor cores"),
+        op::opaque(&Settings::epilogue));
+  };
+
+  struct Sizes {
+    i32 m = 0;
+    i32 n = 0;
+    i32 k = 0;
+    std::optional<i32> batch;
+    Major a_major = Major::k;
+    Major b_major = Major::k;
+    bool bias = false;
+    bool scales = false;
+    bool residual = false;
+
+    static constexpr auto list = op::settings(
+        op::setting("m", &Sizes::m, "Rows of a").required(),
+        op::setting("n", &Sizes::n, "Columns of b").required(),
+        op::setting("k", &Sizes::k, "Columns of a, and rows of b").required(),
+        op::setting("batch", &Sizes::batch, "Matrices in each of a and b"),
+        op::setting("a_major", &Sizes::a_major, "The contiguous axis of a").among("k m"),
+        op::setting("b_major", &Sizes::b_major, "The contiguous axis of b; k in a linear layer")
+            .among("k n"),
+        op::setting("bias", &Sizes::bias, "Add a bias"),
+        op::setting("scales", &Sizes::scales, "Scale each row and each column"),
+        op::setting("residual", &Sizes::residual, "Add a residual"));
+  };
+
+  static Problem check(Operands<op::Views>& x, const Settings& settings);
+  static Problem dynamic(Problem problem, op::Range range);
+  static std::vector<op::FixedOption> options(const Problem& problem);
+
+  static std::vector<Config> candidates(const Target& target, const Problem& problem);
+  static f64 cost(const Target& target, const Problem& problem, const Config& config);
+  static void kernel(Scope& s, const Problem& problem, const Config& config,
+                     const Operands<op::Staged>& x);
+
+  static TableKey key(const Target& target, const Problem& problem);
+  static std::string describe(const Config& config) { return cubist::describe(config); }
+  static std::optional<Config> parse(const Target& target, const Problem& problem,
+                                     const std::string& text);
+
+  static op::Reference reference(const Operands<op::Views>& on_host, const Settings& settings);
+  static void for_tuning(const Operands<op::Views>& x, Settings& settings, TuningOptions& tuning);
+
+  static Operands<op::Views> example(const Sizes& sizes, const op::ExampleTypes& types,
+                                     const Settings& settings);
+  static void for_command(Operands<op::Views>& x, Settings& settings,
+                          std::optional<DType> out_dtype);
+  static std::string formula(const Operands<op::Views>& x, const Settings& settings);
+  static f64 work(const Target& target, const Problem& problem);
+};
+
+}  // namespace library
 
 namespace detail {
-
-/// The device's own, or `features` with the device's count of SMs.
-Target matmul_target(const Device& device, const std::optional<Target>& features);
-
-TableKey matmul_key(const Device& device, const Target& target, const MatmulProblem& problem);
 
 /// In clocks of an SM.
 f64 modelled_time(const Target& target, const MatmulProblem& problem, const MatmulConfig& config);
@@ -133,13 +209,15 @@ namespace cubist {
 /// Tile coordinates are i32, and the last tile may overhang.
 constexpr i64 longest_axis = std::numeric_limits<i32>::max() - 4096;
 
-/// The `fixed_options` of its programs.
-std::string fixed_options_of(const MatmulProblem& problem);
+/// The greatest M of the size class of this problem's, which is at least 2; and the same for the
+/// first batch axis.
+i64 top_of_m_class(const MatmulProblem& problem);
+i64 top_of_batch_class(i64 batches);
 
 /// The type in shared memory.
 DType stage_type(const Target& target, const MatmulProblem& problem);
 
-/// 2 for a gated activation.
+/// 2 for a gate.
 int halves_of(const MatmulProblem& problem);
 
 /// An operand as rows (M or N) by K.
@@ -153,15 +231,22 @@ bool needs_packing(const MatmulProblem& problem, InputIdent ident);
 
 bool has_epilogue_inputs(const MatmulProblem& problem);
 
+/// How many of those count as whole matrices: c, the residual and a user's.
+int epilogue_matrices(const MatmulProblem& problem);
+
+/// Whether its functions take many registers, as GELU's erf does and a user's may.
+bool has_costly_epilogue(const MatmulProblem& problem);
+
 /// Whether the output and the epilogue's tensors all move in aligned vectors.
 bool has_aligned_epilogue(const MatmulProblem& problem);
 
 /// Tiles, or parts of tiles, to be dealt to blocks.
 i64 block_count(const MatmulProblem& problem, const PipelineConfig& config);
 
-Program program_for(const Target& target, const MatmulProblem& problem,
-                    const PipelineConfig& config);
-Program program_for(const Target& target, const MatmulProblem& problem,
-                    const BufferedConfig& config);
+/// Each adds its kernels to the program.
+void add_kernels(Scope& s, const MatmulProblem& problem, const PipelineConfig& config,
+                 const MatmulOperands<op::Staged>& x);
+void add_kernels(Scope& s, const MatmulProblem& problem, const BufferedConfig& config,
+                 const MatmulOperands<op::Staged>& x);
 
 }  // namespace cubist
