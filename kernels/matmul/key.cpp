@@ -81,6 +81,9 @@ TableKey library::Matmul::key(const Target& target, const MatmulProblem& problem
 std::optional<MatmulConfig> library::Matmul::parse(const Target& target,
                                                    const MatmulProblem& problem,
                                                    const std::string& text) {
+  if (const std::optional<PipelineConfig> config = parse_pipeline_config(text)) {
+    return *config;
+  }
   return parse_buffered(target, problem, text);
 }
 

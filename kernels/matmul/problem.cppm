@@ -240,9 +240,6 @@ bool has_costly_epilogue(const MatmulProblem& problem);
 /// Whether the output and the epilogue's tensors all move in aligned vectors.
 bool has_aligned_epilogue(const MatmulProblem& problem);
 
-/// Tiles, or parts of tiles, to be dealt to blocks.
-i64 block_count(const MatmulProblem& problem, const PipelineConfig& config);
-
 /// Each adds its kernels to the program.
 void add_kernels(Scope& s, const MatmulProblem& problem, const PipelineConfig& config,
                  const MatmulOperands<op::Staged>& x);
