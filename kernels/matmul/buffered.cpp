@@ -77,6 +77,10 @@ std::optional<In<f32>> take_quantization(std::optional<op::Input<op::Staged>>& s
 
 void add_kernels(Scope& s, const MatmulProblem& problem, const BufferedConfig& config,
                  const MatmulOperands<op::Staged>& x) {
+  if (config.loading == Loading::async_slices && config.lhs_major == Major::mn &&
+      problem.most_m > 0 && !x.a.extent(-2).is_multiple_of(4)) {
+    throw InputError("matmul cannot use this config: bulk copies along M need a multiple of 4");
+  }
   const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
     using Input = InMatrices<typename MP::Input>;
     const Input a = x.a.as<typename MP::Input>();
