@@ -41,7 +41,11 @@ GridPosition banded_order(const Value<i32>& index, const Value<i32>& rows,
   const Value<u32> within = position % band_size;
   const bool all_full = rows.known() && *rows.known() % band == 0;
   const Value<u32> height = all_full ? Value<u32>{band} : min(cast<u32>(rows) - first, band);
-  return {.row = cast<i32>(first + within % height), .column = cast<i32>(within / height)};
+  // The bound changes no position. It lets checks of the columns fold where the rows are dynamic.
+  const bool hides_bound = !rows.known() && columns.known().value_or(0) > 0;
+  const Value<u32> column =
+      hides_bound ? min(within / height, cast<u32>(columns) - 1) : within / height;
+  return {.row = cast<i32>(first + within % height), .column = cast<i32>(column)};
 }
 
 TileSchedule::TileSchedule(Scope& s, const TileGrid& grid, Here here) : grid_(grid) {
