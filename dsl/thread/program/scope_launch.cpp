@@ -1,5 +1,6 @@
 // The launch's shape, and each thread's place in it.
 module;
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <limits>
@@ -168,7 +169,9 @@ Value<i32> Scope::block_index(int axis, Here here) const {
     faster = faster * grid[inner];
   }
   const Value<i32> rest = position(Opcode::block_index, "block", {}) / faster;
-  return axis + 1 == static_cast<int>(grid.size()) ? rest : rest % grid[axis];
+  const bool is_slowest =
+      std::all_of(grid.begin() + axis + 1, grid.end(), [](const Size& n) { return n.is(1); });
+  return is_slowest ? rest : rest % grid[axis];
 }
 
 Size Scope::block_count(int axis, Here here) const {
