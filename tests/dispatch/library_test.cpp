@@ -1,9 +1,12 @@
 // Tuning matmul and conv2d, and what their calls then run.
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -21,6 +24,10 @@ namespace {
 using namespace cubist;
 using Catch::Matchers::ContainsSubstring;
 using reference::random_normal;
+
+/// Written by `cubist tune --device sim` with version 1's candidates. Two winners were then renamed
+/// to configs that are valid, but on no list.
+const std::string version_1 = "tests/dispatch/version_1.json";
 
 TensorView layout(const Extents& extents, DType dtype = DType::bf16) {
   return {nullptr, dtype, extents};
@@ -79,6 +86,13 @@ TEST_CASE("tune_matmul finds the library's candidates right, with every kind of 
   check_all_ranked(tune_matmul(device, a, b, layout({2, 24, 24}),
                                {.bias = layout({48}), .activation = Activation::swiglu},
                                {.shortlist = 1}));
+  const Epilogue<> masked{[](auto x, auto mask) { return select(mask > 0, tanh(x), x); },
+                          layout({2, 24, 48}, DType::f32)};
+  const auto gate = Epilogue<>::gated([](auto first, auto second) { return first * second; });
+  check_all_ranked(
+      tune_matmul(device, a, b, out, {.residual = out, .epilogue = masked}, {.shortlist = 1}));
+  check_all_ranked(tune_matmul(device, a, b, layout({2, 24, 24}), {.epilogue = masked.then(gate)},
+                               {.shortlist = 1}));
   check_all_ranked(tune_matmul(device, layout({24, 64}, DType::i8),
                                layout({48, 64}, DType::i8).transposed(),
                                layout({24, 48}, DType::i32), {.alpha = 3}, {.shortlist = 1}));
@@ -129,7 +143,7 @@ TEST_CASE("matmul takes up a new winner at once, on any addresses and factors") 
   CHECK(run(1, 3) == 0);
 
   const auto problem = MatmulProblem::of(a.select(0, 0), b, out.select(0, 0), {.alpha = 2});
-  plant(detail::matmul_key(device, device.target(), problem),
+  plant(matmul_call(a.select(0, 0), b, out.select(0, 0), {.alpha = 2}).key(device),
         describe(first_that_splits(matmul_candidates(device.target(), problem))));
   CHECK(run(1, 2) > 0);
   CHECK(run(0, 5) > 0);
@@ -161,14 +175,14 @@ TEST_CASE("conv2d takes up a new winner at once, on any addresses and factors") 
 
 TEST_CASE("a matmul's winner carries over only to near shapes that it suits") {
   const Device device = Device::simulator({.sm_count = 132});
-  const auto problem = [](i64 m, i64 k) {
-    return MatmulProblem::of(layout({m, k}), layout({4096, k}).transposed(), layout({m, 4096}));
+  const auto call = [](i64 m, i64 k) {
+    return matmul_call(layout({m, k}), layout({4096, k}).transposed(), layout({m, 4096}));
   };
   const auto candidate = [&](i64 m, i64 k, std::size_t place) {
-    return describe(matmul_candidates(device.target(), problem(m, k)).at(place));
+    return call(m, k).candidates(device.target()).at(place).name;
   };
-  const auto pick = [&](i64 m, i64 k) { return describe(matmul_pick(device, problem(m, k))); };
-  const TableKey key = detail::matmul_key(device, device.target(), problem(4096, 4096));
+  const auto pick = [&](i64 m, i64 k) { return call(m, k).pick(device, {.exact = true}).config; };
+  const TableKey key = call(4096, 4096).key(device);
   const std::string second = candidate(4096, 4096, 1);
 
   plant(key, second);
@@ -178,7 +192,7 @@ TEST_CASE("a matmul's winner carries over only to near shapes that it suits") {
   CHECK(pick(1, 4096) == candidate(1, 4096, 0));
 
   const std::string slowest =
-      describe(matmul_candidates(device.target(), problem(4096, 4096)).back());
+      call(4096, 4096).candidates(device.target()).back().name;
   plant(key, slowest);
   CHECK(pick(4096, 4096) == slowest);
   CHECK(pick(4096, 4160) == candidate(4096, 4160, 0));
@@ -189,7 +203,7 @@ TEST_CASE("a matmul's winner carries over only to near shapes that it suits") {
   CHECK(pick(4096, 4096) == second);
 }
 
-TEST_CASE("the shipped table is for today's candidates, and names one that each problem has") {
+TEST_CASE("the shipped table names a config that each of its matmuls can run") {
   const Device device = Device::simulator({.sm_count = 132});
   const DispatchTable table = DispatchTable::load("modules/dispatch/shipped.json");
   REQUIRE(!table.entries().empty());
@@ -200,12 +214,79 @@ TEST_CASE("the shipped table is for today's candidates, and names one that each 
     CAPTURE(m, n, k);
     const auto problem =
         MatmulProblem::of(layout({m, k}), layout({n, k}).transposed(), layout({m, n}));
-    TableKey key = detail::matmul_key(device, device.target(), problem);
-    key.card = entry.key.card;
-    CHECK(key == entry.key);
+    const TableKey key = library::Matmul::key(device.target(), problem);
+    CHECK(key.variant == entry.key.variant);
+    CHECK(key.size_class == entry.key.size_class);
+    CHECK(key.layout == entry.key.layout);
     REQUIRE(entry.winner() != nullptr);
-    CHECK(std::ranges::any_of(matmul_candidates(device.target(), problem), [&](const auto& config) {
-      return describe(config) == entry.winner()->name;
-    }));
+    const auto config = library::Matmul::parse(device.target(), problem, entry.winner()->name);
+    REQUIRE(config);
+    if (const auto* pipeline = std::get_if<PipelineConfig>(&*config)) {
+      CHECK(pipeline->validate(device.target(), DType::bf16) == nullptr);
+    }
   }
+}
+
+TEST_CASE("a version 1 table keeps its entries through a merge") {
+  const DispatchTable old = DispatchTable::load(version_1);
+  const Device device = Device::simulator({.sm_count = 20});
+  DispatchTable fresh;
+  fresh.add(tune_matmul(device, layout({8, 64}), layout({64, 16}), layout({8, 16}), {},
+                        {.shortlist = 1}));
+  const std::filesystem::path path = std::filesystem::temp_directory_path() /
+                                     ("cubist-version-1-" + std::to_string(getpid()) + ".json");
+  std::filesystem::copy_file(version_1, path, std::filesystem::copy_options::overwrite_existing);
+  fresh.merge_into(path);
+  const DispatchTable merged = DispatchTable::load(path);
+  std::filesystem::remove(path);
+  std::filesystem::remove(path.string() + ".lock");
+
+  CHECK(merged.entries().size() == old.entries().size() + 1);
+  for (const TableEntry& entry : old.entries()) {
+    CHECK(std::ranges::count(merged.entries(), entry) == 1);
+  }
+}
+
+TEST_CASE("a version 1 table's winners run, whether or not they are candidates") {
+  const Device device = Device::simulator({.sm_count = 19});
+  const DispatchTable old = DispatchTable::load(version_1);
+  use_table(old);
+  int no_longer_listed = 0;
+  for (const TableEntry& entry : old.entries()) {
+    const std::string& variant = entry.key.variant;
+    const std::string& winner = entry.winner()->name;
+    CAPTURE(variant, winner);
+    const auto has = [&](const char* word) { return variant.find(word) != std::string::npos; };
+    const DType type = has("bf16") ? DType::bf16 : has("f16") ? DType::f16 : DType::f32;
+    const i64 m = entry.key.shape.at(1);
+    const i64 n = entry.key.shape.at(2);
+    const i64 k = entry.key.shape.at(3);
+    const Tensor a = random_normal(type, {m, k}, 1);
+    const Tensor stored = random_normal(type, has("mn-major") ? Extents{k, n} : Extents{n, k}, 2);
+    const TensorView b = has("mn-major") ? TensorView{stored} : stored.transposed();
+    const Tensor c = random_normal(type, {m, n}, 3);
+    const Tensor bias = random_normal(type, {n}, 4);
+    const Tensor out = device.allocate(type, {m, n});
+    MatmulOptions options{.activation = has("gelu") ? Activation::gelu : Activation::linear};
+    reference::Epilogue exact{.activation = has("gelu") ? reference::gelu : reference::linear};
+    if (has("relu")) {
+      options = {.alpha = 2, .beta = 1, .c = c, .bias = bias, .activation = Activation::relu};
+      exact = {.alpha = 2, .beta = 1, .c = c, .bias = bias, .activation = reference::relu};
+    }
+
+    const auto call = matmul_call(a, b, out, options);
+    CHECK(call.pick(device).config == winner);
+    CHECK(call.pick(device).is_exact);
+    matmul(device, a, b, out, options);
+    CHECK(reference::check_matmul(a, b, out, exact).passed());
+
+    const auto problem = MatmulProblem::of(a, b, out, options);
+    const auto config = library::Matmul::parse(device.target(), problem, winner);
+    REQUIRE(config);
+    CHECK(describe(matmul_program(device.target(), problem)) ==
+          describe(matmul_program(device.target(), problem, config)));
+    no_longer_listed +=
+        std::ranges::count(call.candidates(device.target()), winner, &Candidate::name) == 0 ? 1 : 0;
+  }
+  CHECK(no_longer_listed >= 2);
 }

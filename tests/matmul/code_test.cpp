@@ -3,7 +3,9 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_container_properties.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -122,4 +124,14 @@ TEST_CASE("a GEMM for any M keeps its instructions, and does not spill") {
   using Names = std::vector<std::string>;
   check_code(matmul_program(target, problem),
              target == sm_80 ? Names{"HMMA", "LDGSTS"} : Names{"HGMMA", "UTMALDG", "UTMASTG"});
+}
+
+TEST_CASE("a user's epilogue does not spill") {
+  const Target target = GENERATE(sm_90a, sm_80);
+  const TensorView square = matrix(DType::bf16, 4096, 4096);
+  const auto mix = [](auto x, auto gate, auto shift) { return tanh(x) * erf(gate) + shift; };
+  const auto call = matmul_call(square, square.transposed(), square,
+                                {.bias = TensorView{nullptr, DType::bf16, {4096}},
+                                 .epilogue = Epilogue<>{mix, square, matrix(DType::f32, 4096, 1)}});
+  check_code(call.dynamic(op::Range::size_class).program(target), {"MMA"});
 }

@@ -343,7 +343,7 @@ TEST_CASE("a program refuses arguments that were made for other options") {
       ContainsSubstring("made for activation = linear, but its arguments for activation = relu;"));
   CHECK_THROWS_WITH(launch({.alpha = 2, .column_scales = number}),
                     ContainsSubstring("column_scales = none"));
-  CHECK_THROWS_WITH(launch({.bias = number}), ContainsSubstring("alpha = 1"));
+  CHECK_THROWS_WITH(launch({.bias = number}), ContainsSubstring("alpha = none"));
   CHECK_THROWS_WITH(load({.tf32 = true}).launch({}, matmul_arguments(a, a, out)),
                     ContainsSubstring("tf32 = false"));
   CHECK(launch({.alpha = 3, .bias = number, .tf32 = true}) == 13);
