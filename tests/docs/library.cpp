@@ -26,6 +26,18 @@ void matmuls(const Device& device, View a, View b, View weight, View out,
   device.load(program).launch({}, matmul_arguments(a, b, out, options));
 }
 
+void own_epilogues(const Device& device, View a, View b, View bias, View mask, View out,
+                   View half_as_wide) {
+  const Epilogue<> soft_cap{[](auto z) { return tanh(z * (1 / 30.0F)) * 30; }};
+  matmul(device, a, b, out, {.bias = bias, .epilogue = soft_cap});
+
+  const Epilogue<> masked{[](auto z, auto kept) { return select(kept > 0, z, 0); }, mask};
+  matmul(device, a, b, out, {.epilogue = soft_cap.then(masked)});
+
+  const auto reglu = Epilogue<>::gated([](auto gate, auto up) { return max(gate, 0) * up; });
+  matmul(device, a, b, half_as_wide, {.epilogue = reglu});
+}
+
 using MP = Precision<bf16>;
 
 void masked_gemm(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, In<u8, 2> keep, TmaOut<bf16> out) {
