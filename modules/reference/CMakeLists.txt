@@ -1,4 +1,4 @@
 cubist_add_module(reference
-  INTERFACES reference.cppm
-  SOURCES comparison.cpp matmul.cpp tensors.cpp
+  INTERFACES product.cppm reference.cppm
+  SOURCES comparison.cpp matmul.cpp product.cpp tensors.cpp
   IMPORTS cubist::runtime)

@@ -75,10 +75,6 @@ Tensor matmul(const TensorView& a, const TensorView& b, const Epilogue& epilogue
 Comparison check_matmul(const TensorView& a, const TensorView& b, const TensorView& out,
                         const Epilogue& epilogue = {}, i64 budget = i64{1} << 31);
 
-}  // namespace cubist::reference
-
-namespace cubist::reference {
-
 /// Decodes a view with one axis.
 void decode_row(const TensorView& row, std::vector<f64>& values);
 
