@@ -4,6 +4,7 @@ module;
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -161,7 +162,7 @@ std::vector<op::FixedOption> options(Activation activation, const UserEpilogue& 
                                      bool tf32) {
   return {{"activation", name_of(activation)},
           {"epilogue",
-           epilogue.function ? "the function " + detail::fingerprint(epilogue.code) : "none"},
+           epilogue.function ? concat("the function ", std::hash<std::string>{}(epilogue.code)) : "none"},
           {"tf32", tf32 ? "true" : "false", tf32}};
 }
 

@@ -11,7 +11,11 @@ import :terms;
 
 namespace cubist {
 
+namespace {
+
 using Views = MatmulOperands<op::Views>;
+
+}  // namespace
 
 Views library::Matmul::example(const Sizes& sizes, const op::ExampleTypes& types,
                                const Settings& settings) {

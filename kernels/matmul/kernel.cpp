@@ -13,10 +13,10 @@ import :signature;
 namespace cubist {
 namespace {
 
-using Staged = MatmulOperands<op::Staged>;
+using Arguments = MatmulOperands<op::Staged>;
 
 /// Checks at each launch what `Matmul::check` checks of static extents.
-void require_extents(Scope& s, const MatmulProblem& problem, const Staged& x) {
+void require_extents(Scope& s, const MatmulProblem& problem, const Arguments& x) {
   Size row_tiles = ceil_div(problem.n(), 8);
   for (int axis = 0; axis < x.out.rank() - 2; ++axis) {
     row_tiles = row_tiles * x.out.extent(axis);
@@ -29,7 +29,7 @@ void require_extents(Scope& s, const MatmulProblem& problem, const Staged& x) {
 
 }  // namespace
 
-fused::StagedTerms staged_terms(const MatmulProblem& problem, const Staged& x) {
+fused::StagedTerms staged_terms(const MatmulProblem& problem, const Arguments& x) {
   std::vector<UntypedTensor> scales;
   if (x.row_scales) {
     scales.push_back(x.row_scales->broadcast(1, 1));
@@ -49,7 +49,7 @@ fused::StagedTerms staged_terms(const MatmulProblem& problem, const Staged& x) {
 }
 
 void library::Matmul::kernel(Scope& s, const MatmulProblem& problem, const MatmulConfig& config,
-                             const Staged& x) {
+                             const Arguments& x) {
   if (!problem.out.is_exact()) {
     require_extents(s, problem, x);
   }
