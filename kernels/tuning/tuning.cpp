@@ -110,36 +110,6 @@ std::vector<ExactValue> sampled(const TensorView& out, i64 terms,
   return values;
 }
 
-std::vector<ExactValue> exact_matmul(const MatmulProblem& problem, Arguments on_host) {
-  const TensorView& out = on_host[out_argument].tensor;
-  Rest rest(on_host);
-  const f64 alpha = rest.factor(problem.has_alpha, 1);
-  const auto row_scales = rest.tensor(problem.row_scales.has_value());
-  const auto column_scales = rest.tensor(problem.column_scales.has_value());
-  const f64 beta = rest.factor(problem.c.has_value(), 0);
-  const auto c = rest.tensor(problem.c.has_value());
-  const auto bias = rest.tensor(problem.bias.has_value());
-  const auto residual = rest.tensor(problem.residual.has_value());
-
-  const int last = out.rank() - 1;
-  const auto sum = [&](const Extents& index) {
-    Extents in_a = index;
-    Extents in_b = index;
-    f64 product = 0;
-    for (i64 k = 0; k < problem.k(); ++k) {
-      in_a[last] = k;
-      in_b[last - 1] = k;
-      product += value_at(on_host[0].tensor, in_a) * value_at(on_host[1].tensor, in_b);
-    }
-    const f64 scale =
-        value_or(row_scales, {index[last - 1]}, 1) * value_or(column_scales, index, 1);
-    return (alpha * scale * product) + (beta * value_or(c, index, 0)) + value_or(bias, index, 0);
-  };
-  return sampled(out, problem.k(), [&](const Extents& index) {
-    return activated(problem.activation, out, index, sum) + value_or(residual, index, 0);
-  });
-}
-
 /// `index` is into the output as the kernel takes it: see `Conv2dProblem::out`.
 f64 convolved(const Conv2dProblem& problem, const TensorView& x, const TensorView& weight,
               const Extents& index) {
@@ -221,19 +191,8 @@ TuningOptions for_library(TuningOptions tuning, Stream stream, DType stage, cons
 TableEntry tune_matmul(const Device& device, const TensorView& a, const TensorView& b,
                        const TensorView& out, const MatmulOptions& options,
                        const TuningOptions& tuning) {
-  const MatmulProblem problem = MatmulProblem::of(a, b, out, options);
-  const Target target = detail::matmul_target(device, options.features);
-  TuningOptions judging =
-      for_library(tuning, options.stream, problem.tf32 ? DType::tf32 : a.dtype(), out);
-  judging.reference = [&](Arguments on_host) { return exact_matmul(problem, on_host); };
-
-  std::vector<Candidate> candidates;
-  for (const MatmulConfig& config : matmul_candidates(target, problem)) {
-    candidates.push_back(
-        {describe(config), [&, config] { return matmul_program(target, problem, config); }});
-  }
-  return tune(device, detail::matmul_key(device, target, problem), candidates,
-              matmul_arguments(a, b, out, with_telling_factors(options, out.dtype())), judging);
+  return matmul_call(a, b, out, options)
+      .tune(device, tuning, {.stream = options.stream, .features = options.features});
 }
 
 TableEntry tune_conv2d(const Device& device, const TensorView& x, const TensorView& weight,
