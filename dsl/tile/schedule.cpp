@@ -25,8 +25,11 @@ GridPosition dynamic_banded_order(const Value<i32>& index, const Size& rows, con
   const FastDivisor::Result in_full = divided(within, band);
   const FastDivisor::Result in_last = divided(within, rows % band);
   const Value<bool> is_full = number < rows / band;
+  const Value<u32> column = cast<u32>(select(is_full, in_full.quotient, in_last.quotient));
+  // The bound changes no position, but lets checks of static columns fold.
+  const bool is_bounded = columns.known().value_or(0) > 0;
   return {.row = number * band + select(is_full, in_full.remainder, in_last.remainder),
-          .column = select(is_full, in_full.quotient, in_last.quotient)};
+          .column = cast<i32>(is_bounded ? min(column, Value<u32>{columns - 1}) : column)};
 }
 
 }  // namespace
