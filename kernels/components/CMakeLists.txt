@@ -6,7 +6,7 @@ cubist_add_kernel_module(components
     pipelined/scheduler.cppm pipelined/split_sums.cppm pipelined/tile_source.cppm pipelined/tile_writer.cppm
     buffered/buffer_loader.cppm buffered/buffered.cppm buffered/copy_mechanisms.cppm
     buffered/global_matmul.cppm buffered/loading_strategies.cppm buffered/stage.cppm
-    buffered/tile_matmul.cppm
+    buffered/tile_matmul.cppm small/small_matmul.cppm
   SOURCES output/epilogues.cpp pipelined/config_names.cpp pipelined/schedulers.cpp
-    pipelined/stream_k.cpp
+    pipelined/stream_k.cpp small/small_matmul.cpp
   IMPORTS cubist::cubist)

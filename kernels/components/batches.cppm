@@ -72,8 +72,10 @@ template <Scalar T, Access Rights>
 TensorRef<T, 2, Rights> matrix_of(TensorRef<T, any_rank, Rights> tensor, Value<i32> batch) {
   while (tensor.rank() > 2) {
     const Size extent = max(tensor.extent(-3), 1);
-    tensor = tensor.select(-3, batch % extent);
-    batch = batch / extent;
+    const auto [rest, index] = extent.known() ? FastDivisor::Result{batch / extent, batch % extent}
+                                              : FastDivisor{extent}.divide(batch);
+    tensor = tensor.select(-3, index);
+    batch = rest;
   }
   return tensor.template with_rank<2>();
 }

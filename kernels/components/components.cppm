@@ -20,6 +20,8 @@ export import :split_sums;
 export import :tile_source;
 export import :tile_writer;
 
+export import :small_matmul;
+
 export import :buffer_loader;
 export import :buffered;
 export import :copy_mechanisms;

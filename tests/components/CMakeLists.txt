@@ -1,3 +1,3 @@
 cubist_add_test(components
-  SOURCES config_names_test.cpp scheduler_test.cpp
+  SOURCES config_names_test.cpp scheduler_test.cpp small_matmul_test.cpp
   IMPORTS cubist::components cubist::reference cubist::testing)

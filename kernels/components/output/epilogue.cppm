@@ -59,6 +59,12 @@ class EpilogueInput {
       return converted;
     };
     request_ = request;
+    const auto element = [=](const TilePosition& at, const Value<bool>& exists) {
+      const In<T, 2> matrix = matrix_of(matrices, at.batch);
+      const Value<i32> row = select(exists & wanted(), by_row ? at.row : Value<i32>{0}, -1);
+      return Value<C>{cast<C>(matrix.load_or({row, by_column ? at.column : Value<i32>{0}}, T{}))};
+    };
+    element_ = element;
     batches_ = batch_extents(matrices);
     rows_ = by_row ? std::optional{matrices.extent(-2)} : std::nullopt;
     columns_ = by_column ? std::optional{matrices.extent(-1)} : std::nullopt;
@@ -88,8 +94,9 @@ class EpilogueInput {
   void require_fits(Scope& s, const std::vector<Size>& batches, const Size& rows,
                     const Size& columns) const {
     if (view_) {
-      refuse("an epilogue in a kernel reads that kernel's tensors, not a TensorView; make it an In "
-             "parameter");
+      refuse(
+          "an epilogue in a kernel reads that kernel's tensors, not a TensorView; make it an In "
+          "parameter");
     }
     require_batches(s, batches_, batches);
     s.require((rows_.value_or(rows) == rows) & (columns_.value_or(columns) == columns),
@@ -101,6 +108,11 @@ class EpilogueInput {
   [[nodiscard]] Request request(const TilePosition& corner, int rows, int columns, bool transposed,
                                 const ThinAxes& thin = {}) const {
     return request_(corner, rows, columns, transposed, thin);
+  }
+
+  /// One element, at a position that is each thread's own; zero unless it `exists`.
+  [[nodiscard]] Value<C> element(const TilePosition& at, const Value<bool>& exists) const {
+    return element_(at, exists);
   }
 
   /// Whether it may come element by element, which takes many registers.
@@ -126,6 +138,7 @@ class EpilogueInput {
   static Value<bool> always() { return Value<bool>{true}; }
 
   std::function<Request(const TilePosition&, int, int, bool, const ThinAxes&)> request_;
+  std::function<Value<C>(const TilePosition&, const Value<bool>&)> element_;
   std::function<void(SlotLoads&, const SharedTile<u8>&, const TilePosition&, int)> load_;
   std::function<Tile(const SharedTile<u8>&, const Value<i32>&, int, int)> read_;
   std::optional<TensorView> view_;
