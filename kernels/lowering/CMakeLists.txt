@@ -1,6 +1,6 @@
 cubist_add_kernel_module(lowering
   INTERFACES lowering.cppm parts.cppm
   SOURCES
-    conv_tiles.cpp elementwise.cpp embedding.cpp fusion.cpp lowering.cpp products.cpp
+    calls.cpp conv_tiles.cpp elementwise.cpp embedding.cpp fusion.cpp lowering.cpp products.cpp
     single_ops.cpp tanh_gelu.cpp
   IMPORTS cubist::attention cubist::conv cubist::graph cubist::matmul cubist::memory_kernels)

@@ -44,6 +44,9 @@ TensorView LibraryLowering::lower_node(LoweringContext& context, NodeId node) co
   if (const auto product = lowering::match_product(context, node)) {
     return lowering::lower_product(builder, *product);
   }
+  if (builder.graph[node].as<ops::Call>()) {
+    return lowering::lower_call(builder, node);
+  }
   if (builder.is_training() && builder.graph[node].as<ops::BatchNorm>()) {
     return lowering::lower_batch_statistics(builder, node);
   }
@@ -77,6 +80,18 @@ TensorView Builder::allocate_like(NodeId node, const TensorView& model) const {
     strides[axis] = std::exchange(step, step * extents[axis]);
   }
   return temporary({nullptr, type.dtype, extents, strides});
+}
+
+op::Pick Builder::pick(const op::AnyCall& call) const {
+  if (device) {
+    return call.pick(*device, {.exact = true});
+  }
+  std::vector<Candidate> candidates = call.candidates(target);
+  if (candidates.empty()) {
+    throw InputError(detail::concat(call.operation().name, " has no config for this target"));
+  }
+  Candidate& first = candidates.front();
+  return {.config = std::move(first.name), .is_exact = true, .expand = std::move(first.expand)};
 }
 
 TensorView Builder::add(std::string kind, const MemoryJob& job, const TensorView& out) const {

@@ -14,10 +14,11 @@ export namespace cubist {
 /// Handles every op but `ops::Custom`.
 class LibraryLowering : public Lowering {
  public:
-  /// Takes the configs that `matmul` and `conv2d` would run there, tuned ones included.
+  /// Takes the config that each operation would run there for its very shape, tuned ones included.
   explicit LibraryLowering(const Device& device) : target_(device.target()), device_(device) {}
 
-  /// Needs no device. Convolutions get fixed tiles, unless there is an SM count.
+  /// Needs no device, and reads no dispatch table. Convolutions get fixed tiles, unless there is an
+  /// SM count.
   explicit LibraryLowering(const Target& target) : target_(target) {}
 
   /// A copy that narrows each convolution's tiles, by `pick_adaptive_block_n`, until they fill this

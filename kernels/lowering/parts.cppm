@@ -32,6 +32,9 @@ struct Builder {
   /// A buffer for the node, with its axes in memory in the order of those of `model`.
   [[nodiscard]] TensorView allocate_like(NodeId node, const TensorView& model) const;
 
+  /// The config for the call's very extents: the device's pick, or without one the first candidate.
+  [[nodiscard]] op::Pick pick(const op::AnyCall& call) const;
+
   /// Adds the job to the DAG, and gives back `out`.
   [[nodiscard]] TensorView add(std::string kind, const MemoryJob& job, const TensorView& out) const;
 
@@ -105,6 +108,8 @@ TensorView map_two(const Builder& builder, ops::Binary function, const TensorVie
                    const TensorView& y);
 
 TensorView lower_embedding(const Builder& builder, NodeId node);
+
+TensorView lower_call(const Builder& builder, NodeId node);
 
 /// A node that is neither element-wise nor a product.
 TensorView lower_alone(const Builder& builder, NodeId node);

@@ -38,6 +38,12 @@ std::string escaped(const std::string& text) {
 
 }  // namespace
 
+std::vector<TensorView> ExecutableOp::outputs() const {
+  std::vector all{output};
+  all.insert(all.end(), other_outputs.begin(), other_outputs.end());
+  return all;
+}
+
 TensorView Dag::add_buffer(DagBuffer buffer) {
   const TensorView& layout = buffer.view;
   if (layout.span_bytes() >> offset_bits != 0 || buffers_.size() >> index_bits != 0) {
@@ -105,8 +111,11 @@ int Dag::add(ExecutableOp op) {
       written.push_back(index);
     }
   }
-  if (std::ranges::count(written, buffer_of(op.output)) == 0) {
-    reject("the output of '", op.kind, "' is not among the arguments that it writes");
+  for (const TensorView& output : op.outputs()) {
+    if (std::ranges::count(written, buffer_of(output)) == 0) {
+      reject(op.other_outputs.empty() ? "the" : "an", " output of '", op.kind,
+             "' is not among the arguments that it writes");
+    }
   }
   for (const int index : written) {
     buffers_[index].writers.push_back(size());
@@ -191,9 +200,14 @@ std::string to_graphviz(const Dag& dag) {
   };
   for (int node = 0; node < dag.size(); ++node) {
     const ExecutableOp& op = dag[node];
-    text += concat("  n", node, " [label=\"", escaped(op.name), op.name.empty() ? "" : "\\n",
-                   escaped(op.kind), "\\n", escaped(op.config), op.config.empty() ? "" : "\\n",
-                   op.output.describe(), "\"", op.is_input ? ", shape=ellipse" : "", "];\n");
+    std::vector<std::string> outputs;
+    for (const TensorView& output : op.outputs()) {
+      outputs.push_back(output.describe());
+    }
+    text +=
+        concat("  n", node, " [label=\"", escaped(op.name), op.name.empty() ? "" : "\\n",
+               escaped(op.kind), "\\n", escaped(op.config), op.config.empty() ? "" : "\\n",
+               detail::join(outputs, "\\n"), "\"", op.is_input ? ", shape=ellipse" : "", "];\n");
     connect(dag.parents(node), concat("n", node));
   }
   int count = 0;

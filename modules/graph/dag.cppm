@@ -20,6 +20,9 @@ struct ExecutableOp {
   TensorView output;
   std::string name;  ///< of the graph node that became it; may be empty
   bool is_input = false;
+  std::vector<TensorView> other_outputs;  ///< after `output`
+
+  [[nodiscard]] std::vector<TensorView> outputs() const;
 };
 
 struct ParameterType {

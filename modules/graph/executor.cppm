@@ -9,12 +9,11 @@ module;
 
 export module cubist.graph:executor;
 
+import cubist.operation.core;
 import cubist.safetensors;
 import :dag;
 
 export namespace cubist {
-
-using NamedTensors = std::map<std::string, TensorView>;
 
 /// Where parameters come from. Tensors that the DAG does not ask for are ignored.
 class ParameterSource {

@@ -4,6 +4,7 @@ export module cubist.graph;
 // GCC 15 writes an unreadable module if only the partitions import this directly.
 import cubist.runtime;
 
+export import cubist.operation.core;
 export import cubist.safetensors;
 export import :dag;
 export import :executor;

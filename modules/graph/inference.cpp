@@ -340,6 +340,14 @@ TensorType infer(const ops::Custom& op, Types /*x*/) {
   return op.result;
 }
 
+TensorType infer(const ops::Call& /*op*/, Types /*x*/) {
+  throw InternalError("a call's types come from call_outputs");
+}
+
+TensorType infer(const ops::Result& /*op*/, Types /*x*/) {
+  throw InternalError("a result's type comes from its call");
+}
+
 }  // namespace
 
 TensorType result_type(const GraphOp& op, std::span<const TensorType> operands) {

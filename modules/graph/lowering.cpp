@@ -90,6 +90,10 @@ TensorView LoweringContext::allocate(NodeId node) {
   return dag().add_temporary({nullptr, type.dtype, type.extents()});
 }
 
+void LoweringContext::set_result(const std::string& name, const TensorView& value) {
+  results_.insert_or_assign(name, value);
+}
+
 TensorView LoweringContext::parameter(NodeId node, const Extents& strides) {
   const GraphNode& source = graph_[node];
   if (source.as<ops::Parameter>() == nullptr) {
@@ -141,7 +145,8 @@ LoweredGraph LoweringContext::run(const Lowering& outermost) && {
     }
   }
   for (const NodeId node : order) {
-    if (states_[node.index].is_live && !states_[node.index].is_fused) {
+    if (states_[node.index].is_live && !states_[node.index].is_fused &&
+        graph_[node].as<ops::Result>() == nullptr) {
       lower_group(node);
     }
   }
@@ -156,7 +161,7 @@ void LoweringContext::assign_owner(const Lowering& outermost, NodeId node) {
     reject(graph_.describe(node), " is ", graph_[node].type.describe(),
            "; settle the batch with Graph::with_batch before lowering");
   }
-  if (is_source(graph_[node])) {
+  if (is_source(graph_[node]) || graph_[node].as<ops::Result>() != nullptr) {
     return;
   }
   const Lowering* owner = &outermost;
@@ -197,6 +202,34 @@ TensorView LoweringContext::lower_source(NodeId node) {
                                  : parameter(node, dense.strides());
 }
 
+void LoweringContext::set_value(NodeId node, const TensorView& value) {
+  const TensorType& type = graph_[node].type;
+  if (value.dtype() != type.dtype || value.extents() != type.extents()) {
+    reject("its lowering gave ", value.describe(), ", not ", type.describe());
+  }
+  // Parameters are left out, since those that no kernel reads need not be loaded.
+  if (mode_ == LoweringMode::training && !is_source(graph_[node])) {
+    dag().keep(value);
+  }
+  lowered_.values[node.index] = value;
+}
+
+std::vector<NodeId> LoweringContext::take_results(NodeId call) {
+  const std::map<std::string, TensorView> values = std::exchange(results_, {});
+  std::vector<NodeId> results;
+  for (const NodeId user : users(call)) {
+    if (const auto* result = graph_[user].as<ops::Result>()) {
+      if (!values.contains(result->name)) {
+        reject("its lowering gave no '", result->name,
+               "'; pass that to LoweringContext::set_result");
+      }
+      set_value(user, values.at(result->name));
+      results.push_back(user);
+    }
+  }
+  return results;
+}
+
 void LoweringContext::lower_group(NodeId root) {
   const GraphNode& node = graph_[root];
   const int first = dag().size();
@@ -206,18 +239,17 @@ void LoweringContext::lower_group(NodeId root) {
   try {
     const TensorView result =
         is_source(node) ? lower_source(root) : asking_->lower_node(*this, root);
-    if (result.dtype() != node.type.dtype || result.extents() != node.type.extents()) {
-      reject("its lowering gave ", result.describe(), ", not ", node.type.describe());
-    }
     check_overwrites(*this, lowered_, members, first);
-    // Parameters are left out, since those that no kernel reads need not be loaded.
+    set_value(root, result);
+    const std::vector<NodeId> results = take_results(root);
+    members.insert(members.end(), results.begin(), results.end());
     if (mode_ == LoweringMode::training && !is_source(node)) {
-      dag().keep(result);
       for (int added = first; added < dag().size(); ++added) {
-        dag().keep(dag()[added].output);
+        for (const TensorView& output : dag()[added].outputs()) {
+          dag().keep(output);
+        }
       }
     }
-    lowered_.values[root.index] = result;
   } catch (const InputError& error) {
     reject("cannot lower ", graph_.describe(root), ": ", error.what());
   } catch (const ExpansionError& error) {

@@ -28,8 +28,8 @@ using DagName = std::pair<int, std::string>;
 struct LoweredGraph {
   Dag dag;
 
-  /// For each graph node, the last DAG node that it became. Fused nodes share one. Parameters,
-  /// views and dropped nodes have none.
+  /// For each graph node, the last DAG node that it became. Fused nodes share one, and so do a
+  /// call's outputs. Parameters, views and dropped nodes have none.
   std::vector<std::optional<int>> mapping;
 
   /// For each graph node that was not fused away or dropped, its value: see `Executor::resolve`.
@@ -58,7 +58,7 @@ class Lowering {
 
   [[nodiscard]] virtual const Lowering* base_lowering() const { return nullptr; }
 
-  /// It is not asked about inputs, parameters and constants.
+  /// It is not asked about inputs, parameters, constants and the further results of a call.
   [[nodiscard]] virtual bool handles(const Graph& graph, NodeId node) const = 0;
 
   /// The earlier nodes that `lower_node` will compute along with this one. Each is one that the
@@ -69,6 +69,7 @@ class Lowering {
   }
 
   /// Adds to the context's DAG what computes the node, and gives its value, with any strides.
+  /// For an `ops::Call` that is its first output, and `LoweringContext::set_result` takes the rest.
   virtual TensorView lower_node(LoweringContext& context, NodeId node) const = 0;
 };
 
@@ -85,6 +86,9 @@ class LoweringContext {
 
   /// A new dense buffer of the node's type.
   TensorView allocate(NodeId node);
+
+  /// The value of a further output of the `ops::Call` that is being lowered.
+  void set_result(const std::string& name, const TensorView& value);
 
   /// A parameter node's value, loaded with these strides.
   TensorView parameter(NodeId node, const Extents& strides);
@@ -115,11 +119,16 @@ class LoweringContext {
   void group(NodeId root);
   void lower_group(NodeId root);
   TensorView lower_source(NodeId node);
+  void set_value(NodeId node, const TensorView& value);
+
+  /// Gives the `ops::Result`s of a call their values, and lists them.
+  std::vector<NodeId> take_results(NodeId call);
 
   const Graph& graph_;
   LoweringMode mode_;
   std::vector<NodeState> states_;
   const Lowering* asking_ = nullptr;
+  std::map<std::string, TensorView> results_;  ///< of the call that is being lowered
   LoweredGraph lowered_;
 };
 

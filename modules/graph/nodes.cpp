@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <cstddef>
 #include <map>
 #include <optional>
 #include <span>
@@ -21,10 +22,14 @@ std::string described(const GraphNode& node, int index) {
                            : concat(kind_of(node.op), " '", node.name, "'");
 }
 
-std::string listed(const std::vector<TensorType>& types) {
+/// " of f16[4, 5], f16[5]", with each operand's name if it has one.
+std::string listed(const GraphNode& node, const std::vector<TensorType>& types) {
+  const auto* call = node.as<ops::Call>();
   std::string text;
-  for (const TensorType& type : types) {
-    text += (text.empty() ? " of " : ", ") + type.describe();
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    const bool is_named = call != nullptr && i < call->inputs.size();
+    text += concat(i == 0 ? " of " : ", ", is_named ? call->inputs[i] + " = " : "",
+                   types[i].describe());
   }
   return text;
 }
@@ -46,10 +51,45 @@ bool feeds(const Graph& graph, NodeId node, NodeId user) {
   return !pending.empty();
 }
 
-void settle(GraphShape& shape, i64 batch) {
-  for (GraphExtent& extent : shape) {
-    if (extent.per_batch) {
-      extent = extent.count * batch;
+std::vector<TensorType> operand_types(const Graph& graph, const GraphNode& node) {
+  std::vector<TensorType> types;
+  types.reserve(node.operands.size());
+  for (const NodeId operand : node.operands) {
+    types.push_back(graph[operand].type);
+  }
+  return types;
+}
+
+TensorType type_of_result(const Graph& graph, const GraphNode& node) {
+  const auto* call = node.operands.size() == 1 ? graph[node.operands[0]].as<ops::Call>() : nullptr;
+  if (call == nullptr) {
+    reject("it takes one operand, which is a call");
+  }
+  const std::string& name = node.as<ops::Result>()->name;
+  const std::span further = std::span{call->outputs}.subspan(1);
+  const auto found = std::ranges::find(further, name, &ops::Call::Output::name);
+  if (found == further.end()) {
+    reject(graph.describe(node.operands[0]), " has no further output '", name, "'");
+  }
+  return found->type;
+}
+
+/// A check has seen only a few batches while that was open, so it is asked about this one.
+void settle_call(ops::Call& call, const std::vector<TensorType>& operands, i64 batch) {
+  for (auto& [name, type] : call.options.types) {
+    graphs::settle(type.shape, batch);
+  }
+  const std::vector<ops::Call::Output> found = graphs::call_outputs(call, operands);
+  if (found.size() != call.outputs.size()) {
+    reject("its outputs depend on the batch");
+  }
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    TensorType& recorded = call.outputs[i].type;
+    const std::string open = recorded.describe();
+    graphs::settle(recorded.shape, batch);
+    if (found[i] != call.outputs[i]) {
+      reject("with a batch of ", batch, " its '", found[i].name, "' is ", found[i].type.describe(),
+             ", not ", open, "; give the graph's inputs a fixed batch");
     }
   }
 }
@@ -88,29 +128,74 @@ NodeId Graph::constant(DType dtype, f64 value) {
   return apply(ops::Constant{dtype, value}, {});
 }
 
-NodeId Graph::apply(GraphOp op, std::vector<NodeId> operands, std::string name) {
-  GraphNode node{.op = std::move(op), .operands = std::move(operands), .name = std::move(name)};
+void Graph::check_name(const GraphNode& node, int index) const {
+  if (names_.contains(node.name)) {
+    reject(described(node, index), ": another node has that name");
+  }
+}
+
+GraphNode Graph::inferred(GraphNode node) const {
   std::vector<TensorType> types;
   try {
-    if (names_.contains(node.name)) {
-      reject("another node has that name");
-    }
     if (node.name.empty() && (node.as<ops::Input>() || node.as<ops::Parameter>())) {
       reject("it needs a name");
     }
-    for (const NodeId operand : node.operands) {
-      types.push_back((*this)[operand].type);
+    types = operand_types(*this, node);
+    if (auto* call = std::get_if<ops::Call>(&node.op)) {
+      call->outputs = graphs::call_outputs(*call, types);
+      node.type = call->outputs.front().type;
+    } else {
+      node.type = node.as<ops::Result>() ? type_of_result(*this, node)
+                                         : graphs::result_type(node.op, types);
     }
-    node.type = graphs::result_type(node.op, types);
   } catch (const InputError& error) {
-    reject(described(node, size()), listed(types), ": ", error.what());
+    reject(described(node, size()), listed(node, types), ": ", error.what());
   }
+  return node;
+}
+
+NodeId Graph::append(GraphNode node) {
   const NodeId id{size()};
   if (!node.name.empty()) {
     names_.emplace(node.name, id);
   }
   nodes_.push_back(std::move(node));
   return id;
+}
+
+NodeId Graph::apply(GraphOp op, std::vector<NodeId> operands, std::string name) {
+  GraphNode node{.op = std::move(op), .operands = std::move(operands), .name = std::move(name)};
+  check_name(node, size());
+  return append(inferred(std::move(node)));
+}
+
+std::map<std::string, NodeId> Graph::call(const op::Operation& operation,
+                                          const std::map<std::string, NodeId>& inputs,
+                                          op::SettingValues settings, const std::string& name,
+                                          CallOptions options) {
+  ops::Call call{
+      .operation = &operation, .settings = std::move(settings), .options = std::move(options)};
+  std::vector<NodeId> operands;
+  for (const auto& [input, node] : inputs) {
+    call.inputs.push_back(input);
+    operands.push_back(node);
+  }
+  GraphNode first{.op = std::move(call), .operands = std::move(operands), .name = name};
+  check_name(first, size());
+  std::vector nodes{inferred(std::move(first))};
+  const std::vector<ops::Call::Output> outputs = nodes.front().as<ops::Call>()->outputs;
+  for (int i = 1; i < std::ssize(outputs); ++i) {
+    nodes.push_back({.op = ops::Result{outputs[i].name},
+                     .operands = {NodeId{size()}},
+                     .type = outputs[i].type,
+                     .name = name.empty() ? name : concat(name, ".", outputs[i].name)});
+    check_name(nodes.back(), size() + i);
+  }
+  std::map<std::string, NodeId> by_name;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    by_name.emplace(outputs[i].name, append(std::move(nodes[i])));
+  }
+  return by_name;
 }
 
 void Graph::output(const std::string& name, NodeId node) {
@@ -124,6 +209,9 @@ void Graph::rewire(NodeId node, int operand, NodeId source) {
   const std::vector<NodeId>& operands = (*this)[node].operands;
   if (operand < 0 || operand >= std::ssize(operands)) {
     reject(describe(node), " has no operand ", operand);
+  }
+  if ((*this)[node].as<ops::Result>() != nullptr) {
+    reject(describe(node), " is an output of ", describe(operands[0]), "; rewire its users");
   }
   if (const TensorType& wanted = (*this)[operands[operand]].type; (*this)[source].type != wanted) {
     reject("operand ", operand, " of ", describe(node), " is ", wanted.describe(), ", but ",
@@ -141,14 +229,19 @@ Graph Graph::with_batch(i64 batch) const {
     reject("a batch is from 1 to ", largest, ", not ", batch);
   }
   Graph settled = *this;
+  for (GraphNode& node : settled.nodes_) {
+    graphs::settle(node.type.shape, batch);
+    if (GraphShape* shape = stated_shape(node.op)) {
+      graphs::settle(*shape, batch);
+    }
+  }
   for (int index = 0; index < size(); ++index) {
     GraphNode& node = settled.nodes_[index];
-    settle(node.type.shape, batch);
-    if (GraphShape* shape = stated_shape(node.op)) {
-      settle(*shape, batch);
-    }
     try {
       graphs::check_type(node.type);
+      if (auto* call = std::get_if<ops::Call>(&node.op)) {
+        settle_call(*call, operand_types(settled, node), batch);
+      }
     } catch (const InputError& error) {
       reject(described(node, index), ": ", error.what());
     }

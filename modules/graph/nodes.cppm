@@ -7,6 +7,7 @@ module;
 
 export module cubist.graph:nodes;
 
+import cubist.operation.core;
 import cubist.runtime;
 import :ops;
 
@@ -49,6 +50,16 @@ class Graph {
   /// No two nodes have one name.
   NodeId apply(GraphOp op, std::vector<NodeId> operands, std::string name = {});
 
+  /// Records any described operation, such as `op::operation<RmsNorm>()`, and gives a node for each
+  /// of its outputs. The first bears `name`, and the others "name.output".
+  ///
+  /// A list's tensors are "x0", "x1" and so on. An operand that is read and written is among both
+  /// the inputs and the outputs, and the node that was passed keeps its old value.
+  std::map<std::string, NodeId> call(const op::Operation& operation,
+                                     const std::map<std::string, NodeId>& inputs,
+                                     op::SettingValues settings = {}, const std::string& name = {},
+                                     CallOptions options = {});
+
   void output(const std::string& name, NodeId node);
 
   /// Gives a node another operand of the same type, unless that would close a cycle.
@@ -69,6 +80,11 @@ class Graph {
   [[nodiscard]] std::string describe(NodeId node) const;
 
  private:
+  /// The node with its type, or the `InputError` that names it.
+  [[nodiscard]] GraphNode inferred(GraphNode node) const;
+  void check_name(const GraphNode& node, int index) const;
+  NodeId append(GraphNode node);
+
   std::vector<GraphNode> nodes_;
   std::map<std::string, NodeId> names_;
   std::map<std::string, NodeId> outputs_;

@@ -49,6 +49,14 @@ void graphs::check_type(const TensorType& type) {
   }
 }
 
+void graphs::settle(GraphShape& shape, i64 batch) {
+  for (GraphExtent& extent : shape) {
+    if (extent.per_batch) {
+      extent = extent.count * batch;
+    }
+  }
+}
+
 std::string kind_of(const GraphOp& op) {
   if (const auto* unary = std::get_if<ops::Unary>(&op)) {
     constexpr std::array names{"relu",    "abs",  "negate", "gelu", "gelu_tanh", "silu",
@@ -69,11 +77,14 @@ std::string kind_of(const GraphOp& op) {
   if (const auto* custom = std::get_if<ops::Custom>(&op)) {
     return custom->kind;
   }
+  if (const auto* call = std::get_if<ops::Call>(&op); call && call->operation != nullptr) {
+    return call->operation->name;
+  }
   constexpr std::array names{"input",      "parameter", "constant",  "unary",     "binary",
                              "cast",       "matmul",    "linear",    "conv2d",    "batch_norm",
                              "layer_norm", "rms_norm",  "softmax",   "attention", "pool",
                              "reduce",     "reshape",   "transpose", "slice",     "concat",
-                             "embedding",  "custom"};
+                             "embedding",  "custom",    "call",      "result"};
   static_assert(names.size() == std::variant_size_v<GraphOp>);
   return names.at(op.index());
 }

@@ -3,6 +3,7 @@
 module;
 #include <array>
 #include <concepts>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@ module;
 
 export module cubist.graph:ops;
 
+import cubist.operation.core;
 import cubist.runtime;
 
 export namespace cubist {
@@ -44,6 +46,13 @@ struct TensorType {
   [[nodiscard]] std::string describe() const;
 
   friend bool operator==(const TensorType&, const TensorType&) = default;
+};
+
+/// What `Graph::call` asks of an operation's outputs.
+struct CallOptions {
+  std::optional<DType> out_dtype;           ///< of the first output, where there is a choice
+  std::vector<std::string> wanted;          ///< the optional outputs to compute
+  std::map<std::string, TensorType> types;  ///< of outputs that the check cannot infer
 };
 
 namespace ops {
@@ -176,15 +185,36 @@ struct Custom {
   TensorType result;
 };
 
+/// A described operation, as `Graph::call` records it. The node's own value is its first output.
+struct Call {
+  struct Output {
+    std::string name;
+    TensorType type;
+
+    friend bool operator==(const Output&, const Output&) = default;
+  };
+
+  const op::Operation* operation = nullptr;
+  std::vector<std::string> inputs;  ///< the name of each of the node's operands
+  op::SettingValues settings;
+  CallOptions options;
+  std::vector<Output> outputs;  ///< which the graph fills in, in the operation's order
+};
+
+/// A further output of the `Call` that is its operand.
+struct Result {
+  std::string name;
+};
+
 }  // namespace ops
 
-using GraphOp =
-    std::variant<ops::Input, ops::Parameter, ops::Constant, ops::Unary, ops::Binary, ops::Cast,
-                 ops::Matmul, ops::Linear, ops::Conv2d, ops::BatchNorm, ops::LayerNorm,
-                 ops::RmsNorm, ops::Softmax, ops::Attention, ops::Pool, ops::Reduce, ops::Reshape,
-                 ops::Transpose, ops::Slice, ops::Concat, ops::Embedding, ops::Custom>;
+using GraphOp = std::variant<ops::Input, ops::Parameter, ops::Constant, ops::Unary, ops::Binary,
+                             ops::Cast, ops::Matmul, ops::Linear, ops::Conv2d, ops::BatchNorm,
+                             ops::LayerNorm, ops::RmsNorm, ops::Softmax, ops::Attention, ops::Pool,
+                             ops::Reduce, ops::Reshape, ops::Transpose, ops::Slice, ops::Concat,
+                             ops::Embedding, ops::Custom, ops::Call, ops::Result>;
 
-/// "conv2d", "relu", or a custom op's kind.
+/// "conv2d", "relu", a custom op's kind, or a described operation's name.
 std::string kind_of(const GraphOp& op);
 
 }  // namespace cubist
@@ -199,7 +229,14 @@ template <class... Parts>
 /// Refuses a type with too many axes or elements, or with none.
 void check_type(const TensorType& type);
 
-/// Throws an `InputError` with the rule that the operands break.
+/// Throws an `InputError` with the rule that the operands break. Not for a `Call` or a `Result`.
 TensorType result_type(const GraphOp& op, std::span<const TensorType> operands);
+
+/// By the operation's own check. There is at least one.
+std::vector<ops::Call::Output> call_outputs(const ops::Call& call,
+                                            std::span<const TensorType> operands);
+
+/// Puts `batch` in place of `open_batch`.
+void settle(GraphShape& shape, i64 batch);
 
 }  // namespace cubist::graphs

@@ -16,5 +16,7 @@ add_test(NAME "docs: the API reference is up to date"
          COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/api_index.py" --check)
 add_test(NAME "docs: every link leads somewhere"
          COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_links.py")
+add_test(NAME "docs: the table of imports is true"
+         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_imports.py")
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES LABELS docs)
