@@ -9,6 +9,15 @@ std::vector<const op::Operation*> operations() {
   return {
       // One line for each.
       &op::operation<Matmul>(),
+      &op::operation<Softmax>(),
+      &op::operation<LayerNorm>(),
+      &op::operation<RmsNorm>(),
+      &sum_operation(),
+      &op::operation<Reduce>(),
+      &op::operation<Scan>(),
+      &op::operation<Gelu>(),
+      &op::operation<Convert>(),
+      &op::operation<Pool>(),
   };
 }
 
