@@ -27,11 +27,8 @@ add_subdirectory(kernels)
 add_subdirectory(modules/runtime/safetensors)
 add_subdirectory(toolchain/clang_cuda)
 add_subdirectory(toolchain/generator)
+add_subdirectory(toolchain/cli)
 set(CUBIST_PACKAGES_LIBRARIES OFF)
-
-if(PROJECT_IS_TOP_LEVEL OR CUBIST_BUILD_TESTS)
-  add_subdirectory(toolchain/cli)
-endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(toolchain/package)

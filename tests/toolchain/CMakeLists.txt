@@ -12,10 +12,12 @@ foreach(script IN ITEMS do precompiled scripts)
 endforeach()
 
 cubist_add_test(toolchain
-                SOURCES checkpoints.cpp command.cpp command_arguments.cpp parameters.cpp
-                        reference.cpp safetensors.cpp
+                SOURCES checkpoints.cpp command.cpp command_arguments.cpp command_operations.cpp
+                        parameters.cpp reference.cpp safetensors.cpp
                 IMPORTS cubist::lowering cubist::reference cubist::safetensors cubist::testing)
-add_dependencies(test-toolchain cubist)
+cubist_add_program(own-command SOURCES own_command.cpp IMPORTS cubist::command cubist::operation)
+set_source_files_properties(own_command.cpp PROPERTIES COMPILE_OPTIONS -O0)
+add_dependencies(test-toolchain cubist own-command)
 
 add_library(cubist_old_driver MODULE old_driver.c)
 # Callers declare the driver's types for themselves. As with the real one, UBSan must not compare them.

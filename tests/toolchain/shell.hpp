@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "files.hpp"
@@ -28,18 +29,22 @@ struct Result {
   std::string error;
 };
 
-/// Runs the `cubist` beside this program. GPUs are hidden from it unless a test asks for them.
+/// Runs a command that is beside this program. GPUs are hidden from it unless a test asks for them.
 class Shell : public testing::ScratchFolder {
  public:
-  /// `line` is split at spaces. A word that starts with @ names a file in this folder.
+  explicit Shell(std::string program = "cubist") : program_(std::move(program)) {}
+
+  /// `line` is split at spaces, and ~ stands for a space in a word. A word that starts with @ names
+  /// a file in this folder.
   [[nodiscard]] Result cubist(const std::string& line, bool with_gpus = false) const {
     std::vector<std::string> words{"env"};
     if (!with_gpus) {
       words.emplace_back("CUDA_VISIBLE_DEVICES=");
     }
-    words.push_back(std::filesystem::canonical("/proc/self/exe").replace_filename("cubist"));
+    words.push_back(std::filesystem::canonical("/proc/self/exe").replace_filename(program_));
     std::istringstream text(line);
     for (std::string word; text >> word;) {
+      std::ranges::replace(word, '~', ' ');
       words.push_back(word.starts_with('@') ? file(word.substr(1)) : word);
     }
     const int status = spawn(words);
@@ -79,6 +84,7 @@ class Shell : public testing::ScratchFolder {
     return WEXITSTATUS(status);
   }
 
+  std::string program_;
   testing::ScratchFolder logs_;
 };
 

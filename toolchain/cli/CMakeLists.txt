@@ -1,13 +1,17 @@
-cubist_add_program(cubist
-  SOURCES attention.cpp
-          conv.cpp emit.cpp input_files.cpp inputs.cpp inspect.cpp main.cpp matmul.cpp option.cpp outputs.cpp
-          rowwise.cpp run.cpp simulation.cpp size_class.cpp spellings.cpp tune.cpp
-  IMPORTS cubist::attention cubist::reference_attention
-          cubist::files cubist::inspect cubist::kernels cubist::reference cubist::safetensors cubist::tuning
-          cubist::conv cubist::reference_conv cubist::memory_kernels cubist::reference_memory CLI11::CLI11)
-target_sources(cubist PRIVATE FILE_SET CXX_MODULES
-               FILES cli.cppm input_files.cppm inputs.cppm operation.cppm option.cppm outputs.cppm
-                     simulation.cppm spellings.cppm)
+cubist_add_module(command
+  INTERFACES command.cppm commands.cppm input_files.cppm inputs.cppm option.cppm outputs.cppm
+             selection.cppm simulation.cppm source.cppm spellings.cppm
+  SOURCES command.cpp emit.cpp input_files.cpp inputs.cpp inspect.cpp option.cpp outputs.cpp run.cpp
+          selection.cpp simulation.cpp size_class.cpp source.cpp spellings.cpp tune.cpp
+  IMPORTS cubist::operation_core
+  USES cubist::cuda cubist::files cubist::inspect cubist::ir cubist::safetensors CLI11::CLI11)
 # Parsing a few arguments needs no speed, and optimising CLI11 would double this build.
-set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0
+set_source_files_properties(command.cpp emit.cpp input_files.cpp inspect.cpp option.cpp outputs.cpp
+                            run.cpp selection.cpp simulation.cpp size_class.cpp source.cpp
+                            spellings.cpp tune.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command.cpp PROPERTIES
                             COMPILE_DEFINITIONS CUBIST_VERSION="${PROJECT_VERSION}")
+
+if(PROJECT_IS_TOP_LEVEL OR CUBIST_BUILD_TESTS)
+  cubist_add_program(cubist SOURCES main.cpp IMPORTS cubist::command cubist::kernels)
+endif()

@@ -1,15 +1,21 @@
 module;
+#include <functional>
 #include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.cuda;
 import cubist.ir;
 import cubist.runtime;
+import :commands;
+import :inputs;
+import :option;
+import :selection;
+import :source;
 
 namespace cubist::cli {
 namespace {
@@ -20,18 +26,19 @@ class Emit final : public Command {
   [[nodiscard]] std::string summary() const override { return "Print a specialised kernel"; }
 
   Options options() override {
-    return {choice("--as", "The form to print (default: cuda)", {"ir", "cuda", "ptx"}, form_),
-            architecture("The GPU to specialise for (default: sm_90a)", target_),
-            wait_timeout(wait_timeout_ms_)};
+    return selection_.options_after(
+        {choice("--as", "The form to print (default: cuda)", {"ir", "cuda", "ptx"}, form_),
+         architecture("The GPU to specialise for (default: sm_90a)", target_),
+         wait_timeout(wait_timeout_ms_)});
   }
 
-  [[nodiscard]] ExitStatus execute(const Operation& operation,
-                                   const Source& source) const override {
+  [[nodiscard]] ExitStatus execute(const Source& source) const override {
     if (form_ == "ir" && wait_timeout_ms_ != 0) {
       throw InputError("--wait-timeout changes the CUDA and the PTX, not --as ir");
     }
-    const Inputs inputs(operation, source);
-    std::cout << text_of(operation.program(target_.value_or(sm_90a), inputs.layouts()));
+    const op::Pick pick = selection_.pick(Inputs(source).call(), target_.value_or(sm_90a));
+    const std::string text = text_of(pick.expand());
+    std::cout << "// config: " << selection_.describe(pick) << '\n' << text;
     return ExitStatus::done;
   }
 
@@ -49,6 +56,7 @@ class Emit final : public Command {
   std::string form_ = "cuda";
   std::optional<Target> target_;
   int wait_timeout_ms_ = 0;
+  Selection selection_;
 };
 
 }  // namespace

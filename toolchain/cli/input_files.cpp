@@ -10,17 +10,19 @@ module;
 #include <utility>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.safetensors;
 import cubist.safetensors.formats;
+import :input_files;
 
 namespace cubist::cli {
 
 using detail::concat;
 
 std::string input_path(const std::string& argument) {
-  const std::size_t end = argument.find_first_not_of("abcdefghijklmnopqrstuvwxyz_");
+  const std::size_t end =
+      argument.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
   std::error_code ignored;
   const bool has_name = end != 0 && end != std::string::npos && argument[end] == '=' &&
                         !std::filesystem::exists(argument, ignored);
@@ -35,7 +37,8 @@ std::string InputFiles::File::stored(const std::string& name) const {
   return alias ? tensors.names().front() : name;
 }
 
-InputFiles::InputFiles(const std::vector<std::string>& arguments) {
+InputFiles::InputFiles(const std::vector<std::string>& arguments,
+                       const std::optional<std::string>& only) {
   for (const std::string& argument : arguments) {
     const std::string path = input_path(argument);
     File file{.path = path, .tensors = SafetensorsFile(path)};
@@ -47,7 +50,7 @@ InputFiles::InputFiles(const std::vector<std::string>& arguments) {
                                 "this has ", count));
       }
     } else if (arguments.size() == 1 && count == 1 && path.ends_with(".npy")) {
-      file.alias = "x";  // only the operations of one tensor can do with it
+      file.alias = only;
     }
     files_.push_back(std::move(file));
   }
@@ -68,6 +71,18 @@ const InputFiles::File& InputFiles::file_of(const std::string& name) const {
   }
   // A lone file's own refusal lists what it has.
   return found == nullptr ? files_.front() : *found;
+}
+
+std::vector<std::string> InputFiles::names() const {
+  std::vector<std::string> all;
+  for (const File& file : files_) {
+    if (file.alias) {
+      all.push_back(*file.alias);
+    } else {
+      std::ranges::copy(file.tensors.names(), std::back_inserter(all));
+    }
+  }
+  return all;
 }
 
 bool InputFiles::contains(const std::string& name) const {
@@ -103,10 +118,12 @@ void InputFiles::check_use(const std::vector<std::string>& used) const {
                              detail::safetensors::is_scale_like);
       }
     }
-    if (!companions.empty()) {
-      throw InputError(concat("\"", name, "\" is quantised, and the command does not apply \"",
-                              companions.front(), "\"; save it dequantised, or save it alone and ",
-                              "give matmul a whole tensor's scale as --alpha"));
+    for (const std::string& companion : companions) {
+      if (std::ranges::find(used, companion) == used.end()) {
+        throw InputError(concat("\"", name, "\" is quantised, and the command does not apply \"",
+                                companion, "\"; save it dequantised, or give the scale as one of ",
+                                "the inputs or options that --help lists"));
+      }
     }
   }
 }

@@ -3,18 +3,20 @@ module;
 #include <string>
 #include <vector>
 
-export module cubist.cli:input_files;
+module cubist.command:input_files;
 
 import cubist.safetensors;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 /// The tensors of all the files after `--inputs`, by name.
 class InputFiles {
  public:
-  /// Each is a path, or "NAME=PATH" for a file of one tensor.
-  explicit InputFiles(const std::vector<std::string>& arguments);
+  /// Each is a path, or "NAME=PATH" for a file of one tensor. A lone .npy file gives the tensor
+  /// `only`, if the operation can do with just one.
+  InputFiles(const std::vector<std::string>& arguments, const std::optional<std::string>& only);
 
+  [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] bool contains(const std::string& name) const;
   [[nodiscard]] TensorView layout(const std::string& name) const;
   [[nodiscard]] Tensor read(const std::string& name) const;

@@ -4,49 +4,54 @@ module;
 #include <string>
 #include <vector>
 
-export module cubist.cli:inputs;
+module cubist.command:inputs;
 
-import cubist.safetensors;
+import cubist.operation.core;
 import :input_files;
-import :operation;
-import :option;
+import :source;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 /// The limit for the tensors of one run, together.
 constexpr i64 max_gibibytes = 8;
 
-/// Where an operation's tensors come from.
-struct Source {
-  std::vector<std::string> files;  ///< as `InputFiles` takes them
-  std::optional<DType> dtype;      ///< of generated inputs
-  std::optional<DType> out_dtype;
-};
-
 /// Tensors that own their memory.
 using Storage = std::map<std::string, Tensor>;
 
-Tensors views_of(const Storage& storage);
+NamedTensors views_of(const Storage& storage);
 
-/// A tensor with the layout of `view`, over `elements`, which has one axis.
-Tensor arranged_as(const TensorView& view, Tensor elements);
+/// A copy of a host tensor, with the same strides.
+Tensor copy_to(const Device& device, const TensorView& host);
 
-/// An operation's tensors, from files or generated.
+/// Such as "x f32[2, 3], out f32[2]".
+std::string describe_tensors(const op::AnyCall& call);
+
+/// A checked call and its tensors, from files or generated. They have no memory until `load`, so
+/// that a problem is refused before anything is allocated.
 class Inputs {
  public:
-  Inputs(const Operation& operation, const Source& source);
+  explicit Inputs(const Source& source);
 
-  [[nodiscard]] const Tensors& layouts() const { return layouts_; }
+  [[nodiscard]] const op::AnyCall& call() const { return call_; }
 
   /// Throws an `InputError` if they would take too much memory.
   void check_size() const;
 
-  /// In host memory. "out" is filled with NaN, so that an element left unwritten shows.
+  /// In host memory. Outputs are filled with NaN, so that an element left unwritten shows.
   [[nodiscard]] Storage load(u64 seed) const;
 
+  /// What the call's programs take, for these tensors.
+  [[nodiscard]] std::vector<KernelArgument> arguments(const Storage& storage) const;
+
  private:
+  [[nodiscard]] op::Request request_for(const Source& source,
+                                        const op::SettingValues& settings) const;
+  void check_types(const Source& source) const;
+  void check_flags(const Source& source) const;
+
   std::optional<InputFiles> files_;
-  Tensors layouts_;
+  op::Request request_;
+  op::AnyCall call_;
 };
 
 }  // namespace cubist::cli

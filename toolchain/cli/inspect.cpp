@@ -1,5 +1,6 @@
 module;
 #include <cmath>
+#include <functional>
 #include <iostream>
 #include <limits>
 #include <memory>
@@ -8,10 +9,16 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.inspect;
 import cubist.runtime;
+import :commands;
+import :inputs;
+import :option;
+import :outputs;
+import :selection;
+import :source;
 
 namespace cubist::cli {
 namespace {
@@ -39,27 +46,29 @@ class Inspect final : public Command {
   }
 
   Options options() override {
-    return {architecture("The GPU to specialise for (default: sm_90a)", target_),
-            path("--svg", "Draw its shared memory, swizzles and fragments", svg_),
-            path("--trace", "Write the simulated cluster's events, for Perfetto", trace_),
-            integer("--cluster", "The cluster, or block, to simulate (default: 0)", 0,
-                    std::numeric_limits<int>::max(), cluster_),
-            integer("--seed", "Of the simulator's schedule (default: 0)", 0,
-                    std::numeric_limits<i64>::max(), seed_),
-            flag("--no-counts", "Only compile, and do not simulate", no_counts_)};
+    return selection_.options_after(
+        {architecture("The GPU to specialise for (default: sm_90a)", target_),
+         path("--svg", "Draw its shared memory, swizzles and fragments", svg_),
+         path("--trace", "Write the simulated cluster's events, for Perfetto", trace_),
+         integer("--cluster", "The cluster, or block, to simulate (default: 0)", 0,
+                 std::numeric_limits<int>::max(), cluster_),
+         integer("--seed", "Of the simulator's schedule (default: 0)", 0,
+                 std::numeric_limits<i64>::max(), seed_),
+         flag("--no-counts", "Only compile, and do not simulate", no_counts_)});
   }
 
-  [[nodiscard]] ExitStatus execute(const Operation& operation,
-                                   const Source& source) const override {
+  [[nodiscard]] ExitStatus execute(const Source& source) const override {
     check_options();
-    const Inputs inputs(operation, source);
-    const Program program = operation.program(target_.value_or(sm_90a), inputs.layouts());
+    const Inputs inputs(source);
+    const op::Pick pick = selection_.pick(inputs.call(), target_.value_or(sm_90a));
+    const Program program = pick.expand();
     std::optional<Verdict> verdict;
     if (!no_counts_) {
-      verdict = simulate_one_cluster(operation, inputs, program);
+      verdict = simulate_one_cluster(inputs, program);
     }
 
-    std::cout << "problem: " << operation.formula(inputs.layouts()) << '\n'
+    std::cout << "problem: " << inputs.call().formula() << '\n'
+              << "config:  " << selection_.describe(pick) << '\n'
               << describe(inspect(program));
     if (verdict) {
       std::cout << "\ncounts of cluster " << cluster_.value_or(0) << " of each kernel:\n"
@@ -97,11 +106,10 @@ class Inspect final : public Command {
 
   /// At the problem's real size, on the card's own count of SMs. The arithmetic is skipped, unless
   /// the kernel turns out to branch on it.
-  [[nodiscard]] Verdict simulate_one_cluster(const Operation& operation, const Inputs& inputs,
-                                             const Program& program) const {
+  [[nodiscard]] Verdict simulate_one_cluster(const Inputs& inputs, const Program& program) const {
     constexpr int max_work_exponent = 36;
     const int sm_count = program.target.sm_count;
-    const f64 work = operation.multiply_adds(inputs.layouts()) / sm_count;
+    const f64 work = inputs.call().work(program.target) / sm_count;
     if (work > std::exp2(max_work_exponent)) {
       throw InputError(detail::concat("the limit for counting is 2^", max_work_exponent,
                                       " multiply-adds on each SM; pass --no-counts"));
@@ -114,7 +122,7 @@ class Inspect final : public Command {
                               .synchronisation_only = true,
                               .clusters = {cluster}};
     const Storage storage = inputs.load(seed);
-    const std::vector<KernelArgument> arguments = operation.arguments(views_of(storage));
+    const std::vector<KernelArgument> arguments = inputs.arguments(storage);
     Verdict verdict = simulate(program, settings, std::span(arguments));
     if (cluster > 0 && verdict.coverage.steps == 0) {
       throw InputError(
@@ -133,6 +141,7 @@ class Inspect final : public Command {
   std::optional<int> cluster_;
   std::optional<u64> seed_;
   bool no_counts_ = false;
+  Selection selection_;
 };
 
 }  // namespace

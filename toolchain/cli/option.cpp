@@ -5,9 +5,11 @@ module;
 #include <utility>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.base;
+import :option;
+import :spellings;
 
 namespace cubist::cli {
 
@@ -45,11 +47,6 @@ Option wait_timeout(int& milliseconds) {
   return integer("--wait-timeout",
                  "On a GPU, a wait of this many milliseconds traps and names its source line", 1,
                  hour, milliseconds);
-}
-
-Option real(std::string name, std::string help, std::optional<f32>& variable) {
-  return {std::move(name), "X", std::move(help),
-          [&variable](const std::string& text) { variable = parse_real(text); }};
 }
 
 Option choice(std::string name, std::string help, std::vector<std::string> choices,

@@ -5,12 +5,12 @@ module;
 #include <utility>
 #include <vector>
 
-export module cubist.cli:option;
+module cubist.command:option;
 
 import cubist.base;
 import :spellings;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 /// A command-line option, bound to the variable that it sets.
 struct Option {
@@ -28,9 +28,6 @@ Option element_type(std::string name, std::string help, std::optional<DType>& va
 Option architecture(std::string help, std::optional<Target>& variable);
 Option device_choice(std::string help, std::optional<DeviceChoice>& variable);
 Option wait_timeout(int& milliseconds);
-
-/// A number that f32 holds as a finite value.
-Option real(std::string name, std::string help, std::optional<f32>& variable);
 
 Option choice(std::string name, std::string help, std::vector<std::string> choices,
               std::string& variable);

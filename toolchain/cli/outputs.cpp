@@ -11,11 +11,14 @@ module;
 #include <system_error>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.files;
 import cubist.safetensors;
 import cubist.safetensors.formats;
+import :input_files;
+import :inputs;
+import :outputs;
 
 namespace cubist::cli {
 namespace {
@@ -24,8 +27,7 @@ namespace fs = std::filesystem;
 using detail::concat;
 using detail::naming_file;
 
-/// The entry in a file's metadata which says that its "out" is the command's.
-constexpr const char* mark_key = "out";
+/// What a file's metadata holds under the name of each tensor that the command wrote.
 constexpr const char* mark = "written by cubist run";
 
 constexpr std::string_view remedy = "; name another file, or remove this one first";
@@ -51,7 +53,8 @@ SafetensorsFile open_safetensors(const std::string& path) {
 
 /// The input file whose other tensors the result is to join, if any.
 std::optional<SafetensorsFile> file_to_join(const std::string& path,
-                                            const std::vector<std::string>& inputs) {
+                                            const std::vector<std::string>& inputs,
+                                            const NamedTensors& outputs) {
   std::string ending = path.substr(path.size() - std::min<std::size_t>(path.size(), 4));
   std::ranges::transform(ending, ending.begin(), [](unsigned char letter) {
     return static_cast<char>(std::tolower(letter));
@@ -64,13 +67,14 @@ std::optional<SafetensorsFile> file_to_join(const std::string& path,
     return std::nullopt;
   }
   SafetensorsFile file = open_safetensors(path);
-  const auto entry = file.metadata().find(mark_key);
-  const bool is_marked = entry != file.metadata().end() && entry->second == mark;
-  if (is_marked && file.names() == std::vector<std::string>{"out"}) {
-    return std::nullopt;
-  }
+  const auto is_marked = [&](const std::string& name) {
+    return file.metadata().contains(name) && file.metadata().at(name) == mark;
+  };
   const bool is_input = std::ranges::any_of(
       inputs, [&](const std::string& input) { return is_same_file(input_path(input), path); });
+  if (!is_input && !file.names().empty() && std::ranges::all_of(file.names(), is_marked)) {
+    return std::nullopt;
+  }
   const auto is_its_folder = [&](const std::string& input) {
     std::error_code absent;
     return fs::equivalent(input_path(input), fs::absolute(path).parent_path(), absent);
@@ -80,7 +84,11 @@ std::optional<SafetensorsFile> file_to_join(const std::string& path,
         "a result joins only a file that --inputs names itself, and not one of a folder; name this "
         "one in --inputs, or another in --output");
   }
-  if (!is_input || (!is_marked && (file.contains("out") || entry != file.metadata().end()))) {
+  const auto would_replace = [&](const auto& output) {
+    const std::string& name = output.first;
+    return !is_marked(name) && (file.contains(name) || file.metadata().contains(name));
+  };
+  if (!is_input || std::ranges::any_of(outputs, would_replace)) {
     throw InputError(concat("it holds tensors that `cubist run` did not make", remedy));
   }
   std::error_code ignored;
@@ -115,23 +123,27 @@ Ending ending_of(Report report) {
 
 }  // namespace
 
-void check_result_path(const std::string& path, const std::vector<std::string>& inputs) {
-  naming_file("write", path, [&] { file_to_join(path, inputs); });
+void check_result_path(const std::string& path, const std::vector<std::string>& inputs,
+                       const NamedTensors& outputs) {
+  naming_file("write", path, [&] { file_to_join(path, inputs, outputs); });
 }
 
 void write_result(const std::string& path, const std::vector<std::string>& inputs,
-                  const TensorView& out) {
+                  const NamedTensors& outputs) {
   Storage kept;
   std::map<std::string, std::string> metadata;
-  if (const auto file = naming_file("write", path, [&] { return file_to_join(path, inputs); })) {
+  if (const auto file =
+          naming_file("write", path, [&] { return file_to_join(path, inputs, outputs); })) {
     metadata = file->metadata();
     for (const std::string& name : file->names()) {
       kept[name] = file->read(name);
     }
   }
-  Tensors tensors = views_of(kept);
-  tensors["out"] = out;
-  metadata[mark_key] = mark;
+  NamedTensors tensors = views_of(kept);
+  for (const auto& [name, output] : outputs) {
+    tensors[name] = output;
+    metadata[name] = mark;
+  }
   write_safetensors(path, tensors, metadata);
 }
 

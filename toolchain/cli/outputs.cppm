@@ -3,18 +3,20 @@ module;
 #include <string>
 #include <vector>
 
-export module cubist.cli:outputs;
+module cubist.command:outputs;
 
+import cubist.operation.core;
 import cubist.runtime;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 /// Throws the `InputError` that `write_result` would, but before all the work.
-void check_result_path(const std::string& path, const std::vector<std::string>& inputs);
+void check_result_path(const std::string& path, const std::vector<std::string>& inputs,
+                       const NamedTensors& outputs);
 
-/// Writes the tensor "out". If the file is one of `inputs`, it keeps its other tensors.
+/// If the file is one of `inputs`, it keeps its other tensors.
 void write_result(const std::string& path, const std::vector<std::string>& inputs,
-                  const TensorView& out);
+                  const NamedTensors& outputs);
 
 enum class Report : u8 { svg, trace };
 

@@ -1,4 +1,5 @@
 module;
+#include <functional>
 #include <iostream>
 #include <limits>
 #include <map>
@@ -8,35 +9,75 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.reference;
+import :commands;
+import :inputs;
+import :option;
+import :outputs;
+import :selection;
+import :simulation;
+import :source;
+import :spellings;
 
 namespace cubist::cli {
 namespace {
 
-void print_problem(const Device& device, const Operation& operation, const Tensors& tensors) {
-  std::vector<std::string> shapes;
-  for (const auto& [name, tensor] : tensors) {
-    shapes.push_back(name + " " + tensor.describe());
-  }
+void print_problem(const Device& device, const op::AnyCall& call, const std::string& config) {
   const std::string& reason = device.fallback_reason();
   std::cout << "device:  " << device.name() << (reason.empty() ? "" : " (" + reason + ")") << '\n'
-            << "problem: " << operation.formula(tensors) << '\n'
-            << "tensors: " << detail::join(shapes) << '\n'
+            << "problem: " << call.formula() << '\n'
+            << "tensors: " << describe_tensors(call) << '\n'
+            << "config:  " << config << '\n'
             << std::flush;
 }
 
-/// Runs on copies of `host`'s tensors, with the same layouts, and copies "out" back.
-void launch(const Device& device, const Executable& executable, const Operation& operation,
-            const Tensors& host) {
-  Storage storage;
-  for (const auto& [name, view] : host) {
-    const TensorView elements(view.data(), view.dtype(), {view.size()});
-    storage[name] = arranged_as(view, device.upload(elements));
+/// The tensors that the call writes: those of `storage`, or else their layouts.
+NamedTensors outputs_of(const op::AnyCall& call, const Storage* storage = nullptr) {
+  NamedTensors outputs;
+  for (const auto& [name, access, view] : call.operands()) {
+    if (access != Access::in) {
+      outputs[name] = storage == nullptr ? view : TensorView(storage->at(name));
+    }
   }
-  executable.launch({}, std::span<const KernelArgument>(operation.arguments(views_of(storage))));
-  device.download(storage.at("out"), host.at("out"));
+  return outputs;
+}
+
+/// Copies of the tensors that the call will read and then overwrite.
+Storage old_values(const op::AnyCall& call, const Storage& storage) {
+  Storage copies;
+  for (const op::Operand& operand : call.operands()) {
+    if (operand.access == Access::in_out) {
+      copies[operand.name] = copy_to(Device::simulator(), storage.at(operand.name));
+    }
+  }
+  return copies;
+}
+
+/// Runs on copies of the host's tensors, and copies the outputs back.
+void launch(const Device& device, const Executable& executable, const Inputs& inputs,
+            const Storage& host) {
+  Storage storage;
+  for (const auto& [name, tensor] : host) {
+    storage[name] = copy_to(device, tensor);
+  }
+  executable.launch({}, std::span<const KernelArgument>(inputs.arguments(storage)));
+  for (const auto& [name, output] : outputs_of(inputs.call(), &host)) {
+    device.download(storage.at(name), output);
+  }
+}
+
+bool is_right(const op::AnyCall& call, const Storage& storage, const Storage& before) {
+  constexpr f64 budget = 0x1p31;
+  const op::Comparisons comparisons = call.compare(views_of(storage), budget, views_of(before));
+  bool passed = true;
+  for (const auto& [name, comparison] : comparisons) {
+    std::cout << "check:   " << comparison.describe()
+              << (comparisons.size() > 1 ? " (" + name + ")" : "") << '\n';
+    passed = passed && comparison.passed();
+  }
+  return passed;
 }
 
 class Run final : public Command {
@@ -48,7 +89,7 @@ class Run final : public Command {
 
   Options options() override {
     Options options{
-        path("--output", "A safetensors file to hold the tensor 'out'", output_),
+        path("--output", "A safetensors file to hold the outputs", output_),
         flag("--check", "Check the result against f64, as is always done for random inputs",
              check_),
         device_choice("Default: a suitable GPU, else the simulator", device_),
@@ -57,36 +98,47 @@ class Run final : public Command {
         wait_timeout(wait_timeout_ms_)};
     const Options simulator = simulation_.options();
     options.insert(options.end(), simulator.begin(), simulator.end());
-    return options;
+    return selection_.options_after(options);
   }
 
-  [[nodiscard]] ExitStatus execute(const Operation& operation,
-                                   const Source& source) const override {
+  [[nodiscard]] ExitStatus execute(const Source& source) const override {
     check_options(source);
-    const Inputs inputs(operation, source);
+    const Inputs inputs(source);
+    const op::AnyCall& call = inputs.call();
+    if (output_) {
+      check_result_path(*output_, source.files, outputs_of(call));
+    }
     const Device device = choose_device();
-    const Program program = operation.program(device.target(), inputs.layouts());
+    const op::Pick pick = selection_.pick(call, device);
+    const Program program = pick.expand();
     std::optional<SimulatorOptions> settings;
     if (device.is_simulator()) {
-      settings = simulation_.settings(seed_.value_or(0), operation.multiply_adds(inputs.layouts()));
+      settings = simulation_.settings(seed_.value_or(0), call.work(device.target()));
     }
     const Storage storage = inputs.load(seed_.value_or(0));
-    const Tensors tensors = views_of(storage);
-    print_problem(device, operation, tensors);
+    const bool checks = check_ || source.files.empty();
+    const Storage before = checks ? old_values(call, storage) : Storage{};
+    print_problem(device, call, selection_.describe(pick));
 
     if (settings) {
-      const Verdict verdict = simulate(
-          program, *settings, std::span<const KernelArgument>(operation.arguments(tensors)));
+      const Verdict verdict =
+          simulate(program, *settings, std::span<const KernelArgument>(inputs.arguments(storage)));
       simulation_.check_clusters(verdict);
       simulation_.print(verdict);
       if (verdict.outcome != Outcome::clean) {
         return ExitStatus::wrong;
       }
     } else {
-      launch(device, device.load(program, {.wait_timeout_ms = wait_timeout_ms_}), operation,
-             tensors);
+      launch(device, device.load(program, {.wait_timeout_ms = wait_timeout_ms_}), inputs, storage);
     }
-    return simulation_.is_partial() ? ExitStatus::done : deliver(operation, tensors, source);
+    if (checks && !simulation_.is_partial() && !is_right(call, storage, before)) {
+      return ExitStatus::wrong;
+    }
+    if (output_) {
+      write_result(*output_, source.files, outputs_of(call, &storage));
+      std::cout << "wrote:   " << *output_ << '\n';
+    }
+    return ExitStatus::done;
   }
 
  private:
@@ -107,9 +159,6 @@ class Run final : public Command {
     if (!source.files.empty() && !output_ && !check_ && !simulation_.is_partial()) {
       throw InputError("--inputs needs --output FILE, or --check");
     }
-    if (output_) {
-      check_result_path(*output_, source.files);
-    }
   }
 
   [[nodiscard]] bool wants_simulator() const {
@@ -123,31 +172,13 @@ class Run final : public Command {
     return device_ ? Device::cuda(device_->ordinal) : Device::best(sm_90a);
   }
 
-  [[nodiscard]] ExitStatus deliver(const Operation& operation, const Tensors& tensors,
-                                   const Source& source) const {
-    const TensorView& out = tensors.at("out");
-    if (check_ || source.files.empty()) {
-      // An empty result may still have very many rows.
-      const reference::Comparison comparison =
-          out.size() == 0 ? reference::Comparison(out.dtype(), 0) : operation.check(tensors);
-      std::cout << "check:   " << comparison.describe() << '\n';
-      if (!comparison.passed()) {
-        return ExitStatus::wrong;
-      }
-    }
-    if (output_) {
-      write_result(*output_, source.files, out);
-      std::cout << "wrote:   " << *output_ << '\n';
-    }
-    return ExitStatus::done;
-  }
-
   std::optional<std::string> output_;
   bool check_ = false;
   std::optional<DeviceChoice> device_;
   std::optional<u64> seed_;
   int wait_timeout_ms_ = 0;
   Simulation simulation_;
+  Selection selection_;
 };
 
 }  // namespace

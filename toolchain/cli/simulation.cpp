@@ -8,9 +8,12 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.runtime;
+import :option;
+import :simulation;
+import :spellings;
 
 namespace cubist::cli {
 namespace {

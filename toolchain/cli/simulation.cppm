@@ -2,12 +2,12 @@ module;
 #include <optional>
 #include <string>
 
-export module cubist.cli:simulation;
+module cubist.command:simulation;
 
 import cubist.runtime;
 import :option;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 /// The simulator's side of the command line.
 class Simulation {

@@ -6,9 +6,11 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.dispatch.key;
+import :commands;
+import :spellings;
 
 namespace cubist::cli {
 

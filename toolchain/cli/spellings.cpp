@@ -15,9 +15,10 @@ module;
 #include <utility>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.base;
+import :spellings;
 
 namespace cubist::cli {
 namespace {
@@ -251,7 +252,13 @@ Target parse_architecture(const std::string& text) {
 }
 
 std::string parse_choice(const std::string& text, const std::vector<std::string>& choices) {
-  const auto found = std::ranges::find(choices, name_among(choice_names, folded(text)), folded);
+  const auto meaning = [](const std::string& word) {
+    return name_among(choice_names, folded(word));
+  };
+  auto found = std::ranges::find(choices, folded(text), folded);
+  if (found == choices.end()) {
+    found = std::ranges::find(choices, meaning(text), meaning);
+  }
   if (found == choices.end()) {
     refuse(text, "one of ", detail::join(choices));
   }

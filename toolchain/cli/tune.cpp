@@ -9,9 +9,15 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.cli;
+module cubist.command;
 
 import cubist.dispatch;
+import :commands;
+import :inputs;
+import :option;
+import :outputs;
+import :source;
+import :spellings;
 
 namespace cubist::cli {
 namespace {
@@ -41,7 +47,7 @@ class Tune final : public Command {
  public:
   [[nodiscard]] std::string name() const override { return "tune"; }
   [[nodiscard]] std::string summary() const override {
-    return "Find the best kernel for a matmul or a conv2d, and remember it";
+    return "Find the best kernel for a problem, and remember it";
   }
 
   Options options() override {
@@ -57,21 +63,19 @@ class Tune final : public Command {
             device_choice("Default: cuda. The simulator's times say nothing of a GPU's", device_)};
   }
 
-  [[nodiscard]] ExitStatus execute(const Operation& operation,
-                                   const Source& source) const override {
-    const Tuner tuner = operation.tuner();
-    const Inputs inputs(operation, source);
+  [[nodiscard]] ExitStatus execute(const Source& source) const override {
+    const Inputs inputs(source);
     inputs.check_size();
     if (table_) {
       check_table(*table_);
     }
-    const Tensors& tensors = inputs.layouts();
+    const op::AnyCall& call = inputs.call();
     const DeviceChoice device = device_.value_or(DeviceChoice{});
     // Only the child opens the device, since CUDA does not survive a fork.
     const auto work = [&](const TuningOptions& options) {
-      return tuner(device.is_simulator ? simulator_for(operation.multiply_adds(tensors))
-                                       : Device::cuda(device.ordinal),
-                   tensors, options);
+      return call.tune(
+          device.is_simulator ? simulator_for(call.work(sm_90a)) : Device::cuda(device.ordinal),
+          options);
     };
     const TableEntry entry = tune_isolated(work,
                                            {.criterion = criterion(),
@@ -81,7 +85,7 @@ class Tune final : public Command {
                                            timeout_seconds_);
 
     std::cout << "device:  " << entry.key.card << '\n'
-              << "problem: " << operation.formula(tensors) << '\n'
+              << "problem: " << call.formula() << '\n'
               << describe(entry);
     if (entry.winner() == nullptr) {
       throw Error("no candidate gave the right result");

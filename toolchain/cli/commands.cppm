@@ -1,21 +1,16 @@
-// The `cubist` command. main.cpp offers every command for every operation.
+// What can be done with an operation. command.cpp offers every command for every operation.
 module;
 #include <memory>
 #include <string>
 #include <vector>
 
-export module cubist.cli;
+module cubist.command:commands;
 
-export import cubist.base;
-export import :input_files;
-export import :inputs;
-export import :operation;
-export import :option;
-export import :outputs;
-export import :simulation;
-export import :spellings;
+import cubist.base;
+import :option;
+import :source;
 
-export namespace cubist::cli {
+namespace cubist::cli {
 
 enum class ExitStatus : u8 { done = 0, wrong = 1, bad_input = 2 };
 
@@ -27,8 +22,7 @@ class Command {
   [[nodiscard]] virtual std::string summary() const = 0;
   virtual Options options() = 0;
 
-  [[nodiscard]] virtual ExitStatus execute(const Operation& operation,
-                                           const Source& source) const = 0;
+  [[nodiscard]] virtual ExitStatus execute(const Source& source) const = 0;
 };
 
 std::unique_ptr<Command> run_command();
