@@ -25,9 +25,10 @@ add_subdirectory(components)
 add_subdirectory(gemm_model)
 add_subdirectory(matmul)
 add_subdirectory(memory)
+add_subdirectory(add_rms_norm)
 add_subdirectory(conv)
 add_subdirectory(tuning)
 add_subdirectory(lowering)
 
 cubist_add_kernel_module(kernels INTERFACES kernels.cppm SOURCES kernels.cpp
-  IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)
+  IMPORTS cubist::add_rms_norm cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)

@@ -12,6 +12,7 @@ std::vector<const op::Operation*> operations() {
       &op::operation<Softmax>(),
       &op::operation<LayerNorm>(),
       &op::operation<RmsNorm>(),
+      &op::operation<AddRmsNorm>(),
       &sum_operation(),
       &op::operation<Reduce>(),
       &op::operation<Scan>(),

@@ -5,6 +5,7 @@ module;
 export module cubist.kernels;
 
 export import cubist;
+export import cubist.kernels.add_rms_norm;
 export import cubist.kernels.attention;
 export import cubist.kernels.conv;
 export import cubist.kernels.matmul;

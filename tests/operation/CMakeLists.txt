@@ -1,7 +1,7 @@
 cubist_add_module(test_operation INTERFACES shift.cppm IMPORTS cubist::operation)
 
-cubist_add_test(operation SOURCES call_test.cpp forms_test.cpp
-                IMPORTS cubist::test_operation cubist::testing)
+cubist_add_test(operation SOURCES add_rms_norm_test.cpp call_test.cpp forms_test.cpp
+                IMPORTS cubist::add_rms_norm cubist::test_operation cubist::testing)
 
 # Captures and unloading, on the fake driver. It needs the build folder, so it stays out of bin/.
 cubist_add_test(operation-driver SOURCES driver_test.cpp LABEL operation
