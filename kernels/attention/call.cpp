@@ -1,84 +1,80 @@
-// From a problem to a program, and the library call.
+// The library's calls, which are the description's.
 module;
 #include <functional>
-#include <map>
-#include <mutex>
 #include <optional>
-#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 module cubist.kernels.attention;
 
-import :parts;
+import :plan;
 
 namespace cubist {
 namespace {
 
-/// Absent, unless there is such a tensor and it has this type.
-std::optional<TensorSpec> spec_if(const std::optional<TensorForm>& form, DType dtype,
-                                  const char* name) {
-  return form && form->dtype == dtype ? std::optional{form->spec(name)} : std::nullopt;
+using library::Attention;
+
+attend::Views operands_of(const TensorView& q, const TensorView& k, const TensorView& v,
+                          const TensorView& out, const AttentionOptions& options) {
+  return {.q = q,
+          .k = k,
+          .v = v,
+          .out = out,
+          .log_sum_exp = options.log_sum_exp,
+          .lengths = options.lengths,
+          .page_table = options.page_table,
+          .score_data = options.score_data};
 }
 
-template <class T>
-Program expand_attention(const Target& target, const attend::Plan& plan) {
-  const auto kernel = [&](Scope& s, const attend::Operands<T>& x) {
-    if (plan.problem.out.view().size() == 0) {
-      s.grid(0, warp_size);
-      return;
-    }
-    (plan.tiling.decodes ? attend::decode<T> : attend::prefill<T>)(s, plan, x);
-  };
-  const AttentionProblem& problem = plan.problem;
-  return expand(ExpandOptions{.target = target, .name = "attention"}, kernel, problem.q.spec("q"),
-                problem.k.spec("k"), problem.v.spec("v"), spec_if(problem.out, dtype_of<T>, "out"),
-                spec_if(problem.out, DType::f32, "out"), scalar("scale"),
-                spec_if(problem.log_sum_exp, DType::f32, "log_sum_exp"),
-                spec_if(problem.lengths, DType::i32, "lengths"),
-                spec_if(problem.page_table, DType::i32, "page_table"),
-                spec_if(problem.score_data, dtype_of<T>, "score_data"),
-                spec_if(problem.score_data, DType::f32, "score_data"));
+Attention::Settings settings_of(const AttentionOptions& options) {
+  return {.causal = options.causal, .scale = options.scale, .score = options.score};
+}
+
+op::RunOptions run_options_of(const AttentionOptions& options) {
+  return {.stream = options.stream, .workspace = options.workspace, .exact = options.exact};
 }
 
 }  // namespace
 
+void attention(const Device& device, const TensorView& q, const TensorView& k, const TensorView& v,
+               const TensorView& out, const AttentionOptions& options) {
+  op::run<Attention>(device, operands_of(q, k, v, out, options), settings_of(options),
+                     run_options_of(options));
+}
+
+i64 attention_workspace_bytes(const Device& device, const TensorView& q, const TensorView& k,
+                              const TensorView& v, const TensorView& out,
+                              const AttentionOptions& options) {
+  return op::workspace_bytes<Attention>(device, operands_of(q, k, v, out, options),
+                                        settings_of(options), run_options_of(options));
+}
+
+op::Call<AttentionTiling> attention_call(const TensorView& q, const TensorView& k,
+                                         const TensorView& v, const TensorView& out,
+                                         const AttentionOptions& options) {
+  return op::call<Attention>(operands_of(q, k, v, out, options), settings_of(options));
+}
+
+AttentionProblem AttentionProblem::of(const TensorView& q, const TensorView& k, const TensorView& v,
+                                      const TensorView& out, const AttentionOptions& options) {
+  return op::problem<Attention>(operands_of(q, k, v, out, options), settings_of(options));
+}
+
 Program attention_program(const Target& target, const AttentionProblem& problem,
                           const ScoreFunction& score,
                           const std::optional<AttentionTiling>& tiling) {
-  bool reads_data = false;
-  const auto watched = [&](const Value<f32>& given, const ScorePosition& at) {
-    ScorePosition watching = at;
-    watching.data = [&](const Coordinates<any_rank>& where) {
-      reads_data = true;
-      return at.data(where);
-    };
-    return score(given, watching);
-  };
   AttentionProblem scored = problem;
-  scored.defers_scale = problem.defers_scale && !score;
-  const attend::Plan plan{.problem = scored,
-                          .sizes = attend::Sizes::of(problem),
-                          .tiling = tiling ? *tiling : AttentionTiling::choose(target, scored),
-                          .score = score ? ScoreFunction{watched} : ScoreFunction{}};
-  attend::check_tiling(plan);
-  Program program = problem.q.dtype == DType::bf16 ? expand_attention<bf16>(target, plan)
-                                                   : expand_attention<f16>(target, plan);
-  if (problem.score_data && !reads_data && (!score || problem.out.view().size() > 0)) {
-    throw InputError(
-        "the options have score_data, but no score function reads it; give attention_program one "
-        "that calls at.data, such as score + at.data({at.query, at.key}) for an additive mask");
+  if (score) {
+    attend::set_score_function(scored, score);
   }
-  program.fixed_options = attend::fixed_options_of(scored);
-  return program;
+  return op::program<Attention>(target, scored, tiling);
 }
 
-void attention(const Device& device, const TensorView& q, const TensorView& k, const TensorView& v,
-               const TensorView& out, const AttentionOptions& options) {
-  static KernelCache<AttentionProblem> kernels;
-  const AttentionProblem problem = AttentionProblem::of(q, k, v, out, options);
-  kernels.get(device, problem, [&] { return attention_program(device.target(), problem); })
-      .launch({.stream = options.stream}, attend::plain_arguments(q, k, v, out, options));
+std::vector<KernelArgument> attention_arguments(const TensorView& q, const TensorView& k,
+                                                const TensorView& v, const TensorView& out,
+                                                const AttentionOptions& options) {
+  return attention_call(q, k, v, out, options).arguments();
 }
 
 }  // namespace cubist

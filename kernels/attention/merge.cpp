@@ -8,51 +8,67 @@ module;
 module cubist.kernels.attention;
 
 import :merge;
-import :parts;
+import :softmax;
 
 namespace cubist::attend {
 
-Partials Partials::in_shared(Scope& s, int parts, int rows, int columns) {
-  return {s.shared<f32>("partial sums", parts, rows, columns),
-          s.shared<f32>("partial weights", parts, rows, 2)};
+Partials Partials::in_shared(Scope& s, int splits, int rows, int columns) {
+  return {s.shared<f32>("partial sums", splits, rows, columns),
+          s.shared<f32>("partial statistics", splits, rows, 2)};
 }
 
-Partials Partials::in_workspace(Scope& s, const Size& parts, int rows, int columns) {
-  return {s.workspace<f32>("partial_sums", parts, rows, columns),
-          s.workspace<f32>("partial_weights", parts, rows, 2)};
+Partials Partials::in_workspace(Scope& s, const Size& splits, int rows, int columns) {
+  return {s.workspace<f32>("partial_sums", splits, rows, columns),
+          s.workspace<f32>("partial_statistics", splits, rows, 2)};
 }
 
-void Partials::write(const Value<i32>& part, const Partial& partial) const {
-  sums.store({part, partial.row, partial.column}, partial.sum);
+void Partials::write(const Value<i32>& split, const Partial& partial) const {
+  sums.store({split, partial.row, partial.column}, partial.sum);
   Scope::current().if_(partial.column == 0, [&] {
-    weights.store({part, partial.row, 0}, Line<f32, 2>{partial.level, partial.total});
+    statistics.store({split, partial.row, 0}, Line<f32, 2>{partial.running_max, partial.total});
   });
 }
 
-void Partials::write_tile(const Value<i32>& part, const Tile& sum, const Tile& level,
+void Partials::write_tile(const Value<i32>& split, const Tile& sum, const Tile& running_max,
                           const Tile& total) const {
-  copy(sums.at(part, 0, 0), sum);
-  copy(weights.at(part, 0, 0), level);
-  copy(weights.at(part, 0, 1), total);
+  copy(sums.at(split, 0, 0), sum);
+  copy(statistics.at(split, 0, 0), running_max);
+  copy(statistics.at(split, 0, 1), total);
 }
 
-Partial Partials::merge(const Value<i32>& first_part, int parts, const Value<i32>& row,
-                        const Value<i32>& column) const {
+Partial Partials::merge(const Value<i32>& first, const Size& count, int at_once,
+                        const Value<i32>& row, const Value<i32>& column) const {
+  constexpr f32 lowest = std::numeric_limits<f32>::lowest();
+  Scope& s = Scope::current();
   Var<Line<f32, 4>> sum{0};
-  Var<f32> level = std::numeric_limits<f32>::lowest();
+  Var<f32> running_max = lowest;
   Var<f32> total = 0;
-  // Unrolled and unchecked, so that the loads of many parts are in flight at once.
-  for (const auto part : Scope::current().range(parts).unroll(std::min(parts, 16))) {
-    const auto weight = weights.unchecked().load<2>({first_part + part, row, 0});
-    const auto added = sums.unchecked().load<4>({first_part + part, row, column});
-    const Value<f32> higher = max(level, weight[0]);
-    const Value<f32> old_factor = fast::exp2(level - higher);
-    const Value<f32> new_factor = fast::exp2(weight[0] - higher);
+  const auto add = [&](const Line<f32, 2>& other, const Line<f32, 4>& added) {
+    const Value<f32> higher = max(running_max, other[0]);
+    const Value<f32> old_factor = fast::exp2(running_max - higher);
+    const Value<f32> new_factor = fast::exp2(other[0] - higher);
     sum = fma(sum, old_factor, added * new_factor);
-    total = fma(total, old_factor, weight[1] * new_factor);
-    level = higher;
+    total = fma(total, old_factor, other[1] * new_factor);
+    running_max = higher;
+  };
+  // The loads are unchecked, so that no branch comes between them.
+  if (count.known()) {
+    for (const auto split : s.range(count).unroll(std::min(count.fixed(), at_once))) {
+      const auto other = statistics.unchecked().load<2>({first + split, row, 0});
+      add(other, sums.unchecked().load<4>({first + split, row, column}));
+    }
+  } else {
+    for (const auto start : s.range(0, count, at_once)) {
+      for (int i = 0; i < at_once; ++i) {
+        const Value<i32> split = first + min(start + i, count - 1);
+        const auto other = statistics.unchecked().load<2>({split, row, 0});
+        const auto added = sums.unchecked().load<4>({split, row, column});
+        const Value<bool> exists = start + i < count;
+        add(select(exists, other, Line<f32, 2>{lowest, 0}), select(exists, added, Line<f32, 4>{0}));
+      }
+    }
   }
-  return {.row = row, .column = column, .sum = sum, .level = level, .total = total};
+  return {.row = row, .column = column, .sum = sum, .running_max = running_max, .total = total};
 }
 
 BlockMerge::BlockMerge(Scope& s, int warps, int rows, int columns)
@@ -82,14 +98,14 @@ void BlockMerge::run(FunctionRef<void(const Partial&)> take) const {
   const int blocks = s.cluster_size();
   const int share = columns_ / blocks;
   for_each_piece(columns_, [&](const Value<i32>& row, const Value<i32>& column) {
-    Partial merged = of_warps_.merge(0, warps_, row, column);
+    Partial merged = of_warps_.merge(0, warps_, warps_, row, column);
     if (!of_blocks_) {
       take(merged);
       return;
     }
     const Value<i32> owner = column / share;
     merged.column = column % share;
-    Partials{of_blocks_->sums.on_peer(owner), of_blocks_->weights.on_peer(owner)}.write(
+    Partials{of_blocks_->sums.on_peer(owner), of_blocks_->statistics.on_peer(owner)}.write(
         s.cluster_rank(), merged);
   });
   if (!of_blocks_ || !arrived_) {
@@ -100,7 +116,7 @@ void BlockMerge::run(FunctionRef<void(const Partial&)> take) const {
   s.if_(s.lane() < blocks, [&] { arrived_->on_peer(s.lane()).arrive(MemoryScope::cluster); });
   arrived_->wait(0, MemoryScope::cluster);
   for_each_piece(share, [&](const Value<i32>& row, const Value<i32>& column) {
-    Partial merged = of_blocks_->merge(0, blocks, row, column);
+    Partial merged = of_blocks_->merge(0, blocks, blocks, row, column);
     merged.column = (s.cluster_rank() * share) + column;
     take(merged);
   });

@@ -1,12 +1,13 @@
-// Joins results that were computed over different keys.
+// The reduction of split-KV: joins results that were computed over different keys, by their
+// running maxima and sums.
 module;
 #include <optional>
 #include <vector>
 
 module cubist.kernels.attention:merge;
 
-import :parts;
-import :problem;
+import cubist.operation;
+import :softmax;
 
 namespace cubist::attend {
 
@@ -15,26 +16,28 @@ struct Partial {
   Value<i32> row;
   Value<i32> column;
   Line<f32, 4> sum;
-  Value<f32> level;
+  Value<f32> running_max;
   Value<f32> total;
 };
 
-/// Several parts' results for the same rows.
+/// Several splits' results for the same rows.
 struct Partials {
   InOut<f32, 3> sums;
-  InOut<f32, 3> weights;  ///< each row's level and total
+  InOut<f32, 3> statistics;  ///< each row's running max and total
 
-  static Partials in_shared(Scope& s, int parts, int rows, int columns);
-  static Partials in_workspace(Scope& s, const Size& parts, int rows, int columns);
+  static Partials in_shared(Scope& s, int splits, int rows, int columns);
+  static Partials in_workspace(Scope& s, const Size& splits, int rows, int columns);
 
-  void write(const Value<i32>& part, const Partial& partial) const;
-  void write_tile(const Value<i32>& part, const Tile& sum, const Tile& level,
+  void write(const Value<i32>& split, const Partial& partial) const;
+  void write_tile(const Value<i32>& split, const Tile& sum, const Tile& running_max,
                   const Tile& total) const;
-  [[nodiscard]] Partial merge(const Value<i32>& first_part, int parts, const Value<i32>& row,
-                              const Value<i32>& column) const;
+
+  /// Of `count` splits from `first`. The loads of `at_once` of them are in flight together.
+  [[nodiscard]] Partial merge(const Value<i32>& first, const Size& count, int at_once,
+                              const Value<i32>& row, const Value<i32>& column) const;
 };
 
-/// Merges the results of a role's warps, and then those of the cluster's blocks.
+/// Merges the results of a role's warps, and then those of the cluster's blocks, through DSMEM.
 class BlockMerge {
  public:
   BlockMerge(Scope& s, int warps, int rows, int columns);

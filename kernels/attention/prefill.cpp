@@ -1,6 +1,6 @@
-// Attention for many queries. A producer streams keys and values through two rings, and each
-// consumer warpgroup owns 64 queries. They take turns at the tensor cores, so that one's softmax
-// hides under the others' products.
+// FlashAttention-3's forward pass, for many queries. A producer warp streams keys and values through
+// two rings, and each consumer warpgroup owns 64 queries. The warpgroups ping-pong on the tensor
+// cores, so that one's softmax overlaps the others' products.
 module;
 #include <functional>
 #include <optional>
@@ -9,12 +9,12 @@ module;
 
 module cubist.kernels.attention;
 
-import :parts;
+import :plan;
+import :schedule;
+import :softmax;
 
 namespace cubist::attend {
 namespace {
-
-constexpr int team_rows = 64;
 
 template <class T>
 struct Pipeline {
@@ -27,18 +27,16 @@ struct Pipeline {
 template <class T>
 class TeamPass {
  public:
-  TeamPass(const Plan& plan, const Operands<T>& x, const Pipeline<T>& pipeline,
-           const QueryTile& tile)
+  TeamPass(const Plan& plan, const Pipeline<T>& pipeline, const QueryTile& tile)
       : plan_(plan),
-        x_(x),
         pipeline_(pipeline),
         tile_(tile),
         row_(tile.row + (current_team().index * team_rows)),
-        scoring_(plan, x.scale),
-        softmax_(team_rows, scoring_.unit(), plan.tiling.slack),
+        scoring_(plan),
+        softmax_(team_rows, scoring_.deferred_scale(), plan.tiling.slack),
         scores_(accumulator(team_rows, plan.tiling.keys)),
-        weights_(RegisterTile<T>::filled(team_rows, plan.tiling.keys, 0), "weights"),
-        sum_(accumulator(team_rows, plan.sizes.slice_width())) {}
+        probabilities_(RegisterTile<T>::filled(team_rows, plan.tiling.keys, 0), "probabilities"),
+        output_(accumulator(team_rows, plan.shape.slice_width())) {}
 
   void run(Scope& s) {
     const auto query_slot = pipeline_.queries.acquire();
@@ -52,13 +50,16 @@ class TeamPass {
       query_slot.release();
     }
     const auto values = pipeline_.values.acquire();
-    const MmaToken summed = mma_async(sum_, weights_, values.tile());
+    const MmaToken summed = mma_async(output_, probabilities_, values.tile());
     const Tile total = softmax_.total();
     values.release(summed);
     store(s, total);
   }
 
  private:
+  /// The last key that the first query sees, if causal.
+  [[nodiscard]] Size diagonal() const { return plan_.lengths.keys - plan_.lengths.queries; }
+
   MmaToken start_scores(const auto& queries, const SharedTile<T>& keys) {
     if (plan_.tiling.takes_turns) {
       take_turn();
@@ -73,7 +74,7 @@ class TeamPass {
   }
 
   void scan_keys(Scope& s, const auto& queries) {
-    const Sizes& sizes = plan_.sizes;
+    const Lengths& lengths = plan_.lengths;
     const int step_keys = plan_.tiling.keys;
     const Value<i32> last = tile_.steps - 1;
 
@@ -81,16 +82,16 @@ class TeamPass {
     const MmaToken scored = start_scores(queries, keys.tile());
     end_turn();
     keys.release(scored);
-    weigh(last, plan_.problem.causal || sizes.keys % step_keys != 0 || sizes.keys == 0);
-    weights_ = cast<T>(scores_);
+    softmax_step(last, plan_.problem.causal || !lengths.keys.is_multiple_of(step_keys) || lengths.keys.is(0));
+    probabilities_ = cast<T>(scores_);
 
     // The diagonal crosses later steps too, unless tiles of queries and of keys line up.
     const bool lines_up = step_keys == team_rows * plan_.tiling.teams &&
-                          (sizes.keys - sizes.queries) % step_keys == 0 &&
-                          sizes.group() % plan_.tiling.cluster == 0;
+                          (diagonal().is_multiple_of(step_keys) || plan_.problem.diagonal_multiple % step_keys == 0) &&
+ plan_.shape.group() % plan_.tiling.cluster == 0;
     Value<i32> clear = last;
     if (plan_.problem.causal && !lines_up) {
-      clear = min(max(row_ + (sizes.keys - sizes.queries + 1), 0) / step_keys, last);
+      clear = min(max(row_ + (diagonal() + 1), 0) / step_keys, last);
       for (const auto done : s.range(last - clear)) {
         advance(queries, last - 1 - done, true);
       }
@@ -105,101 +106,103 @@ class TeamPass {
     const auto keys = pipeline_.keys.acquire();
     const MmaToken scored = start_scores(queries, keys.tile());
     const auto values = pipeline_.values.acquire();
-    const MmaToken summed = mma_async(sum_, weights_, values.tile());
+    const MmaToken summed = mma_async(output_, probabilities_, values.tile());
     end_turn();
     keys.release(scored);
-    const Tile factor = weigh(step, masks);
+    const Tile factor = softmax_step(step, masks);
     values.release(summed);
-    weights_ = cast<T>(scores_);
-    softmax_.rescale(sum_, factor);
+    probabilities_ = cast<T>(scores_);
+    softmax_.rescale(output_, factor);
   }
 
-  Tile weigh(const Value<i32>& step, bool masks) {
-    const Sizes& sizes = plan_.sizes;
+  Tile softmax_step(const Value<i32>& step, bool masks) {
     const Value<i32> first_key = step * plan_.tiling.keys;
     Tile scores = scoring_.apply(scores_, [&](const Value<i32>& row, const Value<i32>& column) {
       return ScorePosition{.batch = tile_.batch,
                            .head = tile_.head,
                            .query = row_ + row,
                            .key = first_key + column,
-                           .position = row_ + row + (sizes.keys - sizes.queries),
-                           .data = [this](const Coordinates<any_rank>& at) { return x_.data(at); }};
+                           .position = row_ + row + diagonal(),
+                           .data = [this](const Coordinates<any_rank>& at) { return plan_.data(at); }};
     });
     if (masks) {
       const auto seen = plan_.problem.causal
-                            ? scores.row_index() + (row_ + (sizes.keys - sizes.queries + 1))
-                            : RegisterTile<i32>::filled(team_rows, 1, sizes.keys);
+                            ? scores.row_index() + (row_ + (diagonal() + 1))
+                            : RegisterTile<i32>::filled(team_rows, 1, plan_.lengths.keys);
       scores = mask_columns(scores, seen - first_key, -infinity);
     }
-    return softmax_.absorb(scores, scores_);
+    return softmax_.update(scores, scores_);
   }
 
   void store(Scope& s, const Tile& total) const {
-    const Tile result = sum_ * normaliser(total);
-    if (x_.out) {
-      copy(x_.out->at(tile_.batch, tile_.head, row_, tile_.column), cast<T>(result),
+    const Tile result = output_ * normaliser(total);
+    const Staged& x = plan_.x;
+    if (x.out.dtype() == dtype_of<T>) {
+      copy(x.out.as<T, 4>().at(tile_.batch, tile_.head, row_, tile_.column), cast<T>(result),
            {.is_final = true});
     } else {
-      copy(x_.wide_out->at(tile_.batch, tile_.head, row_, tile_.column), result,
+      copy(x.out.as<f32, 4>().at(tile_.batch, tile_.head, row_, tile_.column), result,
            {.is_final = true});
     }
-    if (x_.log_sum_exp) {
+    if (x.log_sum_exp) {
       s.if_(tile_.column == 0, [&] {
-        copy(x_.log_sum_exp->broadcast(3, 1).at(tile_.batch, tile_.head, row_, 0),
-             scoring_.log_sum_exp(softmax_.level(), total));
+        copy(x.log_sum_exp->as<f32, 3>().broadcast(3, 1).at(tile_.batch, tile_.head, row_, 0),
+             scoring_.log_sum_exp(softmax_.running_max(), total));
       });
     }
   }
 
   const Plan& plan_;
-  const Operands<T>& x_;
   const Pipeline<T>& pipeline_;
   QueryTile tile_;
   Value<i32> row_;
   Scoring scoring_;
   OnlineSoftmax softmax_;
   Accumulator<f32> scores_;
-  Var<RegisterTile<T>> weights_;  ///< narrowed at once, or the compiler keeps them in f32 too
-  Accumulator<f32> sum_;
+  Var<RegisterTile<T>> probabilities_;  ///< narrowed at once, or the compiler keeps them in f32 too
+  Accumulator<f32> output_;
 };
 
 }  // namespace
 
 template <class T>
-void prefill(Scope& s, const Plan& plan, const Operands<T>& x) {
-  const Sizes& sizes = plan.sizes;
+void prefill(Scope& s, const Plan& plan) {
+  const In<T, 4> q = plan.x.q.as<T, 4>();
+  const In<T, 4> k = plan.x.k.as<T, 4>();
+  const In<T, 4> v = plan.x.v.as<T, 4>();
+  const Shape& shape = plan.shape;
   const AttentionTiling& tiling = plan.tiling;
   const QuerySchedule schedule{s, plan};
   const Pipeline<T> pipeline{
       .queries = {s, RingOptions{.depth = tiling.query_stages, .name = "queries"},
-                  TileSpec<T>{team_rows * tiling.teams, sizes.width()}},
+                  TileSpec<T>{team_rows * tiling.teams, shape.width()}},
       .keys = {s, RingOptions{.depth = tiling.stages, .name = "keys"},
-               TileSpec<T>{tiling.keys, sizes.width()}.multicast()},
+               TileSpec<T>{tiling.keys, shape.width()}.multicast()},
       .values = {s, RingOptions{.depth = tiling.stages, .name = "values"},
-                 TileSpec<T>{tiling.keys, sizes.slice_width()}.multicast()}};
+                 TileSpec<T>{tiling.keys, shape.slice_width()}.multicast()}};
   s.wait_for_previous_kernel();
   s.release_next_kernel();
 
   const auto load = [&] {
     schedule.for_each([&](const QueryTile& tile) {
-      const Value<i32> key_head = tile.head / sizes.group();
-      pipeline.queries.load(x.q.at(tile.batch, tile.head, tile.row, 0));
+      const Value<i32> key_head = tile.head / shape.group();
+      pipeline.queries.load(q.at(tile.batch, tile.head, tile.row, 0));
       for (const auto done : s.range(tile.steps)) {
         const Value<i32> key = (tile.steps - 1 - done) * tiling.keys;
-        pipeline.keys.load(x.k.at(tile.batch, key_head, key, 0));
-        pipeline.values.load(x.v.at(tile.batch, key_head, key, tile.column));
+        pipeline.keys.load(k.at(tile.batch, key_head, key, 0));
+        pipeline.values.load(v.at(tile.batch, key_head, key, tile.column));
       }
     });
   };
   const auto compute = [&] {
-    schedule.for_each([&](const QueryTile& tile) { TeamPass<T>{plan, x, pipeline, tile}.run(s); });
+    schedule.for_each([&](const QueryTile& tile) { TeamPass<T>{plan, pipeline, tile}.run(s); });
   };
   const bool by_tma = loads_by_tma(s.target(), plan.problem);
   roles(s, producer(load).with_warps(by_tma ? 1 : 4).with_registers(by_tma ? 24 : 56),
         consumers(tiling.teams, compute));
 }
 
-template void prefill(Scope&, const Plan&, const Operands<bf16>&);
-template void prefill(Scope&, const Plan&, const Operands<f16>&);
+template void prefill<bf16>(Scope&, const Plan&);
+template void prefill<f16>(Scope&, const Plan&);
 
 }  // namespace cubist::attend

@@ -1,4 +1,3 @@
-// From products to weights.
 module;
 #include <functional>
 #include <limits>
@@ -7,7 +6,8 @@ module;
 
 module cubist.kernels.attention;
 
-import :parts;
+import :plan;
+import :softmax;
 
 namespace cubist::attend {
 namespace {
@@ -23,8 +23,8 @@ Tile fold_columns(const Tile& tile, int width) {
 
 }  // namespace
 
-Scoring::Scoring(const Plan& plan, const Value<f32>& scale)
-    : score_(plan.score), scale_(scale), defers_scale_(plan.problem.defers_scale) {}
+Scoring::Scoring(const Plan& plan)
+    : score_(plan.score), scale_(plan.x.scale.as<f32>()), defers_scale_(plan.problem.defers_scale) {}
 
 Tile Scoring::apply(const Tile& products,
                     FunctionRef<ScorePosition(const Value<i32>&, const Value<i32>&)> locate) const {
@@ -41,37 +41,38 @@ Tile Scoring::apply(const Tile& products,
   return fma(clamp(scores, -most_converted, most_converted), std::numbers::log2e - 1, scores);
 }
 
-Value<f32> Scoring::unit() const {
+Value<f32> Scoring::deferred_scale() const {
   return defers_scale_ ? scale_ * std::numbers::log2e_v<f32> : Value<f32>{1};
 }
 
-// A finite first level gives hidden keys a weight of 0 with no special case.
-OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& unit, int slack)
-    : unit_(unit),
-      slack_(slack),
-      level_(Tile::filled(rows, 1, std::numeric_limits<f32>::lowest()), "level"),
+// A finite first max gives hidden keys a probability of 0 with no special case.
+OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& scale, int rescale_threshold)
+    : scale_(scale),
+      rescale_threshold_(rescale_threshold),
+      running_max_(Tile::filled(rows, 1, std::numeric_limits<f32>::lowest()), "running_max"),
       totals_(Tile::filled(rows, 8, 0), "totals") {}
 
-Tile OnlineSoftmax::absorb(const Tile& scores, Accumulator<f32>& weights) {
+Tile OnlineSoftmax::update(const Tile& scores, Accumulator<f32>& probabilities) {
   const Tile top = row_max(scores);
-  const Tile scaled = top * unit_;
-  const Tile wanted = select(abs(scaled) < huge_level, scaled, top);
-  const Tile old = level_.read();
-  const Tile level = select(wanted - old > slack_, wanted, old);
-  const Tile factor = fast::exp2(old - level);
-  const Tile fresh = fast::exp2(fma(scores, select(abs(level) < huge_level, unit_, 1), -level));
-  level_ = level;
+  const Tile scaled = top * scale_;
+  const Tile wanted = select(abs(scaled) < huge_max, scaled, top);
+  const Tile old_max = running_max_.read();
+  const Tile new_max = select(wanted - old_max > rescale_threshold_, wanted, old_max);
+  const Tile factor = fast::exp2(old_max - new_max);
+  const Tile fresh = fast::exp2(fma(scores, select(abs(new_max) < huge_max, scale_, 1), -new_max));
+  running_max_ = new_max;
   totals_ = fma(totals_, factor, fold_columns(fresh, totals_.read().columns()));
-  weights = fresh;
+  probabilities = fresh;
   return factor;
 }
 
-void OnlineSoftmax::rescale(Accumulator<f32>& sum, const Tile& factor) const {
-  Value<bool> changed = slack_ == 0;
+void OnlineSoftmax::rescale(Accumulator<f32>& output, const Tile& factor) const {
+  const bool always = rescale_threshold_ == 0;
+  Value<bool> changed = always;
   for (const Value<f32>& element : factor.elements(factor.layout())) {
     changed = changed | (element != 1);
   }
-  Scope::current().if_(slack_ == 0 ? Value<bool>{true} : warp_any(changed), [&] { sum *= factor; });
+  Scope::current().if_(always ? Value<bool>{true} : warp_any(changed), [&] { output *= factor; });
 }
 
 }  // namespace cubist::attend
