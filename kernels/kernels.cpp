@@ -8,6 +8,7 @@ namespace cubist::library {
 std::vector<const op::Operation*> operations() {
   return {
       // One line for each.
+      &op::operation<Attention>(),
   };
 }
 

@@ -40,22 +40,24 @@ struct Rows {
   }
 
   static Rows of_tile(const Plan& plan, const Value<i32>& tile) {
-    const Value<i32> head = tile / tiles_per_head(plan);
+    const auto [head, within] = divide(tile, tiles_per_head(plan));
     return {.batch = head / plan.shape.key_heads,
             .key_head = head % plan.shape.key_heads,
-            .first = tile % tiles_per_head(plan) * plan.shape.packed_rows(),
+            .first = within * plan.shape.packed_rows(),
             .shape = plan.shape,
             .queries = plan.lengths.queries};
   }
 
   /// Past the last head, for a row that is only padding.
   [[nodiscard]] Value<i32> head(const Value<i32>& row) const {
-    const Value<i32> member = (first + row) / queries;
+    const Value<i32> member = divide(first + row, queries).quotient;
     return select((row < shape.packed_rows()) & (member < shape.group()),
                   (key_head * shape.group()) + member, shape.heads);
   }
 
-  [[nodiscard]] Value<i32> query(const Value<i32>& row) const { return (first + row) % queries; }
+  [[nodiscard]] Value<i32> query(const Value<i32>& row) const {
+    return divide(first + row, queries).remainder;
+  }
 };
 
 /// How many clusters split a sequence. With dynamic keys it is set at launch, so that tilings which
@@ -82,7 +84,9 @@ class KeyRange {
     const Value<i32> places =
         is_paged_ ? (length / page_keys_ * page_places_) + (length % page_keys_) : length;
     const Value<i32> all = ceil_div(places, step_);
-    const Value<i32> each = ceil_div(all, splits_of(plan) * plan.tiling.cluster);
+    const Size splits = splits_of(plan) * plan.tiling.cluster;
+    const Value<i32> each =
+        splits.known() ? ceil_div(all, splits) : divide(all + (splits - 1), splits).quotient;
     first_step_ = split * each;
     steps_ = clamp(all - first_step_, 0, each);
   }
@@ -160,8 +164,7 @@ void load_keys(Scope& s, const Staged& x, const Rows& rows, const KeyRange& rang
       for (int first = 0; first < keys.rows(); first += range.run()) {
         const Value<i32> place = range.place(step) + first;
         // A missing page loads zeros.
-        const Value<i32> page =
-            x.page_table ? page_at(x, rows, range, place) : rows.batch;
+        const Value<i32> page = x.page_table ? page_at(x, rows, range, place) : rows.batch;
         slot.load(keys.rows(first, range.run()), k.at(page, rows.key_head, range.row(place), 0));
         slot.load(values.rows(first, range.run()), v.at(page, rows.key_head, range.row(place), 0));
       }
@@ -183,8 +186,8 @@ void clear_rows_from(Scope& s, const SharedTile<T>& values, const Value<i32>& fi
 
 /// One warp's pass over its share of each step.
 template <class T>
-void attend_to_keys(Scope& s, const Plan& plan, const Rows& rows,
-                    const KeyRange& range, const Ring<T, T>& ring, const Partials& results) {
+void attend_to_keys(Scope& s, const Plan& plan, const Rows& rows, const KeyRange& range,
+                    const Ring<T, T>& ring, const Partials& results) {
   const Staged& x = plan.x;
   const int share = plan.tiling.keys / warps;
   const Value<i32> warp = current_team().index;
@@ -200,22 +203,22 @@ void attend_to_keys(Scope& s, const Plan& plan, const Rows& rows,
                                   const SharedTile<T>& values) {
     const Value<i32> place = range.place(step) + (warp * share);
     const Value<i32> first_key = range.key(place);
-    const Value<bool> has_page = x.page_table
-                                     ? is_page(plan, page_at(x, rows, range, place))
-                                     : Value<bool>{true};
+    const Value<bool> has_page =
+        x.page_table ? is_page(plan, page_at(x, rows, range, place)) : Value<bool>{true};
     auto products = accumulator(16, share);
     mma(products, queries, keys.rows(warp * share, share).transposed());
-    const Tile scores =
-        scoring.apply(products, [&](const Value<i32>& row, const Value<i32>& column) {
-          return ScorePosition{.batch = rows.batch,
-                               .head = rows.head(row),
-                               .query = rows.query(row),
-                               .key = first_key + column,
-                               .position = rows.query(row) + range.length() - plan.lengths.queries,
-                               .data = [&](const Coordinates<any_rank>& at) { return plan.data(at); }};
-        });
+    const Tile scores = scoring.apply(products, [&](const Value<i32>& row,
+                                                    const Value<i32>& column) {
+      return ScorePosition{.batch = rows.batch,
+                           .head = rows.head(row),
+                           .query = rows.query(row),
+                           .key = first_key + column,
+                           .position = rows.query(row) + range.length() - plan.lengths.queries,
+                           .data = [&](const Coordinates<any_rank>& at) { return plan.data(at); }};
+    });
     const auto seen = scores.row_index().map([&](const Value<i32>& row) {
-      const Value<i32> later = plan.problem.causal ? plan.lengths.queries - 1 - rows.query(row) : Value<i32>{0};
+      const Value<i32> later =
+          plan.problem.causal ? plan.lengths.queries - 1 - rows.query(row) : Value<i32>{0};
       return select(has_page, min(range.keys_from(place), range.length() - later - first_key), 0);
     });
     Accumulator<f32>& probabilities = products;
@@ -229,8 +232,7 @@ void attend_to_keys(Scope& s, const Plan& plan, const Rows& rows,
 }
 
 template <class T>
-void finish(Scope& s, const Plan& plan, const Rows& rows,
-            const Partial& merged) {
+void finish(Scope& s, const Plan& plan, const Rows& rows, const Partial& merged) {
   const Staged& x = plan.x;
   const Value<i32> head = rows.head(merged.row);
   const Value<i32> query = rows.query(merged.row);
@@ -242,24 +244,25 @@ void finish(Scope& s, const Plan& plan, const Rows& rows,
   }
   if (x.log_sum_exp) {
     s.if_(merged.column == 0, [&] {
-      x.log_sum_exp->as<f32, 3>().store_if({rows.batch, head, query},
-                              Scoring{plan}.log_sum_exp(merged.running_max, merged.total));
+      x.log_sum_exp->as<f32, 3>().store_if(
+          {rows.batch, head, query}, Scoring{plan}.log_sum_exp(merged.running_max, merged.total));
     });
   }
 }
 
 /// With `in_workspace`, each cluster leaves its result there.
 template <class T>
-void attend_in_splits(Scope& s, const Plan& plan,
-                     const std::optional<Partials>& in_workspace) {
+void attend_in_splits(Scope& s, const Plan& plan, const std::optional<Partials>& in_workspace) {
   const Shape& shape = plan.shape;
   const AttentionTiling& tiling = plan.tiling;
   const Size splits = splits_of(plan);
   s.set_cluster_size(tiling.cluster);
   s.set_blocks_per_sm(tiling.blocks_per_sm);
-  s.grid({tiling.cluster, Rows::tiles(plan), splits});
-  const Rows rows = Rows::of_tile(plan, s.block_index(1));
-  const Value<i32> split = (s.block_index(2) * tiling.cluster) + s.block_index(0);
+  s.grid({tiling.cluster, Rows::tiles(plan) * splits});
+  const auto [cluster, tile_index] = splits.is(1) ? FastDivisor::Result{0, s.block_index(1)}
+                                                  : divide(s.block_index(1), Rows::tiles(plan));
+  const Rows rows = Rows::of_tile(plan, tile_index);
+  const Value<i32> split = (cluster * tiling.cluster) + s.block_index(0);
   const TileSpec<T> tile{tiling.keys, shape.width()};
   const Ring<T, T> ring{s, tiling.stages, tile, tile};
   const BlockMerge merge{s, warps, shape.packed_rows(), shape.width()};
@@ -272,7 +275,7 @@ void attend_in_splits(Scope& s, const Plan& plan,
     attend_to_keys(s, plan, rows, range, ring, merge.of_warps());
     merge.run([&](const Partial& merged) {
       if (in_workspace) {
-        in_workspace->write((s.block_index(1) * splits) + s.block_index(2), merged);
+        in_workspace->write((tile_index * splits) + cluster, merged);
       } else {
         finish<T>(s, plan, rows, merged);
       }
@@ -300,9 +303,11 @@ void decode(Scope& s, const Plan& plan) {
     s.grid({shape.packed_rows(), Rows::tiles(plan)}, shape.width() / 4);
     s.release_next_kernel();
     s.wait_for_previous_kernel();
-    const auto at_once = static_cast<int>(std::bit_ceil(static_cast<u32>(std::clamp(plan.tiling.splits, 4, 16))));
+    const auto at_once =
+        static_cast<int>(std::bit_ceil(static_cast<u32>(std::clamp(plan.tiling.splits, 4, 16))));
     finish<T>(s, plan, Rows::of_tile(plan, s.block_index(1)),
-        in_workspace.merge(s.block_index(1) * splits, splits, at_once, s.block_index(0), s.thread_index() * 4));
+              in_workspace.merge(s.block_index(1) * splits, splits, at_once, s.block_index(0),
+                                 s.thread_index() * 4));
   });
 }
 

@@ -93,8 +93,8 @@ struct AttentionTiling {
   friend bool operator==(const AttentionTiling&, const AttentionTiling&) = default;
 
   static constexpr auto list = op::settings(
-      op::setting("decodes", &AttentionTiling::decodes), op::setting("keys", &AttentionTiling::keys),
-      op::setting("stages", &AttentionTiling::stages),
+      op::setting("decodes", &AttentionTiling::decodes),
+      op::setting("keys", &AttentionTiling::keys), op::setting("stages", &AttentionTiling::stages),
       op::setting("cluster", &AttentionTiling::cluster),
       op::setting("teams", &AttentionTiling::teams),
       op::setting("query_stages", &AttentionTiling::query_stages),

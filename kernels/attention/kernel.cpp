@@ -13,7 +13,6 @@ namespace cubist {
 namespace {
 
 using attend::Lengths;
-using attend::Staged;
 using detail::concat;
 
 void check_tiling(const AttentionProblem& problem, const AttentionTiling& tiling) {
@@ -34,7 +33,7 @@ void check_tiling(const AttentionProblem& problem, const AttentionTiling& tiling
 }
 
 /// A launch of a program with dynamic extents has not been through the operation's check.
-void require_agreement(Scope& s, const Staged& x) {
+void require_agreement(Scope& s, const attend::Staged& x) {
   const auto require_equal = [&](const UntypedTensor& a, const UntypedTensor& b, int axis) {
     s.require(a.extent(axis) == b.extent(axis),
               concat("extent ", axis, " of ", a.any().name, " is {}, but that of ", b.any().name,
@@ -54,7 +53,7 @@ void require_agreement(Scope& s, const Staged& x) {
   }
 }
 
-void require_limits(Scope& s, const AttentionProblem& problem, const Staged& x,
+void require_limits(Scope& s, const AttentionProblem& problem, const attend::Staged& x,
                     const Lengths& lengths) {
   const Size rows = lengths.batch * x.q.extent(1) * lengths.queries;
   const Size places = x.page_table ? x.page_table->extent(1) * (x.k.extent(2) + 32) : lengths.keys;
@@ -69,12 +68,21 @@ void require_limits(Scope& s, const AttentionProblem& problem, const Staged& x,
             lengths.keys - lengths.queries, problem.diagonal_multiple);
   for (int axis = 0; x.score_data && !problem.any_size && axis < x.score_data->rank(); ++axis) {
     if (const Size extent = x.score_data->extent(axis); !extent.known()) {
-      s.require(extent != 1, "the kernel was not expanded to broadcast axis {} of score_data", axis);
+      s.require(extent != 1, "the kernel was not expanded to broadcast axis {} of score_data",
+                axis);
     }
   }
 }
 
 }  // namespace
+
+FastDivisor::Result attend::divide(const Value<i32>& dividend, const Size& divisor) {
+  const Size positive = max(divisor, 1);
+  if (positive.known()) {
+    return {dividend / positive, dividend % positive};
+  }
+  return FastDivisor{positive}.divide(dividend);
+}
 
 Value<f32> attend::Plan::data(const Coordinates<any_rank>& at) const {
   if (!x.score_data) {
@@ -84,7 +92,7 @@ Value<f32> attend::Plan::data(const Coordinates<any_rank>& at) const {
 }
 
 void library::Attention::kernel(Scope& s, const Problem& problem, const Config& tiling,
-                                const Staged& x) {
+                                const attend::Staged& x) {
   check_tiling(problem, tiling);
   const Lengths lengths{.batch = x.q.extent(0),
                         .queries = x.q.extent(2),

@@ -69,6 +69,10 @@ struct Plan {
   [[nodiscard]] Value<f32> data(const Coordinates<any_rank>& at) const;
 };
 
+/// Of a dividend that is not negative. The host prepares a dynamic divisor, since a GPU takes some
+/// twenty instructions to divide. One of 0 counts as 1.
+FastDivisor::Result divide(const Value<i32>& dividend, const Size& divisor);
+
 /// Whether the problem's first candidate is the decode kernel.
 bool wants_decode(const AttentionProblem& problem);
 

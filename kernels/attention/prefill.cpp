@@ -1,6 +1,6 @@
-// FlashAttention-3's forward pass, for many queries. A producer warp streams keys and values through
-// two rings, and each consumer warpgroup owns 64 queries. The warpgroups ping-pong on the tensor
-// cores, so that one's softmax overlaps the others' products.
+// FlashAttention-3's forward pass, for many queries. A producer warp streams keys and values
+// through two rings, and each consumer warpgroup owns 64 queries. The warpgroups ping-pong on the
+// tensor cores, so that one's softmax overlaps the others' products.
 module;
 #include <functional>
 #include <optional>
@@ -82,13 +82,15 @@ class TeamPass {
     const MmaToken scored = start_scores(queries, keys.tile());
     end_turn();
     keys.release(scored);
-    softmax_step(last, plan_.problem.causal || !lengths.keys.is_multiple_of(step_keys) || lengths.keys.is(0));
+    softmax_step(last, plan_.problem.causal || !lengths.keys.is_multiple_of(step_keys) ||
+                           lengths.keys.is(0));
     probabilities_ = cast<T>(scores_);
 
     // The diagonal crosses later steps too, unless tiles of queries and of keys line up.
     const bool lines_up = step_keys == team_rows * plan_.tiling.teams &&
-                          (diagonal().is_multiple_of(step_keys) || plan_.problem.diagonal_multiple % step_keys == 0) &&
- plan_.shape.group() % plan_.tiling.cluster == 0;
+                          (diagonal().is_multiple_of(step_keys) ||
+                           plan_.problem.diagonal_multiple % step_keys == 0) &&
+                          plan_.shape.group() % plan_.tiling.cluster == 0;
     Value<i32> clear = last;
     if (plan_.problem.causal && !lines_up) {
       clear = min(max(row_ + (diagonal() + 1), 0) / step_keys, last);
@@ -118,12 +120,13 @@ class TeamPass {
   Tile softmax_step(const Value<i32>& step, bool masks) {
     const Value<i32> first_key = step * plan_.tiling.keys;
     Tile scores = scoring_.apply(scores_, [&](const Value<i32>& row, const Value<i32>& column) {
-      return ScorePosition{.batch = tile_.batch,
-                           .head = tile_.head,
-                           .query = row_ + row,
-                           .key = first_key + column,
-                           .position = row_ + row + diagonal(),
-                           .data = [this](const Coordinates<any_rank>& at) { return plan_.data(at); }};
+      return ScorePosition{
+          .batch = tile_.batch,
+          .head = tile_.head,
+          .query = row_ + row,
+          .key = first_key + column,
+          .position = row_ + row + diagonal(),
+          .data = [this](const Coordinates<any_rank>& at) { return plan_.data(at); }};
     });
     if (masks) {
       const auto seen = plan_.problem.causal

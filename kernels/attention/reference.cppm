@@ -36,8 +36,8 @@ using RowScores = std::function<void(std::span<f64> scores, const AttentionRow& 
 /// The outputs "out" and "log_sum_exp", with the error that each element is allowed.
 op::Reference exact_attention(const Attention& problem, const RowScores& scores = {});
 
-/// Holds each element of `out` to what f32 sums, probabilities rounded to the inputs' type and one final
-/// rounding can give. Past `budget` multiply-adds, it checks an even spread of whole rows.
+/// Holds each element of `out` to what f32 sums, probabilities rounded to the inputs' type and one
+/// final rounding can give. Past `budget` multiply-adds, it checks an even spread of whole rows.
 Comparison check_attention(const Attention& problem, const TensorView& out,
                            i64 budget = i64{1} << 30);
 

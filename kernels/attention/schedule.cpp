@@ -11,26 +11,6 @@ import :schedule;
 namespace cubist::attend {
 namespace {
 
-/// A divisor with its reciprocal, which the host works out at launch. Dividing by it takes a
-/// multiplication and one correction, where a GPU's division takes some twenty instructions.
-struct Divisor {
-  Value<u32> value;
-  Value<u32> reciprocal;
-
-  static Divisor of(const Size& size) {
-    return {max(size, 1), Size{i64{0xFFFF'FFFF}} / max(size, 1)};
-  }
-
-  /// Of a number below 2^31, for which the estimate is at most 1 too low.
-  [[nodiscard]] Value<u32> quotient(const Value<u32>& number) const {
-    if (value.known()) {
-      return number / value;
-    }
-    const Value<u32> estimate = cast<u32>((cast<u64>(number) * cast<u64>(reciprocal)) >> 32);
-    return estimate + cast<u32>(number - (estimate * value) >= value);
-  }
-};
-
 /// An item's place in the order.
 struct Place {
   Value<i32> stream;
@@ -45,20 +25,15 @@ Place place_of(const Value<i32>& item, const QueryOrder& order) {
         banded_order(item, order.streams, order.row_tiles, order.band.fixed());
     return {stream, position, stream / order.band};
   }
-  const Value<u32> index = cast<u32>(item);
-  const Divisor band_items = Divisor::of(order.band * order.row_tiles);
-  const Value<u32> band = band_items.quotient(index);
-  const Value<u32> within = index - (band * band_items.value);
-
-  const Divisor full = Divisor::of(order.band);
-  const Divisor rest = Divisor::of(order.streams % order.band);
-  const Value<bool> is_full =
-      order.band.is(1) ? Value<bool>{true} : cast<i32>(band) < order.streams / order.band;
-  const Divisor height{select(is_full, full.value, rest.value),
-                       select(is_full, full.reciprocal, rest.reciprocal)};
-  const Value<u32> position = height.quotient(within);
-  return {cast<i32>((band * full.value) + within - (position * height.value)), cast<i32>(position),
-          cast<i32>(band)};
+  const auto [band, within] = divide(item, order.band * order.row_tiles);
+  if (order.band.is(1)) {
+    return {band, within, band};
+  }
+  const FastDivisor::Result in_full = divide(within, order.band);
+  const FastDivisor::Result in_last = divide(within, order.streams % order.band);
+  const Value<bool> is_full = band < order.streams / order.band;
+  return {(band * order.band) + select(is_full, in_full.remainder, in_last.remainder),
+          select(is_full, in_full.quotient, in_last.quotient), band};
 }
 
 }  // namespace
@@ -150,11 +125,12 @@ QueryTile QuerySchedule::tile(const Value<i32>& item) const {
   const Value<i32> rank = Scope::current().cluster_rank();
   const Value<i32> head =
       (stream / shape.slices() * order_.cluster_heads) + (rank % order_.cluster_heads);
-  return {.batch = (head / shape.heads).named("batch"),
-          .head = (head % shape.heads).named("head"),
-          .row = (first_row + (rank / order_.cluster_heads * (team_rows * tiling.teams))).named("row"),
-          .column = stream % shape.slices() * shape.slice_width(),
-          .steps = (max(keys, 1) + (tiling.keys - 1)) / tiling.keys};
+  return {
+      .batch = (head / shape.heads).named("batch"),
+      .head = (head % shape.heads).named("head"),
+      .row = (first_row + (rank / order_.cluster_heads * (team_rows * tiling.teams))).named("row"),
+      .column = stream % shape.slices() * shape.slice_width(),
+      .steps = (max(keys, 1) + (tiling.keys - 1)) / tiling.keys};
 }
 
 }  // namespace cubist::attend

@@ -1,4 +1,5 @@
-// A user's function of the scores outside the kernels: its identity, and its place in the reference.
+// A user's function of the scores outside the kernels: its identity, and its place in the
+// reference.
 module;
 #include <algorithm>
 #include <functional>
@@ -18,7 +19,7 @@ namespace {
 
 /// The code of one call. Printing keeps the result and each index of `data` in it.
 std::string code_of(const ScoreFunction& score) {
-  return describe(expand([&](Scope& s) {
+  return describe(expand(sm_90a, [&](Scope& s) {
     s.grid(1, warp_size);
     const In<i32> positions = s.shared<i32>("positions", 5);
     const In<f32> values = s.shared<f32>("values", 2);
@@ -54,7 +55,7 @@ class SimulatedScores {
     };
     const std::optional<TypedSpec> spec =
         data_ ? std::optional{TypedSpec{data_->dtype(), like(*data_)}} : std::nullopt;
-    kernel_ = device_.load(expand(kernel, spec));
+    kernel_ = device_.load(expand(device_.target(), kernel, spec));
   }
 
   void operator()(std::span<f64> scores, const reference::AttentionRow& row) const {

@@ -103,7 +103,8 @@ AttentionProblem library::Attention::dynamic(Problem problem, op::Range range) {
                               : tops_of_class(problem);
   const bool promises = !problem.any_size && !attend::wants_decode(problem);
   const bool has_whole_steps = promises && !problem.causal && shape.keys % widest_step == 0;
-  const bool lines_up = promises && problem.causal && (shape.keys - shape.queries) % widest_step == 0;
+  const bool lines_up =
+      promises && problem.causal && (shape.keys - shape.queries) % widest_step == 0;
   problem.diagonal_multiple = lines_up ? widest_step : 1;
 
   for (TensorForm* form : {&problem.q, &problem.out}) {
@@ -130,7 +131,8 @@ AttentionProblem library::Attention::dynamic(Problem problem, op::Range range) {
 
 TableKey library::Attention::key(const Target& /*target*/, const Problem& problem) {
   const Shape shape = Shape::of(problem);
-  std::string variant = detail::concat(name_of(problem.q.dtype), " to ", name_of(problem.out.dtype));
+  std::string variant =
+      detail::concat(name_of(problem.q.dtype), " to ", name_of(problem.out.dtype));
   const auto mention = [&](bool holds, const char* words) { variant += holds ? words : ""; };
   mention(attend::wants_decode(problem), ", decode");
   mention(problem.causal, ", causal");

@@ -24,7 +24,9 @@ Tile fold_columns(const Tile& tile, int width) {
 }  // namespace
 
 Scoring::Scoring(const Plan& plan)
-    : score_(plan.score), scale_(plan.x.scale.as<f32>()), defers_scale_(plan.problem.defers_scale) {}
+    : score_(plan.score),
+      scale_(plan.x.scale.as<f32>()),
+      defers_scale_(plan.problem.defers_scale) {}
 
 Tile Scoring::apply(const Tile& products,
                     FunctionRef<ScorePosition(const Value<i32>&, const Value<i32>&)> locate) const {

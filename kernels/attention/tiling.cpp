@@ -4,8 +4,8 @@ module;
 #include <array>
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <cstddef>
+#include <limits>
 #include <map>
 #include <optional>
 #include <span>
@@ -133,7 +133,8 @@ Tilings prefill_candidates(const Target& target, const AttentionProblem& problem
   const Tilings bases = prefill_bases(target, problem);
   const bool is_fast_path = target.has(Feature::wgmma) && attend::loads_by_tma(target, problem);
   Tilings tilings = bases;
-  for (const AttentionTiling& base : std::span{bases}.first(std::min<std::size_t>(bases.size(), 2))) {
+  for (const AttentionTiling& base :
+       std::span{bases}.first(std::min<std::size_t>(bases.size(), 2))) {
     const auto vary = [&]<class Member>(Member AttentionTiling::* member, Member value) {
       AttentionTiling tiling = base;
       tiling.*member = value;

@@ -3,7 +3,7 @@ cubist_add_kernel_module(attention_trial
   IMPORTS cubist::attention cubist::reference_attention cubist::testing)
 
 cubist_add_test(attention
-  SOURCES call_test.cpp code_test.cpp results_test.cpp
+  SOURCES call_test.cpp code_test.cpp lengths_test.cpp operation_test.cpp results_test.cpp
   IMPORTS cubist::attention_trial cubist::clang_cuda cubist::cuda)
 
 # Both kernels through the command, which fails on a wrong result or a hazard.

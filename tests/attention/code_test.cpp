@@ -15,14 +15,14 @@ using namespace cubist;
 namespace {
 
 /// No spill, no serialised wgmma, and each of `instructions`.
-void check_code(const Target& target, i64 queries, i64 depth, const AttentionOptions& options,
+void check_code(const Target& target, i64 queries, i64 head_dim, const AttentionOptions& options,
                 const std::vector<std::string>& instructions) {
   if (!testing::test_device().is_simulator()) {
     SKIP("it needs the toolchain, not a GPU");
   }
-  CAPTURE(name_of(target), queries, depth, options.causal);
-  const TensorView q{nullptr, DType::bf16, {2, 32, queries, depth}};
-  const TensorView k{nullptr, DType::bf16, {2, 8, 4096, depth}};
+  CAPTURE(name_of(target), queries, head_dim, options.causal);
+  const TensorView q{nullptr, DType::bf16, {2, 32, queries, head_dim}};
+  const TensorView k{nullptr, DType::bf16, {2, 8, 4096, head_dim}};
   const Program program = attention_program(target, AttentionProblem::of(q, k, k, q, options));
 
   INFO("Clang CUDA");
@@ -41,9 +41,9 @@ void check_code(const Target& target, i64 queries, i64 depth, const AttentionOpt
 }  // namespace
 
 TEST_CASE("prefill uses TMA and wgmma, with two products in flight") {
-  const auto [depth, causal] =
+  const auto [head_dim, causal] =
       GENERATE(table<i64, bool>({{64, false}, {64, true}, {128, false}, {128, true}, {256, true}}));
-  check_code(sm_90a, 4096, depth, {.causal = causal},
+  check_code(sm_90a, 4096, head_dim, {.causal = causal},
              {"HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG", "MUFU.EX2", "gsb0, 0x1"});
 }
 

@@ -43,8 +43,8 @@ void fill(const TensorView& view, f64 value) {
 }
 
 Trial::Trial(const Shape& shape) {
-  const Extents queries{shape.batch, shape.heads, shape.queries, shape.depth};
-  const Extents keys{shape.batch, shape.key_heads, shape.keys, shape.depth};
+  const Extents queries{shape.batch, shape.heads, shape.queries, shape.head_dim};
+  const Extents keys{shape.batch, shape.key_heads, shape.keys, shape.head_dim};
   problem.q = normal(shape.dtype, queries);
   problem.k = normal(shape.dtype, keys);
   problem.v = normal(shape.dtype, keys);
@@ -64,6 +64,25 @@ Findings Trial::run(const Target& target) const {
   if (device.is_simulator()) {
     device = Device::simulator({.counts = false}, target);
   }
+  bool is_clean = true;
+  Findings findings =
+      run(device, [&](const Device&, const TensorView& q, const TensorView& k, const TensorView& v,
+                      const TensorView& result, AttentionOptions options) {
+        options.score = {};
+        const auto form = AttentionProblem::of(q, k, v, result, options);
+        AttentionTiling tiling = AttentionTiling::choose(target, form);
+        if (retile) {
+          retile(tiling);
+        }
+        const Executable kernel = device.load(attention_program(target, form, score, tiling));
+        kernel.launch({}, attention_arguments(q, k, v, result, options));
+        is_clean = !device.is_simulator() || kernel.warnings().empty();
+      });
+  findings.is_clean = is_clean;
+  return findings;
+}
+
+Findings Trial::run(const Device& device, const Launch& launch) const {
   const Tensor logs =
       Device::simulator().allocate(DType::f32, {out.extent(0), out.extent(1), out.extent(2)});
   fill(logs, std::nan(""));
@@ -80,20 +99,14 @@ Findings Trial::run(const Target& target) const {
                                  .log_sum_exp = device_logs,
                                  .lengths = mirror(problem.lengths),
                                  .page_table = mirror(problem.page_table),
-                                 .score_data = mirror(score_data)};
-  const auto form = AttentionProblem::of(q, k, v, result, options);
-  AttentionTiling tiling = AttentionTiling::choose(target, form);
-  if (retile) {
-    retile(tiling);
-  }
-  const Executable kernel = device.load(attention_program(target, form, score, tiling));
-  kernel.launch({}, attention_arguments(q, k, v, result, options));
+                                 .score_data = mirror(score_data),
+                                 .score = score};
+  launch(device, q, k, v, result, options);
   device.download(result, out);
   device.download(device_logs, logs);
   return {.out = reference::check_attention(problem, out),
           .log_sum_exp = reference::check_log_sum_exp(problem, logs),
-          .values = reference::values_of(out),
-          .is_clean = !device.is_simulator() || kernel.warnings().empty()};
+          .values = reference::values_of(out)};
 }
 
 }  // namespace attention_tests

@@ -19,7 +19,7 @@ struct Shape {
   i64 key_heads = 1;
   i64 queries = 1;
   i64 keys = 1;
-  i64 depth = 64;
+  i64 head_dim = 64;
   DType dtype = DType::bf16;
 };
 
@@ -29,6 +29,11 @@ struct Findings {
   std::vector<f64> values;
   bool is_clean = true;  ///< whether the simulator's verdict has no gaps
 };
+
+/// Runs attention as `attention` does.
+using Launch =
+    std::function<void(const Device&, const TensorView& q, const TensorView& k, const TensorView& v,
+                       const TensorView& out, const AttentionOptions&)>;
 
 /// Its views are of host memory that it owns, and may be edited or replaced before it runs.
 class Trial {
@@ -41,6 +46,7 @@ class Trial {
 
   /// The simulator takes `target` as its own; a GPU runs the program that is expanded for it.
   [[nodiscard]] Findings run(const Target& target = sm_90a) const;
+  [[nodiscard]] Findings run(const Device& device, const Launch& launch) const;
 
   reference::Attention problem;
   TensorView out;
