@@ -60,13 +60,14 @@ struct Rows {
   }
 };
 
-/// How many clusters split a sequence. With dynamic keys it is set at launch, so that tilings which
-/// differ only in it share their code.
+/// How many clusters split a sequence. With dynamic keys, the launch drops those that would get
+/// none, and tilings that differ only in `splits` share their code.
 Size splits_of(const Plan& plan) {
-  const Size& keys = plan.lengths.keys;
-  return keys.known() || plan.tiling.splits == 1
-             ? Size{plan.tiling.splits}
-             : max(min(ceil_div(keys, plan.tiling.keys), plan.tiling.splits), 1);
+  if (plan.lengths.keys.known() || plan.tiling.splits == 1) {
+    return plan.tiling.splits;
+  }
+  const Size steps = max(ceil_div(plan.lengths.keys, plan.tiling.keys * plan.tiling.cluster), 1);
+  return ceil_div(steps, max(ceil_div(steps, plan.tiling.splits), 1));
 }
 
 /// A block's share of a sequence's keys. It counts in places: each page is padded to a whole number
