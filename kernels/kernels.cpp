@@ -19,6 +19,7 @@ std::vector<const op::Operation*> operations() {
       &op::operation<Gelu>(),
       &op::operation<Convert>(),
       &op::operation<Pool>(),
+      &op::operation<Attention>(),
   };
 }
 
