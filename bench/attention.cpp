@@ -1,18 +1,15 @@
 module;
 #include <cmath>
 #include <functional>
-#include <future>
-#include <memory>
-#include <optional>
+#include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
 module cubist.bench.attention;
 
 import cubist.bench.harness;
+import cubist.bench.library;
 import cubist.bench.toolbox;
-import cubist.kernels.attention;
 
 namespace cubist::bench {
 namespace {
@@ -58,120 +55,32 @@ void attend_exactly(Scope& s, In<T, 4> q, In<T, 4> k, In<T, 4> v, Out<f64, 4> ou
   }
 }
 
-struct Set {
-  TensorView q;
-  TensorView k;
-  TensorView v;
-  TensorView out;
-};
-
-struct Operands {
-  std::vector<Tensor> memory;
-  std::vector<Set> sets;
-};
-
-Operands make_operands(const Rig& rig, const TensorView& q, const TensorView& k, int sets) {
-  Operands operands{.sets = std::vector<Set>(sets)};
-  const auto add = [&](TensorView Set::* member, const TensorView& model) {
-    const u64 seed = operands.memory.size();
-    operands.memory.push_back(member == &Set::out
-                                  ? allocate_sets(rig, model.dtype(), sets, model.size())
-                                  : normal_sets(rig, model.dtype(), sets, model.size(), seed));
-    for (int set = 0; set < sets; ++set) {
-      operands.sets[set].*member = one_set(operands.memory.back(), set, model.extents());
-    }
-  };
-  add(&Set::q, q);
-  add(&Set::k, k);
-  add(&Set::v, k);
-  add(&Set::out, q);
-  return operands;
-}
-
-Tensor exact_result(const Rig& rig, const Set& x, bool causal) {
-  Tensor out = rig.device.allocate(DType::f64, x.q.extents());
+Tensor exact_result(const Rig& rig, const NamedTensors& x, bool causal) {
+  const TensorView& q = x.at("q");
+  Tensor out = rig.device.allocate(DType::f64, q.extents());
   const Executable kernel =
-      x.q.dtype() == DType::bf16
-          ? compile(rig.device, attend_exactly<bf16>, x.q, x.k, x.v, out, causal)
-          : compile(rig.device, attend_exactly<f16>, x.q, x.k, x.v, out, causal);
-  kernel.launch({.stream = rig.stream}, x.q, x.k, x.v, out);
+      q.dtype() == DType::bf16
+          ? compile(rig.device, attend_exactly<bf16>, q, x.at("k"), x.at("v"), out, causal)
+          : compile(rig.device, attend_exactly<f16>, q, x.at("k"), x.at("v"), out, causal);
+  kernel.launch({.stream = rig.stream}, q, x.at("k"), x.at("v"), out);
   rig.device.synchronize(rig.stream);
   return out;
-}
-
-using NamedTilings = std::vector<std::pair<std::string, AttentionTiling>>;
-
-/// Other ways to split a decode's keys, or to deal a causal prefill's tiles.
-NamedTilings tilings_to_sweep(const Target& target, const AttentionProblem& problem) {
-  NamedTilings tilings;
-  AttentionTiling tiling = AttentionTiling::choose(target, problem);
-  if (!tiling.decodes) {
-    if (problem.causal) {
-      for (const int megabytes : {4, 8, 16, 32}) {
-        tiling.band_megabytes = megabytes;
-        tilings.emplace_back(detail::concat("band of ", megabytes, " MB"), tiling);
-      }
-    }
-    return tilings;
-  }
-  for (const int cluster : {1, 2, 4}) {
-    for (const int splits : {1, 2, 3, 4, 6}) {
-      if (cluster == 1 || splits == 1) {
-        tiling.cluster = cluster;
-        tiling.splits = splits;
-        tilings.emplace_back(detail::concat("cluster ", cluster, " splits ", splits), tiling);
-      }
-    }
-  }
-  return tilings;
 }
 
 }  // namespace
 
 Problem attention_problem(const Rig& rig, const Workload& workload) {
-  const auto layout = [&](const char* heads, const char* length) {
-    return TensorView{nullptr,
-                      workload.dtype(),
-                      {workload.number("batch"), workload.number(heads), workload.number(length),
-                       workload.number("d")}};
-  };
-  const TensorView q = layout("hq", "sq");
-  const TensorView k = layout("hkv", "sk");
-  const AttentionOptions options{.causal = workload.number("causal", 0) != 0, .stream = rig.stream};
-  const auto form = AttentionProblem::of(q, k, k, q, options);
-  const NamedTilings tilings =
-      rig.sweeps ? tilings_to_sweep(rig.device.target(), form) : NamedTilings{};
-  std::vector<std::shared_future<Executable>> kernels;
-  kernels.reserve(tilings.size());
-  for (const auto& named : tilings) {
-    kernels.emplace_back(std::async(std::launch::async, [&rig, form, tiling = named.second] {
-      return rig.device.load(attention_program(rig.device.target(), form, {}, tiling));
-    }));
+  op::SettingValues sizes;
+  for (const char* name : {"batch", "hq", "hkv", "sq", "sk", "d"}) {
+    sizes[name] = workload.number(name);
   }
-
-  const f64 bytes = 2 * static_cast<f64>(q.size_bytes() + k.size_bytes());
-  const auto operands = std::make_shared<const Operands>(make_operands(rig, q, k, sets_for(bytes)));
-  Problem problem{
-      .flops =
-          (options.causal ? 2 : 4) * static_cast<f64>(q.size()) * static_cast<f64>(k.extent(2)),
-      .bytes = bytes,
-      .judge = judge_against(rig, q.dtype(), exact_result(rig, operands->sets[0], options.causal)),
-      .has_pytorch_peers = true};
-  for (const Set& set : operands->sets) {
-    problem.outputs.push_back(set.out);
-  }
-  problem.candidates.push_back({"cubist", Side::ours, [&rig, operands, options](int set) {
-                                  const Set& x = operands->sets[set];
-                                  attention(rig.device, x.q, x.k, x.v, x.out, options);
-                                }});
-  for (auto kernel = kernels.begin(); const auto& named : tilings) {
-    problem.candidates.push_back(
-        {named.first, Side::extra, [operands, options, loaded = *kernel++](int set) {
-           const Set& x = operands->sets[set];
-           loaded.get().launch({.stream = options.stream},
-                               attention_arguments(x.q, x.k, x.v, x.out, options));
-         }});
-  }
+  const bool causal = workload.number("causal", 0) != 0;
+  const Operands operands{rig, "attention", workload.dtype(), sizes, {{"causal", causal}}};
+  Problem problem = operands.problem(rig);
+  problem.flops = (causal ? 2 : 4) * static_cast<f64>(operands[0].at("q").size()) *
+                  static_cast<f64>(workload.number("sk"));
+  problem.judge = judge_against(rig, workload.dtype(), exact_result(rig, operands[0], causal));
+  problem.has_pytorch_peers = true;
   return problem;
 }
 

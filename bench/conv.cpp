@@ -1,34 +1,17 @@
 module;
-#include <algorithm>
-#include <array>
 #include <functional>
-#include <future>
-#include <iterator>
-#include <memory>
-#include <optional>
-#include <span>
+#include <map>
 #include <string>
-#include <variant>
 #include <vector>
 
 module cubist.bench.conv;
 
 import cubist.bench.harness;
+import cubist.bench.library;
 import cubist.bench.toolbox;
-import cubist.dispatch;
-import cubist.kernels.conv;
-import cubist.untyped;
 
 namespace cubist::bench {
 namespace {
-
-constexpr std::size_t most_swept = 24;
-
-struct Tensors {
-  TensorView x;
-  TensorView weight;
-  TensorView out;
-};
 
 /// The plain formula in f64, with a thread for each element. It shares nothing with the library.
 void convolve_exactly(Scope& s, int stride, int padding, UntypedIn x, UntypedIn weight,
@@ -59,100 +42,40 @@ void convolve_exactly(Scope& s, int stride, int padding, UntypedIn x, UntypedIn 
   out.store_if({image, row, column, filter}, sum.read());
 }
 
-Tensor exact_result(const Rig& rig, const Tensors& tensors, const Conv2dOptions& options) {
+Tensor exact_result(const Rig& rig, const NamedTensors& tensors, int stride, int padding) {
   const auto spec = [](const TensorView& view) { return TypedSpec{view.dtype(), like(view)}; };
-  Tensor exact = rig.device.allocate(DType::f64, tensors.out.extents());
+  const TensorView& x = tensors.at("x");
+  const TensorView& weight = tensors.at("weight");
+  Tensor exact = rig.device.allocate(DType::f64, tensors.at("out").extents());
   const Executable kernel =
-      compile(rig.device, convolve_exactly, options.stride[0], options.padding[0], spec(tensors.x),
-              spec(tensors.weight), exact);
-  kernel.launch({.stream = rig.stream}, tensors.x, tensors.weight, exact);
+      compile(rig.device, convolve_exactly, stride, padding, spec(x), spec(weight), exact);
+  kernel.launch({.stream = rig.stream}, x, weight, exact);
   rig.device.synchronize(rig.stream);
   return exact;
-}
-
-/// The configs that the model likes best, each by its description.
-std::vector<Candidate> best_configs(const Rig& rig, const std::function<Tensors(int)>& tensors_of,
-                                    const Conv2dOptions& options, std::size_t most) {
-  const Tensors first = tensors_of(0);
-  const auto form = Conv2dProblem::of(first.x, first.weight, first.out, options);
-  std::vector<Conv2dConfig> configs = conv2d_candidates(rig.device.target(), form);
-  configs.resize(std::min(configs.size(), most));
-  std::vector<std::future<Executable>> kernels;
-  kernels.reserve(configs.size());
-  for (const Conv2dConfig& config : configs) {
-    kernels.push_back(std::async(std::launch::async, [&] {
-      return rig.device.load(conv2d_program(rig.device.target(), form, config));
-    }));
-  }
-  const auto arguments = [=](int set) {
-    const auto [x, weight, out] = tensors_of(set);
-    return conv2d_arguments(x, weight, out, options);
-  };
-  std::vector<Candidate> candidates;
-  for (std::size_t i = 0; i < configs.size(); ++i) {
-    const Executable kernel = kernels[i].get();
-    const auto workspace = std::make_shared<Tensor>(
-        rig.device.allocate(DType::u8, {kernel.workspace_bytes(arguments(0))}));
-    candidates.push_back({describe_conv2d(configs[i]), Side::extra, [=, &rig](int set) {
-                            kernel.launch({.stream = rig.stream, .workspace = *workspace},
-                                          arguments(set));
-                          }});
-  }
-  return candidates;
 }
 
 }  // namespace
 
 Problem conv_problem(const Rig& rig, const Workload& workload) {
-  const DType dtype = workload.dtype();
-  const auto number = [&](const char* field) { return static_cast<int>(workload.number(field)); };
-  const int size = number("filter");
-  Conv2dOptions options{.stride = {number("stride"), number("stride")},
-                        .padding = {size / 2, size / 2},
-                        .groups = static_cast<int>(workload.number("groups", 1)),
-                        .stream = rig.stream};
-  const TensorView x{nullptr, dtype, {number("n"), number("hw"), number("hw"), number("c")}};
-  const TensorView weight{nullptr, dtype, {number("k"), size, size, number("c") / options.groups}};
-  const TensorView out{nullptr, dtype, conv2d_extents(x, weight, options)};
-  const i64 terms = weight.size() / weight.extent(0);
-  Problem problem{
-      .flops = 2 * static_cast<f64>(out.size()) * static_cast<f64>(terms),
-      .bytes = static_cast<f64>(x.size_bytes() + weight.size_bytes() + out.size_bytes()),
-      .has_pytorch_peers = true};
-
-  const int sets = sets_for(problem.bytes);
-  const auto memory = std::make_shared<std::array<Tensor, 4>>(std::array{
-      normal_sets(rig, dtype, sets, x.size(), 0), normal_sets(rig, dtype, sets, weight.size(), 1),
-      allocate_sets(rig, dtype, sets, out.size()), Tensor{}});
-  const auto tensors_of = [=](int set) {
-    return Tensors{one_set((*memory)[0], set, x.extents()),
-                   one_set((*memory)[1], set, weight.extents()),
-                   one_set((*memory)[2], set, out.extents())};
-  };
-  const Tensors first = tensors_of(0);
-  memory->back() = rig.device.allocate(
-      DType::u8, {conv2d_workspace_bytes(rig.device, first.x, first.weight, first.out, options)});
-  options.workspace = memory->back();
-  const auto library = [=, &rig](int set) {
-    const Tensors tensors = tensors_of(set);
-    conv2d(rig.device, tensors.x, tensors.weight, tensors.out, options);
-  };
-  const TableKey key =
-      detail::conv2d_key(rig.device, Conv2dProblem::of(first.x, first.weight, first.out, options));
-  if (table_for(rig.device)->find(key) != nullptr) {
-    problem.candidates = {{"cubist", Side::ours, best_configs(rig, tensors_of, options, 1)[0].run},
-                          {"tuned", Side::extra, library}};
-  } else {
-    problem.candidates = {{"cubist", Side::ours, library}};
+  op::SettingValues sizes;
+  for (const char* name : {"n", "hw", "c", "k", "filter"}) {
+    sizes[name] = workload.number(name);
   }
-  problem.judge = judge_against(rig, dtype, exact_result(rig, first, options));
-  for (int set = 0; set < sets; ++set) {
-    problem.outputs.push_back(tensors_of(set).out);
-  }
-  if (rig.sweeps) {
-    std::ranges::move(best_configs(rig, tensors_of, options, most_swept),
-                      std::back_inserter(problem.candidates));
-  }
+  const auto stride = static_cast<int>(workload.number("stride"));
+  const auto padding = static_cast<int>(workload.number("filter") / 2);
+  const Operands operands{rig,
+                          "conv2d",
+                          workload.dtype(),
+                          sizes,
+                          {{"stride", i64{stride}},
+                           {"padding", i64{padding}},
+                           {"groups", workload.number("groups", 1)}}};
+  const i64 terms = operands[0].at("weight").size() / workload.number("k");
+  Problem problem = operands.problem(rig);
+  problem.flops = 2 * static_cast<f64>(operands[0].at("out").size()) * static_cast<f64>(terms);
+  problem.judge =
+      judge_against(rig, workload.dtype(), exact_result(rig, operands[0], stride, padding));
+  problem.has_pytorch_peers = true;
   return problem;
 }
 

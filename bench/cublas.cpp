@@ -29,6 +29,7 @@ constexpr int compute_f32 = 68;
 constexpr int compute_tf32 = 77;
 
 constexpr int matmul_transpose_first = 3;
+constexpr int matmul_transpose_second = 4;
 constexpr int matmul_epilogue = 7;
 constexpr int matmul_bias_pointer = 8;
 constexpr int layout_batch_count = 5;
@@ -70,6 +71,23 @@ int data_type(DType type) {
 
 int compute_type(const GemmShape& shape) {
   return shape.input == DType::f32 ? compute_tf32 : compute_f32;
+}
+
+/// An operand as cuBLAS finds it in memory. Its pitch is its rows.
+struct Stored {
+  int operation;
+  int rows;
+  int columns;
+};
+
+Stored weight_of(const GemmShape& shape) {
+  return shape.b_is_n_major ? Stored{as_stored, shape.n, shape.k}
+                            : Stored{transposed, shape.k, shape.n};
+}
+
+Stored a_of(const GemmShape& shape) {
+  return shape.a_is_m_major ? Stored{transposed, shape.m, shape.k}
+                            : Stored{as_stored, shape.k, shape.m};
 }
 
 void* open_library(const std::string& name) {
@@ -190,7 +208,8 @@ Owned make_operation(const Libraries& api, const GemmShape& shape) {
   Handle made = nullptr;
   api.matmul_create(&made, compute_type(shape), data_type(DType::f32));
   Owned operation = api.matmul_destroy.at_end(made);
-  set(api.matmul_set, operation, matmul_transpose_first, transposed);
+  set(api.matmul_set, operation, matmul_transpose_first, weight_of(shape).operation);
+  set(api.matmul_set, operation, matmul_transpose_second, a_of(shape).operation);
   const u32 fused = (shape.relu ? epilogue_relu : 0) | (shape.bias ? epilogue_bias : 0);
   set(api.matmul_set, operation, matmul_epilogue, fused == 0 ? epilogue_none : fused);
   if (shape.bias) {
@@ -204,8 +223,9 @@ struct LtProblem {
   std::shared_ptr<const Libraries> api;
   GemmShape shape;
   Owned operation = make_operation(*api, shape);
-  Owned weight = make_layout(*api, shape.input, shape.k, shape.n, shape.batch);
-  Owned a = make_layout(*api, shape.input, shape.k, shape.m, shape.batch);
+  Owned weight =
+      make_layout(*api, shape.input, weight_of(shape).rows, weight_of(shape).columns, shape.batch);
+  Owned a = make_layout(*api, shape.input, a_of(shape).rows, a_of(shape).columns, shape.batch);
   Owned out = make_layout(*api, shape.output, shape.n, shape.m, shape.batch);
 
   [[nodiscard]] std::vector<Heuristic> suggestions(int count) const {
@@ -251,15 +271,17 @@ void Cublas::multiply(const GemmShape& shape, const GemmTensors& tensors) const 
   const int m = shape.m;
   const int n = shape.n;
   const int k = shape.k;
+  const Stored weight = weight_of(shape);
+  const Stored a = a_of(shape);
   if (shape.batch == 1) {
-    api.gemm(api.handle.get(), transposed, as_stored, n, m, k, &one, tensors.weight.data(), input,
-             k, tensors.a.data(), input, k, &zero, tensors.out.data(), output, n,
-             compute_type(shape), default_algorithm);
+    api.gemm(api.handle.get(), weight.operation, a.operation, n, m, k, &one, tensors.weight.data(),
+             input, weight.rows, tensors.a.data(), input, a.rows, &zero, tensors.out.data(), output,
+             n, compute_type(shape), default_algorithm);
   } else {
-    api.gemm_batched(api.handle.get(), transposed, as_stored, n, m, k, &one, tensors.weight.data(),
-                     input, k, i64{n} * k, tensors.a.data(), input, k, i64{m} * k, &zero,
-                     tensors.out.data(), output, n, i64{m} * n, shape.batch, compute_type(shape),
-                     default_algorithm);
+    api.gemm_batched(api.handle.get(), weight.operation, a.operation, n, m, k, &one,
+                     tensors.weight.data(), input, weight.rows, i64{n} * k, tensors.a.data(), input,
+                     a.rows, i64{m} * k, &zero, tensors.out.data(), output, n, i64{m} * n,
+                     shape.batch, compute_type(shape), default_algorithm);
   }
 }
 

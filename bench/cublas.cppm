@@ -25,6 +25,8 @@ struct GemmShape {
   f32 beta = 0;
   bool bias = false;
   bool relu = false;
+  bool a_is_m_major = false;  ///< stored [K, M]
+  bool b_is_n_major = false;  ///< the weight is stored [K, N]
 };
 
 struct GemmTensors {

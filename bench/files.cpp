@@ -73,7 +73,7 @@ Json to_row(const Result& result) {
     const std::string prefix = timing.side == Side::ours ? "" : timing.name + "_";
     row[prefix + "us"] = timing.us;
     row[prefix + "ratio"] = result.ratio(timing);
-    if (result.ceiling) {
+    if (result.ceiling && result.fastest(Side::peer) != nullptr) {
       row[prefix + "peer_ratio"] = result.fastest(Side::peer)->us / timing.us;
     }
     row[prefix + "error"] = timing.accuracy.error;
@@ -110,7 +110,7 @@ std::string Workload::word(const std::string& field) const {
   return found == words.end() ? "" : found->second;
 }
 
-void Workload::allow_only(std::initializer_list<std::string_view> fields) const {
+void Workload::allow_only(const std::vector<std::string_view>& fields) const {
   const auto check = [&](const auto& given) {
     for (const auto& [field, value] : given) {
       const bool is_common =

@@ -23,7 +23,8 @@ struct GemmRow : GemmShape {
 
   [[nodiscard]] int output_columns() const { return swiglu ? n / 2 : n; }
   [[nodiscard]] bool is_plain_bf16() const {
-    return input == DType::bf16 && batch == 1 && !relu && !swiglu && !features;
+    return input == DType::bf16 && batch == 1 && !relu && !swiglu && !features && !a_is_m_major &&
+           !b_is_n_major;
   }
 };
 

@@ -1,7 +1,6 @@
 // Checks and times several ways to do one piece of work. It knows no operation.
 module;
 #include <functional>
-#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -33,7 +32,7 @@ struct Workload {
 
   /// Throws an `InputError` for any field but these and the common ones, as the row would
   /// otherwise be timed as another problem than it states.
-  void allow_only(std::initializer_list<std::string_view> fields) const;
+  void allow_only(const std::vector<std::string_view>& fields) const;
 };
 
 /// The rows whose name or group is in `only`; all if it is empty. Throws an `InputError`.
@@ -70,6 +69,9 @@ struct Problem {
 
   /// Whether peers.py adds its peers. Input `i` must then come from `normal_sets` with seed `i`.
   bool has_pytorch_peers = false;
+
+  /// Without them, the judge gives NaN for a wrong result, and the row is held to a copy's speed.
+  bool has_peers = true;
 };
 
 /// How many sets of this size it takes to overflow L2.
@@ -131,6 +133,8 @@ struct Rig {
   OwnedStream stream = device.create_stream();
   f64 seconds = 0.4;    ///< of timed replays for each row
   bool sweeps = false;  ///< whether every config of a kernel gets a column
+  bool exact = false;   ///< whether the kernel for exactly the row's extents does
+  bool tuned = false;   ///< whether the public call may take a table's entry for that very shape
   PyTorch pytorch{"python3"};
 };
 

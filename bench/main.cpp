@@ -11,6 +11,7 @@ import cubist.bench.attention;
 import cubist.bench.cublas;
 import cubist.bench.gemm;
 import cubist.bench.harness;
+import cubist.bench.library;
 import cubist.bench.memory;
 
 namespace {
@@ -24,6 +25,8 @@ struct Options {
   std::vector<std::string> only;
   f64 seconds = 0.4;
   bool sweeps = false;
+  bool exact = false;
+  bool tuned = false;
   std::string python = "python3";
 };
 
@@ -32,10 +35,10 @@ void print(const std::string& text) {
   std::fflush(stdout);
 }
 
-/// A new operation is a function from a row to a `Problem`, and a line here.
+/// An operation with peers has a function from a row to a `Problem`. Any other needs no code here.
 Problem pose(const Rig& rig, const Cublas& cublas, const Workload& workload) {
   if (workload.op == "gemm") {
-    workload.allow_only({"m", "n", "k", "batch", "epilogue", "features"});
+    workload.allow_only({"m", "n", "k", "batch", "epilogue", "features", "layout"});
     return gemm_problem(rig, cublas, workload);
   }
   if (workload.op == "conv2d") {
@@ -50,7 +53,7 @@ Problem pose(const Rig& rig, const Cublas& cublas, const Workload& workload) {
     workload.allow_only({"rows", "cols"});
     return memory_problem(rig, workload);
   }
-  throw InputError(detail::concat("the library has no ", workload.op));
+  return described_problem(rig, workload);
 }
 
 Result run_row(const Rig& rig, const Cublas& cublas, const Workload& workload) {
@@ -69,7 +72,10 @@ int run(const Options& options) {
   const Rig rig{.device = Device::cuda(),
                 .seconds = options.seconds,
                 .sweeps = options.sweeps,
+                .exact = options.exact,
+                .tuned = options.tuned,
                 .pytorch = PyTorch{options.python}};
+  op::use_tuned_shapes(options.tuned);
   const Cublas cublas(rig.device, rig.stream);
   print(detail::concat(rig.device.name(), ", ", rig.device.target().sm_count,
                        " SMs, driver for CUDA ", rig.device.driver_version(), ", cuBLAS ",
@@ -101,6 +107,9 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(0.0, 60.0))
       ->capture_default_str();
   app.add_flag("--sweep", options.sweeps, "Also time each config that the library could pick");
+  app.add_flag("--exact", options.exact, "Also time the kernel for exactly each row's extents");
+  app.add_flag("--tuned", options.tuned,
+               "Let the library take a table's entry for a row's very shape");
   app.add_option("--python", options.python,
                  "An interpreter with PyTorch, for the peers of peers.py")
       ->capture_default_str();

@@ -4,6 +4,7 @@ module;
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <string>
 #include <utility>
 #include <vector>
@@ -187,10 +188,15 @@ const Timing* Result::fastest(Side side) const {
 }
 
 f64 Result::ratio(const Timing& timing) const {
-  return (ceiling ? bytes / *ceiling : fastest(Side::peer)->us) / timing.us;
+  const Timing* const peer = fastest(Side::peer);
+  const f64 peer_us = peer != nullptr ? peer->us : std::numeric_limits<f64>::quiet_NaN();
+  return (ceiling ? bytes / *ceiling : peer_us) / timing.us;
 }
 
 bool Result::is_accurate(const Timing& timing) const {
+  if (fastest(Side::peer) == nullptr) {
+    return !std::isnan(timing.accuracy.error);
+  }
   const Accuracy& standard = fastest(Side::peer)->accuracy;
   return timing.accuracy.error <= 1.5 * standard.error &&
          timing.accuracy.worst <= 3 * standard.worst;
@@ -213,7 +219,7 @@ Result measure(const Rig& rig, const Workload& workload, const Problem& problem)
     enter_pytorch(rig, workload, static_cast<int>(problem.outputs.size()), calls, entrants, result);
   }
   const auto is_peer = [](const Entrant& entrant) { return entrant.timing.side == Side::peer; };
-  if (result.skipped.empty() && std::ranges::none_of(entrants, is_peer)) {
+  if (problem.has_peers && result.skipped.empty() && std::ranges::none_of(entrants, is_peer)) {
     result.skipped = "no peer can do it";
   }
   if (!result.skipped.empty()) {

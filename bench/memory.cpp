@@ -2,7 +2,6 @@ module;
 #include <algorithm>
 #include <array>
 #include <functional>
-#include <future>
 #include <map>
 #include <memory>
 #include <numbers>
@@ -14,6 +13,7 @@ module;
 module cubist.bench.memory;
 
 import cubist.bench.harness;
+import cubist.bench.library;
 import cubist.bench.toolbox;
 import cubist.kernels.memory;
 
@@ -153,24 +153,6 @@ Tensor exact_result(const Rig& rig, std::string op, Tensors tensors) {
   return exact;
 }
 
-/// A column for each of some other tilings. They compile side by side.
-void add_sweep(const Rig& rig, const std::function<MemoryJob(int set)>& job, Problem& problem) {
-  for (const int threads : {128, 256, 512}) {
-    for (const int vectors : {2, 4, 8}) {
-      const MemoryTiling tiling{.threads = threads, .vectors = vectors};
-      const auto load = [&rig, job, tiling] {
-        return rig.device.load(job(0).program(rig.device.target(), tiling));
-      };
-      const std::shared_future kernel = std::async(std::launch::async, load).share();
-      const auto run = [&rig, job, kernel](int set) {
-        kernel.get().launch({.stream = rig.stream}, job(set).arguments());
-      };
-      problem.candidates.push_back(
-          {detail::concat(threads, " threads x ", vectors), Side::extra, run});
-    }
-  }
-}
-
 }  // namespace
 
 bool is_memory_bound(const Workload& workload) {
@@ -199,14 +181,7 @@ Problem memory_problem(const Rig& rig, const Workload& workload) {
     return Tensors{one_set(x, set, {rows, columns}), one_set(weight, set, {columns}),
                    one_set(bias, set, {columns}), one_set(out, set, results)};
   };
-  const auto job = [op, tensors_of](int set) { return job_for(op, tensors_of(set)); };
-  const auto call = [&rig, job](int set) { job(set).run(rig.device, rig.stream); };
-  call(0);  // a row that it refuses needs no peers and no f64 result
-
-  problem.candidates.push_back({"cubist", Side::ours, call});
-  if (rig.sweeps && workload.group != "ceiling") {
-    add_sweep(rig, job, problem);
-  }
+  enter_library(rig, [op, tensors_of](int set) { return job_for(op, tensors_of(set)); }, problem);
   problem.judge = judge_against(rig, result_type, exact_result(rig, op, tensors_of(0)));
   for (int set = 0; set < sets; ++set) {
     problem.outputs.push_back(tensors_of(set).out);
@@ -215,7 +190,11 @@ Problem memory_problem(const Rig& rig, const Workload& workload) {
 }
 
 std::vector<Workload> with_ceiling_first(std::vector<Workload> workloads) {
-  const auto first = std::ranges::find(workloads, "memory", &Workload::group);
+  const auto first = std::ranges::find_if(workloads, [](const Workload& row) {
+    const bool has_peers =
+        row.op == "gemm" || row.op == "conv2d" || row.op == "attention" || is_memory_bound(row);
+    return row.group == "memory" || (!has_peers && find_operation(row.op) != nullptr);
+  });
   const auto ceiling = std::ranges::find(workloads, "ceiling", &Workload::group);
   if (first != workloads.end() && ceiling == workloads.end()) {
     workloads.insert(first, {.name = "copy",
@@ -235,7 +214,8 @@ void hold_to_ceiling(std::vector<Result>& results) {
     if (const Timing* peer = result.fastest(Side::peer); peer && result.group == "ceiling") {
       ceiling = result.bytes / peer->us;
     }
-    if (result.group == "ceiling" || result.group == "memory") {
+    if (result.group == "ceiling" || result.group == "memory" ||
+        result.fastest(Side::peer) == nullptr) {
       result.ceiling = ceiling;
     }
   }

@@ -31,6 +31,9 @@ std::string verdict_on(const Result& result, const Timing& timing) {
   if (result.is_accurate(timing)) {
     return "";
   }
+  if (result.fastest(Side::peer) == nullptr) {
+    return "  WRONG: it misses its reference";
+  }
   const Accuracy& peer = result.fastest(Side::peer)->accuracy;
   return printed("  WRONG: error %.2e and worst %.2e, against the peer's %.2e and %.2e",
                  timing.accuracy.error, timing.accuracy.worst, peer.error, peer.worst);
@@ -40,12 +43,15 @@ std::string bandwidth_of(const Result& result, const Timing& timing) {
   if (!result.ceiling) {
     return "";
   }
-  return printed("  %.2f TB/s, %.2f times the peer", result.bytes / timing.us / 1e6,
-                 result.fastest(Side::peer)->us / timing.us);
+  const Timing* const peer = result.fastest(Side::peer);
+  return printed("  %.2f TB/s", result.bytes / timing.us / 1e6) +
+         (peer != nullptr ? printed(", %.2f times the peer", peer->us / timing.us) : "");
 }
 
 std::string timing_row(const std::string& label, const Result& result, const Timing& timing) {
-  const Timing& peer = *result.fastest(Side::peer);
+  const Timing peer = result.fastest(Side::peer) != nullptr
+                          ? *result.fastest(Side::peer)
+                          : Timing{.name = "a copy", .us = result.ratio(timing) * timing.us};
   return concat(padded(label, name_width),
                 printed("%9.1f %8.1f  ", timing.us, result.flops / timing.us / 1e6),
                 padded(peer.name, peer_width),

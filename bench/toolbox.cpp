@@ -159,9 +159,9 @@ Tensor normal_sets(const Rig& rig, DType dtype, int sets, i64 count, u64 seed) {
 
 Tensor exact_product(const Rig& rig, const TensorView& a, const TensorView& weight) {
   Tensor out = rig.device.allocate(DType::f64, {a.extent(0), a.extent(1), weight.extent(1)});
-  const TensorSpec dense = shape(dynamic, dynamic, dynamic);
   const Executable multiply = for_type(a.dtype(), [&]<class T>(T) {
-    return compile(rig.device, multiply_exactly<T>, dense, dense, dense);
+    return compile(rig.device, multiply_exactly<T>, any_tensor(), any_tensor(),
+                   shape(dynamic, dynamic, dynamic));
   });
   multiply.launch({.stream = rig.stream}, a, weight, out);
   rig.device.synchronize(rig.stream);
