@@ -1,5 +1,5 @@
 # The manual's examples are compiled, and never run.
-set(sources language.cpp library.cpp)
+set(sources language.cpp library.cpp operations.cpp)
 add_library(cubist_examples OBJECT ${sources})
 target_link_libraries(cubist_examples PRIVATE cubist::kernels cubist::safetensors cubist::untyped)
 cubist_set_flags(cubist_examples)
