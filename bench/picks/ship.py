@@ -1,4 +1,4 @@
-"""Tunes common GEMMs on this machine's card, and makes them its entries in the shipped table.
+"""Tunes common bf16 GEMMs on this machine's card, and makes them its entries in the shipped table.
 
     python bench/picks/ship.py [--program build/bin/cubist] [--output FILE]
 
@@ -10,7 +10,6 @@ import argparse
 import json
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +17,13 @@ ROOT = Path(__file__).resolve().parents[2]
 SHIPPED = ROOT / "modules/dispatch/shipped.json"
 KEPT_SCORES = 3
 
-# N, K and the epilogue of a Llama-3-8B layer's matmuls.
-LAYER = ((6144, 4096, None), (4096, 4096, None), (28672, 4096, "swiglu"), (4096, 14336, None))
+SQUARES = [(size, size, size) for size in (4096, 1024, 2048, 8192)]
+
+# A Llama-3-8B layer's, at few M, since each costs a server a compile beside its size class's.
+LAYER = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+SHAPES = list(dict.fromkeys(SQUARES + [(m, n, k) for m in (1, 4096, 8192) for n, k in LAYER]))
 
 Entry = dict[str, Any]
-
-
-def problems() -> Iterator[list[str]]:
-    """Few of them share N and K, since each costs a server a compile beside its size class's."""
-
-    def flags(m: int, n: int, k: int, epilogue: str | None = None) -> list[str]:
-        fused = ["--epilogue", epilogue] if epilogue else []
-        return ["--m", str(m), "--n", str(n), "--k", str(k), *fused]
-
-    for size in (4096, 1024, 2048, 8192):
-        yield flags(size, size, size)
-    yield [*flags(4096, 4096, 4096), "--dtype", "f16"]
-    for m in (1, 4096, 8192):
-        for n, k, epilogue in LAYER:
-            if not m == n == k:
-                yield flags(m, n, k, epilogue)
 
 
 def trimmed(entry: Entry) -> Entry:
@@ -64,7 +50,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder) / "table.json"
         options = ["--again", "--shortlist", str(arguments.shortlist), "--table", str(table)]
-        for flags in problems():
+        for m, n, k in SHAPES:
+            flags = ["--m", str(m), "--n", str(n), "--k", str(k)]
             subprocess.run([arguments.program, "tune", "matmul", *flags, *options], check=True)
             tuned: list[Entry] = json.loads(table.read_text())["entries"]
             others = [entry for entry in shipped if entry["card"] != tuned[0]["card"]]
