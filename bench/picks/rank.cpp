@@ -25,14 +25,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::size_t most_timed = 64;
+constexpr std::size_t most_timed = 48;
 constexpr std::size_t always_timed = 16;
 constexpr std::size_t finalists = 12;
+constexpr std::size_t seeded_finalists = 5;  ///< the model's first, whatever their coarse times
 
 /// What the finalists' graphs must touch together, so that nothing stays in L2.
 constexpr f64 rotated_bytes = 160 << 20;
 constexpr f64 least_replay_us = 400;
-constexpr f64 most_round_us = 40'000;
+constexpr f64 most_round_us = 20'000;
 
 f64 seconds_since(Clock::time_point start) {
   return std::chrono::duration<f64>(Clock::now() - start).count();
@@ -42,7 +43,7 @@ f64 seconds_since(Clock::time_point start) {
 /// model can learn of its errors only from configs that it dislikes.
 std::vector<PipelineConfig> in_order_of_interest(const Target& target, const Trial& trial,
                                                  std::mt19937_64& engine) {
-  std::normal_distribution<f64> noise{0, 0.15};
+  std::normal_distribution<f64> noise{0, 0.08};
   std::multimap<f64, PipelineConfig> sorted;
   for (const PipelineConfig& config : trial.candidates) {
     const f64 time = std::log(pipeline_time(target, trial.gemm, config)) + noise(engine);
@@ -153,7 +154,7 @@ class Ranker {
     std::multimap<f64, std::size_t> sorted;
     for (std::size_t i = 0; i < replays.size(); ++i) {
       ranking.times[i].second = std::min(coarse[i][1], coarse[i][2]) / calls;
-      sorted.emplace(ranking.times[i].second, i);
+      sorted.emplace(i < seeded_finalists ? 0 : ranking.times[i].second, i);
     }
     std::vector<std::size_t> best;
     std::vector<Replay> again;
@@ -165,8 +166,8 @@ class Ranker {
       again.push_back(capture_cublas(trial, calls));
     }
 
-    const f64 round_us = sorted.begin()->first * calls * static_cast<f64>(again.size());
-    const f64 rounds = std::clamp((seconds - seconds_since(start)) * 1e6 / round_us, 5.0, 40.0);
+    const f64 round_us = ranking.times.front().second * calls * static_cast<f64>(again.size());
+    const f64 rounds = std::clamp((seconds - seconds_since(start)) * 1e6 / round_us, 7.0, 40.0);
     const auto fine = timer_.race(again, static_cast<int>(rounds));
     // The clock has moved since the coarse pass.
     std::vector<f64> drifts;

@@ -25,8 +25,8 @@ constexpr std::array<PipelineConfig, 9> team_choices{{
     {.tile_rows = 128, .consumers = 1, .blocks_per_sm = 2},
 }};
 
-constexpr std::array width_choices{8,  16,  24,  32,  40,  48,  56,  64,  72,  80,  88,
-                                   96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256};
+constexpr std::array width_choices{8,   16,  24,  32,  40,  48,  56,  64,  72,  80,  88,  96,
+                                   104, 112, 120, 128, 144, 160, 176, 192, 208, 224, 240, 256};
 
 struct ClusterShape {
   int rows = 1;
@@ -37,7 +37,7 @@ struct ClusterShape {
 constexpr std::array<ClusterShape, 6> cluster_choices{
     {{}, {.rows = 2}, {.columns = 2}, {.layers = 2}, {.layers = 4}, {.layers = 8}}};
 
-constexpr std::array split_choices{2, 3, 4, 6, 8, 11, 16, 22, 33, 44, 66, 132};
+constexpr std::array split_choices{2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 44, 66, 132};
 
 constexpr int fewest_stages = 3;
 
@@ -110,34 +110,42 @@ bool suits_stream_k(const Target& target, const GemmDescription& gemm,
   const i64 items = work_items(gemm, config);
   const i64 places = ceil_div(items, target.sm_count) * target.sm_count;
   const i64 steps = step_count(gemm, config) * std::min<i64>(items, target.sm_count);
-  return 20 * items < 19 * places && 5 * items > target.sm_count &&
-         steps >= i64{2} * fewest_steps * target.sm_count && !config.ping_pong &&
-         config.blocks_per_sm == 1 && config.consumers < 3 &&
-         (config.consumers > 1 || config.cluster_size() == 1) &&
-         (config.tile_columns % 32 == 0 || config.tile_columns < 32);
+  const bool suits_tile = config.consumers == 1
+                              ? config.tile_columns <= 32 && config.cluster_size() == 1
+                              : config.tile_rows == 128 && config.tile_columns >= 64;
+  return suits_tile && config.blocks_per_sm == 1 && 50 * items < 49 * places &&
+         5 * items > target.sm_count && steps >= i64{2} * fewest_steps * target.sm_count &&
+         (!config.ping_pong || items > 2 * target.sm_count);
 }
 
-/// Whether each of the config's devices has something to gain on this many SMs.
+/// Whether each of the config's devices has something to gain on this many SMs. What it leaves out
+/// all but never won a ranking.
 bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
+  const bool multicasts = config.cluster_size() > config.cluster_layers;
+  const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
   if (config.stream_k) {
     return suits_stream_k(target, gemm, config);
   }
   if (config.splits > 1) {
-    // The second kernel's blocks start early, and need the registers that one consumer leaves.
-    return config.consumers == 1 && config.cluster_size() == 1;
-  }
-  const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
-  if (config.cluster_layers > 1) {
-    return waves <= config.blocks_per_sm;
+    return config.tile_rows <= 128 && !config.ping_pong && config.blocks_per_sm == 1 &&
+           (!multicasts || config.consumers == 2);
   }
   if (config.blocks_per_sm > 1) {
-    return config.cluster_size() == 1;
+    const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
+    return !multicasts && (is_small || gemm.a.is_im2col) &&
+           (config.cluster_layers == 1 || (waves <= 2 && config.swapped && config.tile_rows == 64));
+  }
+  if (config.cluster_layers > 1) {
+    return waves <= 1 && config.tile_rows < 256;
   }
   if (config.consumers == 1) {
     // Nothing hides a lone consumer's epilogues.
-    return waves <= 1 || (config.tile_columns <= 64 && config.cluster_size() == 1);
+    return waves <= 1 || (config.tile_columns <= 64 && !multicasts);
   }
-  return waves > 1 || !config.ping_pong;
+  if (config.tile_rows == 256) {
+    return config.cluster_rows == 1;
+  }
+  return !config.ping_pong || (waves > 1 && (config.tile_rows == 128 || !multicasts));
 }
 
 /// The most parts of K that still fit one wave; 1 if it has no room for more.
@@ -175,22 +183,26 @@ PipelineConfig completed(const Target& target, const GemmDescription& gemm, Pipe
 /// Calls `visit` with the config, and with each other way to run its tile.
 void for_each_variant(const Target& target, const GemmDescription& gemm, PipelineConfig config,
                       FunctionRef<void(const PipelineConfig&)> visit) {
-  visit(config);
-  // Small tiles spend much of a short step on its barriers.
-  PipelineConfig longer = config;
-  longer.step_bytes = 256;
-  if (config.step_bytes == 128 && config.tile_rows + config.tile_columns <= 160 &&
-      config.cluster_size() == config.cluster_layers && config.consumers == 1 &&
-      !gemm.a.is_im2col && step_count(gemm, longer) >= fewest_steps * config.cluster_layers) {
-    visit(longer);
-  }
+  const auto with_each_step = [&](PipelineConfig variant) {
+    visit(variant);
+    // Small tiles spend much of a short step on its barriers.
+    if (variant.step_bytes == 128 && variant.tile_rows + variant.tile_columns <= 192 &&
+        !variant.ping_pong && !gemm.a.is_im2col) {
+      variant.step_bytes = 256;
+      if (step_count(gemm, variant) >= i64{2} * variant.cluster_layers * variant.splits) {
+        visit(variant);
+      }
+    }
+  };
+  with_each_step(config);
+
   PipelineConfig streamed = config;
   streamed.stream_k = true;
-  streamed.defers_stores = false;
   visit(streamed);
+
   config.splits = most_splits(target, gemm, config);
   if (config.splits > 1) {
-    visit(config);
+    with_each_step(config);
   }
 }
 

@@ -42,6 +42,11 @@ f64 real(i64 count) {
   return static_cast<f64>(count);
 }
 
+/// The largest power of two up to a line of L2 that divides a pitch.
+f64 line_alignment(i64 bytes) {
+  return real(std::gcd(bytes, i64{128}));
+}
+
 /// Parts that add up to the largest of the times, and a little more where others come near it.
 template <std::size_t Count>
 std::array<f64, Count> shares_of_bottleneck(std::array<f64, Count> times) {
@@ -61,6 +66,7 @@ struct Side {
   f64 clusters = 0;      ///< along its axis
   f64 used = 0;          ///< the share of those clusters' rows that exist
   int sharers = 1;       ///< blocks that split each load
+  f64 alignment = 128;   ///< of its rows, in bytes, if they are dense
   f64 misalignment = 1;  ///< what its rows cost L2
 
   Side(const GemmDescription& gemm, const PipelineConfig& config, bool is_left) {
@@ -77,7 +83,12 @@ struct Side {
     clusters = real(ceil_div(extent, span));
     used = real(extent) / (clusters * span);
     zero_rows = tile * (1 - used);
-    misalignment = operand.straddles_lines ? straddling_rows : 1;
+    if (operand.straddles_lines) {
+      alignment = std::min(
+          line_alignment((operand.major == Major::k ? gemm.k : extent) * size_of(gemm.stage)),
+          64.0);
+      misalignment = straddling_rows;
+    }
   }
 
   /// Clusters that want the same cold lines at once fetch some of them twice.
@@ -187,6 +198,8 @@ class PipelineModel {
                             log(config_.splits),
                             flag(config_.blocks_per_sm > 1),
                             flag(config_.stream_k),
+                            flag(config_.defers_stores),
+                            config_.stream_k ? fill_ / std::ceil(fill_) : 1,
                             flag(left_.operand.major == Major::mn),
                             flag(right_.operand.major == Major::mn),
                             flag(left_.operand.straddles_lines),
@@ -195,7 +208,12 @@ class PipelineModel {
                             flag(right_.operand.is_im2col),
                             flag(needs_promotion(gemm_.stage)),
                             log(size_of(gemm_.output)),
-                            flag(gemm_.n * size_of(gemm_.output) % 128 == 0),
+                            log(line_alignment(gemm_.n * size_of(gemm_.output))),
+                            log(left_.alignment),
+                            log(right_.alignment),
+                            left_.rows / (left_.rows + right_.rows),
+                            log(multiplying()),
+                            log(multiplying() / loading()),
                             flag(gemm_.batches > 1),
                             flag(gemm_.matrix_inputs > 0),
                             flag(gemm_.vector_inputs > 0),

@@ -1,13 +1,57 @@
+// Corrects the analytic model by a small perceptron, which gives a factor for each of its terms.
+// Features are clamped to the range that it was fitted on, and the factors are bounded.
 module;
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
 #include <functional>
 #include <vector>
 
 module cubist.kernels.gemm_model;
 
 namespace cubist {
+namespace {
+
+template <std::size_t Inputs, std::size_t Outputs>
+struct Layer {
+  std::array<f32, Inputs * Outputs> weights;
+  std::array<f32, Outputs> biases;
+
+  std::array<f32, Outputs> operator()(const std::array<f32, Inputs>& inputs) const {
+    std::array<f32, Outputs> sums = biases;
+    for (std::size_t input = 0; input < Inputs; ++input) {
+      for (std::size_t output = 0; output < Outputs; ++output) {
+        sums[output] += inputs[input] * weights[(input * Outputs) + output];
+      }
+    }
+    return sums;
+  }
+};
+
+#include "weights.inc"
+
+template <std::size_t Count>
+std::array<f32, Count> relu(std::array<f32, Count> values) {
+  std::ranges::for_each(values, [](f32& value) { value = std::max(value, 0.0F); });
+  return values;
+}
+
+}  // namespace
 
 f64 pipeline_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
-  return analytic_time(target, gemm, config);
+  // The counts differ only between a change to the analytic model and the fit that must follow it.
+  const auto [terms, features] = detail::estimate(target, gemm, config);
+  std::array inputs = least_features;
+  for (std::size_t i = 0; i < std::min(inputs.size(), features.size()); ++i) {
+    inputs[i] = std::clamp(features[i], least_features[i], most_features[i]);
+  }
+  const std::array outputs = last_layer(relu(second_layer(relu(first_layer(inputs)))));
+  f64 time = 0;
+  for (std::size_t i = 0; i < std::min(outputs.size(), terms.size()); ++i) {
+    time += terms[i] * std::exp(most_log_factor * std::tanh(outputs[i]));
+  }
+  return time;
 }
 
 }  // namespace cubist
