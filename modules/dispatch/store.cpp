@@ -69,22 +69,25 @@ using Layers = std::vector<const DispatchTable*>;
 std::shared_ptr<const DispatchTable> refiled(const Layers& layers, const std::string& kernel,
                                              const std::string& card,
                                              const std::function<bool(const std::string&)>& takes) {
-  const auto table = std::make_shared<DispatchTable>();
+  std::vector<TableEntry> entries;
   for (const DispatchTable* layer : layers) {
-    std::vector<TableEntry> entries;
+    const auto first = std::ssize(entries);
     std::ranges::copy_if(layer->entries(), std::back_inserter(entries),
                          [&](const TableEntry& entry) {
                            return entry.key.kernel == kernel && takes(entry.key.card);
                          });
-    std::ranges::stable_sort(entries, {}, [](const TableEntry& entry) {
-      return std::pair{!entry.key.card.starts_with("simulator"),
-                       entry.key.candidate_set == detail::any_candidates};
+    std::stable_partition(entries.begin() + first, entries.end(), [](const TableEntry& entry) {
+      return entry.key.candidate_set != detail::any_candidates;
     });
-    for (TableEntry& entry : entries) {
-      entry.key.card = card;
-      entry.key.candidate_set = detail::any_candidates;
-      table->add(std::move(entry));
-    }
+  }
+  // The simulator's times say nothing of a GPU's, so its entries override none, from any layer.
+  std::ranges::stable_partition(
+      entries, [](const TableEntry& entry) { return entry.key.card.starts_with("simulator"); });
+  const auto table = std::make_shared<DispatchTable>();
+  for (TableEntry& entry : entries) {
+    entry.key.card = card;
+    entry.key.candidate_set = detail::any_candidates;
+    table->add(std::move(entry));
   }
   return table;
 }
