@@ -32,6 +32,7 @@ cubist_add_lesson(10_race_and_deadlock cubist::inspect)
 cubist_add_lesson(12_tuning cubist::dispatch)
 cubist_add_lesson(13_graph cubist::lowering)
 
+add_subdirectory(operation)
 add_subdirectory(tiles)
 add_subdirectory(models)
 cubist_add_sample(scale_rows)

@@ -4,8 +4,10 @@ cubist_add_kernels(linear SHARED SOURCES linear.cpp IMPORTS cubist::matmul
                    ARCHITECTURES 80 90a SHAPES dynamic,256,128 16,256,128 WARNINGS_AS_ERRORS)
 cubist_add_kernels(decode SHARED SOURCES decode.cpp IMPORTS cubist::attention
                    ARCHITECTURES 90a SHAPES 1,4096 2,3072 LINE_INFO WARNINGS_AS_ERRORS)
+cubist_add_kernels(norms SOURCES norms.cpp IMPORTS cubist::memory_kernels ARCHITECTURES 90a
+                   WARNINGS_AS_ERRORS)
 cubist_add_kernels(scalars SHARED SOURCES scalars.cpp ARCHITECTURES 90a)
-foreach(library sums plans linear decode scalars)
+foreach(library sums plans linear decode norms scalars)
   target_compile_options(${library} PRIVATE -std=c99 -Wall -Wextra -Wpedantic -Wconversion -Wshadow)
   set_target_properties(${library} PROPERTIES COMPILE_WARNING_AS_ERROR ${CUBIST_WARNINGS_AS_ERRORS})
 endforeach()
@@ -29,11 +31,14 @@ set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/fake")
 cubist_add_test(launches LABEL package SOURCES launches.cpp symbols.cpp types.cpp
                 IMPORTS plans sums fake_driver cubist::cuda dlpack::dlpack)
-cubist_add_test(layers LABEL package SOURCES layers.cpp linear.cpp decode.cpp
-                IMPORTS linear decode fake_driver cubist::attention cubist::matmul
+set(layers linear decode norms quantise)
+set(layer_sources linear.cpp decode.cpp norms.cpp ../../samples/operation/exports.cpp)
+cubist_add_test(layers LABEL package SOURCES layers.cpp ${layer_sources}
+                IMPORTS linear decode norms shipped_quantise fake_driver cubist::attention
+                        cubist::matmul cubist::memory_kernels cubist::sample_quantise
                         cubist::reference_attention)
-foreach(layer linear decode)
-  set_property(SOURCE ${layer}.cpp PROPERTY COMPILE_DEFINITIONS
+foreach(layer source IN ZIP_LISTS layers layer_sources)
+  set_property(SOURCE ${source} PROPERTY COMPILE_DEFINITIONS
                "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,test-layers>:cubist_exports=${layer}_exports>")
 endforeach()
 set_target_properties(test-launches test-layers PROPERTIES
@@ -44,14 +49,17 @@ add_library(spilling_kernel OBJECT spills/spills.cpp)
 target_link_libraries(spilling_kernel PRIVATE cubist::cubist)
 cubist_set_flags(spilling_kernel)
 add_subdirectory(spills "spills in a path with spaces")
+add_subdirectory(tables)
 
 # The sources of the projects in consumers/, compiled here too so that clang-tidy sees them.
 set(ROW_SHAPES dynamic,64)
 add_subdirectory(consumers/kernels/rows)
 cubist_add_kernels(shipped SOURCES consumers/modules/exports.cpp IMPORTS cubist::sample_gemm
                    ARCHITECTURES 90a)
-add_library(consumer_mains OBJECT consumers/kernels/main.cpp consumers/modules/main.cpp)
-target_link_libraries(consumer_mains PRIVATE rows shipped sums cubist::sample_gemm)
+add_library(consumer_mains OBJECT consumers/kernels/main.cpp consumers/modules/command.cpp
+                                  consumers/modules/main.cpp)
+target_link_libraries(consumer_mains PRIVATE rows shipped sums cubist::command cubist::sample_gemm
+                                             cubist::sample_quantise)
 cubist_set_flags(consumer_mains)
 
 # A sanitized library can be neither linked by a plain project nor loaded by Python.
@@ -65,7 +73,7 @@ add_test(NAME "package: CPack makes an archive"
          WORKING_DIRECTORY "${PROJECT_BINARY_DIR}")
 set_tests_properties("package: CPack makes an archive" PROPERTIES
                      LABELS package FIXTURES_SETUP archive RESOURCE_LOCK build_folder)
-foreach(name "the archive stands alone" "find_package builds and runs a gemm"
+foreach(name "the archive stands alone" "find_package builds and runs a gemm and a command"
              "gcc 12 and cmake 3.25 build kernels and rebuild only what changed")
   string(MAKE_C_IDENTIFIER "test ${name}" function)
   add_test(NAME "package: ${name}" COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/consumers.sh" ${function}

@@ -34,9 +34,10 @@ copy_project() {
   cp "${@/#/$source_dir/}" "$project"
 }
 
-run_gemm() {
+run_programs() {
   expect 0 "0 of 35904 elements are wrong" "$build/app"
   [[ $output == *square_gemm* ]] || fail "the kernel was not shipped: $output"
+  expect 0 "all 5 elements (scales)" "$build/tool" run quantise --rows 5 --cols 64 --device sim
 }
 
 # rebuild WANTED [UNWANTED...]: what the next build must say, and must not.
@@ -61,12 +62,12 @@ test_the_archive_stands_alone() {
   [[ -s $package/share/cubist/python/cubist_torch.py ]] || fail "cubist_torch.py is missing"
 }
 
-test_find_package_builds_and_runs_a_gemm() {
+test_find_package_builds_and_runs_a_gemm_and_a_command() {
   unpack
-  copy_project modules samples/gemm_kernel.cppm
+  copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
   expect 0 "" "$package/bin/cubist-env" cmake -S "$project" -B "$build" -G Ninja
   expect 0 "" "$package/bin/cubist-env" cmake --build "$build"
-  run_gemm
+  run_programs
 }
 
 test_gcc_12_and_cmake_3_25_build_kernels_and_rebuild_only_what_changed() {
@@ -108,13 +109,13 @@ test_gcc_12_and_cmake_3_25_build_kernels_and_rebuild_only_what_changed() {
 check_fetch_content() {
   local commit
   commit=$(git -C "$source_dir" rev-parse HEAD) || fail "$source_dir is no git repository"
-  copy_project modules samples/gemm_kernel.cppm
+  copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
   cmake -S "$project" -B "$build" -G Ninja "-DREPOSITORY=file://$source_dir" "-DCOMMIT=$commit"
   cmake --build "$build"
-  run_gemm
+  run_programs
   # The checkout's precompiled headers hide a forgotten #include, so every library is built here.
   cmake --build "$build" --target _deps/cubist-build/all
-  echo "FetchContent built every library, and ran a GEMM"
+  echo "FetchContent built every library, and ran a GEMM and a command"
 }
 
 "$1"

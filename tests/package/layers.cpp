@@ -1,4 +1,4 @@
-// The library's matmul and decode, shipped. The simulator shows that each program is right, and the
+// Operations, shipped. The simulator shows that each program is right, and the
 // fake driver that the C library launches just what that program's plan says.
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
@@ -15,14 +15,20 @@
 #include "decode.h"
 #include "fake_driver.h"
 #include "linear.h"
+#include "norms.h"
+#include "shipped_quantise.h"
 
 import cubist;
 import cubist.ir;
+import cubist.kernels.memory;
 import cubist.reference.attention;
+import samples.quantise;
 
-// The `cubist_exports` of linear.cpp and decode.cpp, which this program links under these names.
+// The `cubist_exports` of those libraries, which this program links under these names.
 void linear_exports(cubist::Exports& exports, const std::vector<cubist::Dimension>& shape);
 void decode_exports(cubist::Exports& exports, const std::vector<cubist::Dimension>& shape);
+void norms_exports(cubist::Exports& exports);
+void quantise_exports(cubist::Exports& exports);
 
 namespace {
 
@@ -38,6 +44,12 @@ Program exported(decltype(linear_exports) collect, const Target& target,
                  const std::vector<Dimension>& shape) {
   Exports exports{target};
   collect(exports, shape);
+  return exports.programs().at(0);
+}
+
+Program exported(decltype(norms_exports) collect) {
+  Exports exports{sm_90a};
+  collect(exports);
   return exports.programs().at(0);
 }
 
@@ -115,8 +127,20 @@ void check_simulation(const Program& program, const std::vector<KernelArgument>&
   CHECK(verdict.outcome == Outcome::clean);
 }
 
-Tensor poisoned(const Extents& extents) {
-  Tensor tensor = Device::simulator().allocate(DType::bf16, extents);
+void check_call(const Program& program, const op::AnyCall& call) {
+  check_simulation(program, call.arguments());
+  NamedTensors tensors;
+  for (const op::Operand& operand : call.operands()) {
+    tensors[operand.name] = operand.view;
+  }
+  for (const auto& [output, comparison] : call.compare(tensors)) {
+    INFO(output << ": " << comparison.describe());
+    CHECK(comparison.passed());
+  }
+}
+
+Tensor poisoned(const Extents& extents, DType dtype = DType::bf16) {
+  Tensor tensor = Device::simulator().allocate(dtype, extents);
   Device::simulator().fill_bytes(tensor, 0xFF);
   return tensor;
 }
@@ -187,4 +211,41 @@ TEST_CASE("a shipped decode splits its keys through the workspace, and refuses o
   CHECK_THAT(decode_last_error(), ContainsSubstring("none of the 2 specialisations fits"));
   CHECK(fake_driver().calls.empty());
   CHECK(linear_last_error() == std::string());
+}
+
+TEST_CASE("a shipped norm takes any count of rows") {
+  const i64 rows = GENERATE(0, 1, 7, 2051);
+  const Program program = exported(norms_exports);
+  const Tensor x = reference::random_normal(DType::bf16, {rows, 512}, 1);
+  const Tensor weight = reference::random_normal(DType::bf16, {512}, 2);
+  const Tensor out = poisoned(x.extents());
+  const f32 eps = 0.25F;
+  const auto call = op::call<library::RmsNorm>({.x = x, .out = out, .weight = weight}, {eps});
+  check_call(program, call);
+
+  fake_driver() = {};
+  const auto launch = [&] {
+    return norm_rows(for_c(x), for_c(out), eps, for_c(weight), nullptr, 0, nullptr);
+  };
+  const Launches plan = planned(program, bound(program, call.arguments()));
+  CHECK(made_by(launch, program) == (rows == 0 ? Launches{} : plan));
+}
+
+TEST_CASE("a user's operation ships with its two outputs, which must have the input's rows") {
+  const i64 rows = GENERATE(1, 6, 515);
+  const Program program = exported(quantise_exports);
+  const Tensor x = reference::random_normal(DType::bf16, {rows, 256}, 1);
+  const Tensor codes = poisoned(x.extents(), DType::e4m3);
+  const Tensor scales = poisoned({rows}, DType::f32);
+  const f32 least_max = 3;
+  const auto call = op::call<samples::Quantise>({x, codes, scales}, {least_max});
+  check_call(program, call);
+
+  fake_driver() = {};
+  const auto launch_with = [&](const TensorView& some) {
+    return quantise(for_c(x), for_c(codes), for_c(some), least_max, nullptr, 0, nullptr);
+  };
+  CHECK(made_by([&] { return launch_with(scales); }, program) ==
+        planned(program, bound(program, call.arguments())));
+  CHECK(launch_with(scales.slice(0, 0, rows - 1)) == CUBIST_BAD_ARGUMENT);
 }

@@ -1,12 +1,12 @@
 # cubist_add_kernels(target [STATIC | SHARED] SOURCES file... ARCHITECTURES 90a...
 #                    [SHAPES 64,4096 dynamic,4096...] [IMPORTS library...]
-#                    [LINE_INFO] [WARNINGS_AS_ERRORS])
+#                    [TABLES file...] [LINE_INFO] [WARNINGS_AS_ERRORS])
 #
 # A C library, with the header <target>.h, of the programs that the sources export from
 # `cubist_exports`. See docs/shipping.md. An installed copy of this file must work with CMake 3.25.
 function(cubist_add_kernels target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "STATIC;SHARED;LINE_INFO;WARNINGS_AS_ERRORS" ""
-                        "SOURCES;ARCHITECTURES;SHAPES;IMPORTS")
+                        "SOURCES;ARCHITECTURES;SHAPES;IMPORTS;TABLES")
   set(call "cubist_add_kernels(${target})")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "${call} does not know: ${arg_UNPARSED_ARGUMENTS}")
@@ -43,15 +43,27 @@ function(cubist_add_kernels target)
     _cubist_generator_by_commands(generator ${target} "${folder}" "${arg_SOURCES}" "${arg_IMPORTS}")
   endif()
 
+  get_property(environment GLOBAL PROPERTY CUBIST_DEVICE_TOOLS)
+  set(tables "")
+  foreach(table IN LISTS arg_TABLES)
+    cmake_path(ABSOLUTE_PATH table NORMALIZE)
+    list(APPEND tables "${table}")
+    list(APPEND options "--table=${table}")
+  endforeach()
+  if(tables)
+    # Nothing that the build cannot track, such as this user's own tuning, may override them.
+    list(APPEND environment CUBIST_TABLES= "CUBIST_CACHE_DIR=${folder}/cache")
+  endif()
+
   # The generator leaves alone a file that would not change, so the stamp records that it ran.
-  get_property(tools GLOBAL PROPERTY CUBIST_DEVICE_TOOLS)
   set(outputs "${folder}/include/${target}.h" "${folder}/include/${target}.c")
   add_custom_command(
     OUTPUT "${folder}/stamp"
     BYPRODUCTS ${outputs}
-    COMMAND "${CMAKE_COMMAND}" -E env ${tools} "${generator}" ${target} "${folder}/include" ${options}
+    COMMAND "${CMAKE_COMMAND}" -E env ${environment}
+            "${generator}" ${target} "${folder}/include" ${options}
     COMMAND "${CMAKE_COMMAND}" -E touch "${folder}/stamp"
-    DEPENDS "${generator}"
+    DEPENDS "${generator}" ${tables}
     COMMENT "Expanding and compiling the kernels of ${target}"
     VERBATIM)
 

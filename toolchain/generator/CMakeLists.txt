@@ -2,6 +2,6 @@
 add_library(cubist_generator STATIC main.cpp)
 add_library(cubist::generator ALIAS cubist_generator)
 target_link_libraries(cubist_generator PUBLIC cubist::cubist
-                      PRIVATE cubist::cuda cubist::clang_cuda cubist::files
+                      PRIVATE cubist::cuda cubist::clang_cuda cubist::files cubist::operation_core
                               $<BUILD_LOCAL_INTERFACE:cubist_cuda_headers>)
 cubist_set_flags(cubist_generator)

@@ -1,5 +1,5 @@
 // Usage: GENERATOR NAME FOLDER [--architecture=90a]... [--shape=dynamic,4096]... [--line-info]
-//                              [--warnings-as-errors]
+//                              [--table=FILE]... [--warnings-as-errors]
 //
 // Expands what the linked sources export, compiles it, and writes FOLDER/NAME.h and FOLDER/NAME.c.
 // Only cubist_add_kernels runs it.
@@ -22,6 +22,7 @@ import cubist;
 import cubist.clang_cuda;
 import cubist.cuda;
 import cubist.files;
+import cubist.operation.core;
 
 // The sources define one or the other, and the one that they lack has a null address.
 [[gnu::weak]] void cubist_exports(cubist::Exports& exports);
@@ -50,6 +51,7 @@ struct Request {
   std::string folder;
   std::vector<Target> targets;
   std::vector<Shape> shapes;  ///< without SHAPES, one with no extents
+  std::vector<std::string> tables;
   bool line_info = false;
   bool warnings_fail = false;
 };
@@ -108,6 +110,8 @@ Request parse_request(const std::vector<std::string>& words) {
       }
     } else if (word.starts_with("--shape=")) {
       add_shape(request.shapes, parse_shape(value));
+    } else if (word.starts_with("--table=")) {
+      request.tables.push_back(value);
     } else if (word == "--line-info") {
       request.line_info = true;
     } else if (word == "--warnings-as-errors") {
@@ -148,6 +152,12 @@ class Library {
   void add(const Target& target, const Shape& shape) {
     const std::string variant =
         concat(name_of(target), shape.extents.empty() ? "" : " and the shape ", shape.text);
+    op::detail::observe_choices([name = request_.name, variant](const op::detail::Choice& choice) {
+      if (choice.is_tuned) {
+        report("note", concat(name, ": ", choice.problem->operation().name, " for ", variant,
+                              " takes the tuned winner '", choice.config.name, "'"));
+      }
+    });
     try {
       collect(exports_.emplace_back(target), shape);
       for (const Program& program : exports_.back().programs()) {
@@ -198,6 +208,9 @@ int main(int argc, char** argv) {
   }
   try {
     const Request request = parse_request(words);
+    for (const std::string& path : request.tables) {
+      use_table(DispatchTable::load(path));
+    }
     Library library(request);
     for (const Target& target : request.targets) {
       for (const Shape& shape : request.shapes) {

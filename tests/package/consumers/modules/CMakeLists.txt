@@ -18,3 +18,8 @@ target_link_libraries(my_gemm PUBLIC cubist::cubist)
 cubist_add_kernels(shipped SOURCES exports.cpp IMPORTS my_gemm ARCHITECTURES 90a)
 add_executable(app main.cpp)
 target_link_libraries(app PRIVATE my_gemm shipped)
+
+# An operation of the project's own gets the command.
+add_executable(tool command.cpp)
+target_sources(tool PRIVATE FILE_SET CXX_MODULES FILES quantise.cppm)
+target_link_libraries(tool PRIVATE cubist::command cubist::operation)
