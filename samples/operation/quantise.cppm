@@ -88,13 +88,19 @@ struct Quantise {
   static void kernel(Scope& s, const Problem&, const Config& config,
                      const Operands<op::Staged>& staged) {
     const In<bf16, 2> x = staged.x.as<bf16, 2>();
+    const Out<e4m3, 2> codes = staged.codes.as<e4m3, 2>();
+    const Out<f32, 1> scales = staged.scales.as<f32, 1>();
+    // A caller in C meets no `check`, so what is dynamic is checked at the launch.
+    s.require((codes.extent(0) == x.extent(0)) & (scales.extent(0) == x.extent(0)),
+              "codes and scales must have the {} rows of x", x.extent(0));
+
     const int width = x.extent(1).fixed();
     s.grid(ceil_div(x.extent(0), config.rows), config.threads);
     const auto first = s.block_index() * config.rows;
     const auto tile = cast<f32>(to_registers(x.at(first, 0), config.rows, width));
     const auto scale = max(row_max(abs(tile)), staged.least_max.as<f32>()) / 448;
-    copy(staged.codes.as<e4m3, 2>().at(first, 0), cast<e4m3>(tile / scale));
-    copy(staged.scales.as<f32, 1>().at(first), scale);
+    copy(codes.at(first, 0), cast<e4m3>(tile / scale));
+    copy(scales.at(first), scale);
   }
 
   // One row of one output in f64, with what f32 arithmetic may add before the last rounding.
