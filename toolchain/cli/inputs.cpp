@@ -114,7 +114,8 @@ std::string describe_tensors(const op::AnyCall& call) {
 }
 
 Inputs::Inputs(const Source& source)
-    : files_(open_files(source)),
+    : operation_(&source.operation()),
+      files_(open_files(source)),
       request_(request_for(source, source.settings)),
       call_(source.operation().check(request_)) {
   if (files_) {
@@ -214,8 +215,7 @@ Storage Inputs::load(u64 seed) const {
 }
 
 std::vector<KernelArgument> Inputs::arguments(const Storage& storage) const {
-  return call_.operation()
-      .check({.tensors = views_of(storage), .settings = request_.settings})
+  return operation_->check({.tensors = views_of(storage), .settings = request_.settings})
       .arguments();
 }
 

@@ -49,6 +49,7 @@ class Inputs {
   void check_types(const Source& source) const;
   void check_flags(const Source& source) const;
 
+  const op::Operation* operation_;  ///< which may be a variant of the call's own
   std::optional<InputFiles> files_;
   op::Request request_;
   op::AnyCall call_;
