@@ -137,10 +137,9 @@ Call library_call(const Rig& rig, const GemmRow& row, const GemmTensors& model) 
 
 bool is_tuned(const Rig& rig, const GemmRow& row, const GemmTensors& model) {
   const MatmulCall call{rig, row, model};
-  const TableKey key =
-      detail::matmul_key(rig.device, detail::matmul_target(rig.device, row.features),
-                         MatmulProblem::of(call.a, call.b, call.out, call.options));
-  return table_for(rig.device)->find(key) != nullptr;
+  return matmul_call(call.a, call.b, call.out, call.options)
+      .pick(rig.device, {.features = row.features})
+      .is_tuned;
 }
 
 /// The configs that the model likes best, each by its description.
@@ -148,7 +147,8 @@ NamedCalls config_calls(const Rig& rig, const GemmRow& row, const GemmTensors& m
                         std::size_t most) {
   const MatmulCall first{rig, row, model};
   const MatmulProblem problem = MatmulProblem::of(first.a, first.b, first.out, first.options);
-  const Target target = detail::matmul_target(rig.device, row.features);
+  Target target = row.features.value_or(rig.device.target());
+  target.sm_count = rig.device.target().sm_count;
   std::vector<MatmulConfig> configs = matmul_candidates(target, problem);
   configs.resize(std::min(configs.size(), most));
 

@@ -4,9 +4,14 @@ module;
 #include <functional>
 #include <limits>
 #include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 module cubist.reference.attention;
+
+import cubist.operation.core;
 
 namespace cubist::reference {
 namespace {
@@ -54,123 +59,157 @@ Sequence gather(const Attention& problem, i64 batch, i64 key_head) {
   return sequence;
 }
 
-struct Row {
-  i64 number = 0;
-  i64 batch = 0;
-  i64 head = 0;
-  i64 query = 0;
-  std::vector<f64> weights;  ///< they add up to 1, unless no key is seen
+/// One query's softmax.
+struct Softmax {
+  std::vector<f64> probabilities;  ///< they add up to 1, unless no key is seen
   f64 log_sum_exp = -infinite;
   f64 score_error = 0;  ///< the most by which f32 can miss a score
+
+  [[nodiscard]] f64 summing_error() const {
+    return static_cast<f64>(ceil_div(std::ssize(probabilities), 16) + 32) * f32_step;
+  }
 };
 
-void weigh(const Attention& problem, const Sequence& sequence, Row& row) {
-  const i64 depth = problem.q.extent(3);
-  const f64 scale = problem.scale.value_or(1 / std::sqrt(static_cast<f64>(depth)));
+Softmax softmax_of(const Attention& problem, const RowScores& rescore, const Sequence& sequence,
+                   const AttentionRow& row) {
+  const i64 head_dim = problem.q.extent(3);
+  const f64 scale = problem.scale.value_or(1 / std::sqrt(static_cast<f64>(head_dim)));
   const std::vector<f64> query =
       values_of(problem.q.select(0, row.batch).select(0, row.head).select(0, row.query));
-  const i64 later = problem.causal ? problem.q.extent(2) - 1 - row.query : 0;
-  f64 top = std::numeric_limits<f64>::lowest();
-  for (i64 key = 0; key < sequence.length - later; ++key) {
-    f64 score = 0;
-    f64 magnitude = 0;
-    for (i64 i = 0; i < depth; ++i) {
-      const f64 term = scale * query[i] * sequence.keys[(key * depth) + i];
-      score += term;
-      magnitude += std::abs(term);
+  const i64 seen = problem.causal ? std::max<i64>(row.position + 1, 0) : sequence.length;
+  std::vector<f64> scores(seen);
+  std::vector<f64> magnitudes(seen);
+  for (i64 key = 0; key < seen; ++key) {
+    for (i64 i = 0; i < head_dim; ++i) {
+      const f64 term = scale * query[i] * sequence.keys[(key * head_dim) + i];
+      scores[key] += term;
+      magnitudes[key] += std::abs(term);
     }
     if (problem.score) {
-      score = problem.score(score, row.batch, row.head, row.query, key);
+      scores[key] = problem.score(scores[key], row.batch, row.head, row.query, key);
     }
-    score = sequence.is_present[key] ? score : -infinite;
-    if (std::isfinite(score)) {
-      const auto roundings = static_cast<f64>(ceil_div(depth, 16) + 4);
-      row.score_error =
-          std::max(row.score_error, (magnitude + std::abs(score)) * roundings * f32_step);
+  }
+  if (rescore && seen > 0) {
+    rescore(scores, row);
+  }
+
+  Softmax softmax;
+  f64 top = std::numeric_limits<f64>::lowest();
+  for (i64 key = 0; key < seen; ++key) {
+    scores[key] = sequence.is_present[key] ? scores[key] : -infinite;
+    if (std::isfinite(scores[key])) {
+      const auto roundings = static_cast<f64>(ceil_div(head_dim, 16) + 4);
+      softmax.score_error = std::max(
+          softmax.score_error, (magnitudes[key] + std::abs(scores[key])) * roundings * f32_step);
     }
-    row.weights.push_back(score);
-    top = std::max(top, score);
+    top = std::max(top, scores[key]);
   }
   f64 total = 0;
-  for (f64& weight : row.weights) {
-    weight = std::exp(weight - top);
-    total += weight;
+  for (const f64 score : scores) {
+    total += softmax.probabilities.emplace_back(std::exp(score - top));
   }
-  for (f64& weight : row.weights) {
-    weight = total == 0 ? 0 : weight / total;
+  for (f64& probability : softmax.probabilities) {
+    probability = total == 0 ? 0 : probability / total;
   }
-  row.log_sum_exp = top + std::log(total);
+  softmax.log_sum_exp = top + std::log(total);
+  return softmax;
 }
 
-/// Visits `count` rows, evenly spread from the first to the last.
-void for_rows(const Attention& problem, i64 count,
-              const std::function<void(const Row&, const Sequence&)>& visit) {
-  const i64 heads = problem.q.extent(1);
-  const i64 queries = problem.q.extent(2);
-  const i64 rows = problem.q.extent(0) * heads * queries;
-  Sequence sequence;
-  i64 gathered = -1;
+std::vector<op::Exact> weighted_values(const Attention& problem, const Sequence& sequence,
+                                       const Softmax& softmax) {
+  const i64 head_dim = problem.q.extent(3);
+  const bool is_half = problem.q.dtype() == DType::f16;
+  const f64 underflow = is_half ? 0x1p-24 : 0x1p-125;
+  const f64 relative = (is_half ? 0x1p-11 : 0x1p-8) + softmax.summing_error() +
+                       std::expm1(2 * std::min(softmax.score_error, 1.0));
+  std::vector<op::Exact> exact(head_dim);
+  for (i64 key = 0; const f64 probability : softmax.probabilities) {
+    for (i64 i = 0; i < head_dim; ++i) {
+      const f64 value = sequence.values[(key * head_dim) + i];
+      exact[i].value += probability * value;
+      exact[i].slack += ((probability * relative) + underflow) * std::abs(value);
+    }
+    ++key;
+  }
+  return exact;
+}
+
+/// Gives rows of either output. It keeps the last head's keys, since rows come in order.
+class ExactRows {
+ public:
+  ExactRows(Attention problem, RowScores rescore)
+      : problem_(std::move(problem)), rescore_(std::move(rescore)) {}
+
+  std::vector<op::Exact> operator()(std::string_view output, const Extents& at) {
+    const std::pair head{at[0], at[1] / (problem_.q.extent(1) / problem_.k.extent(1))};
+    if (gathered_ != head) {
+      sequence_ = gather(problem_, head.first, head.second);
+      gathered_ = head;
+    }
+    const i64 queries = problem_.q.extent(2);
+    const auto softmax_at = [&](i64 query) {
+      return softmax_of(problem_, rescore_, sequence_,
+                        {at[0], at[1], query, query + sequence_.length - queries});
+    };
+    if (output == "out") {
+      return weighted_values(problem_, sequence_, softmax_at(at[2]));
+    }
+    std::vector<op::Exact> logs;
+    for (i64 query = 0; query < queries; ++query) {
+      const Softmax softmax = softmax_at(query);
+      logs.push_back({softmax.log_sum_exp, softmax.score_error + softmax.summing_error()});
+    }
+    return logs;
+  }
+
+ private:
+  Attention problem_;
+  RowScores rescore_;
+  std::optional<std::pair<i64, i64>> gathered_;
+  Sequence sequence_;
+};
+
+/// Compares `count` rows, evenly spread from the first to the last.
+Comparison compare_rows(const op::Reference& reference, std::string_view output,
+                        const TensorView& found, i64 count) {
+  Comparison comparison(found.dtype(), found.size());
+  const i64 rows = found.size() / std::max<i64>(found.extent(-1), 1);
+  count = std::min(count, rows);
   for (i64 i = 0; i < count; ++i) {
     const i64 number = i * (rows - 1) / std::max<i64>(count - 1, 1);
-    Row row{.number = number,
-            .batch = number / queries / heads,
-            .head = number / queries % heads,
-            .query = number % queries};
-    const i64 group = heads / problem.k.extent(1);
-    if (gathered != number / queries / group) {
-      gathered = number / queries / group;
-      sequence = gather(problem, row.batch, row.head / group);
+    Extents at;
+    TensorView row = found;
+    for (i64 inner = rows; row.rank() > 1;) {
+      inner /= row.extent(0);
+      at.push_back(number / inner % row.extent(0));
+      row = row.select(0, at[at.size() - 1]);
     }
-    weigh(problem, sequence, row);
-    visit(row, sequence);
+    const std::vector<f64> values = values_of(row);
+    for (i64 column = 0; const op::Exact& exact : reference.row(output, at)) {
+      comparison.add(number, column, values[column], exact.value, exact.slack);
+      ++column;
+    }
   }
+  return comparison;
 }
 
-f64 summing_error(const Row& row) {
-  return static_cast<f64>(ceil_div(std::ssize(row.weights), 16) + 32) * f32_step;
+i64 most_keys(const Attention& problem) {
+  return problem.k.extent(2) * (problem.page_table ? problem.page_table->extent(1) : 1);
 }
 
 }  // namespace
 
-Comparison check_attention(const Attention& problem, const TensorView& out, i64 budget) {
-  const i64 depth = problem.q.extent(3);
-  const i64 keys = problem.k.extent(2) * (problem.page_table ? problem.page_table->extent(1) : 1);
-  const i64 rows =
-      std::min(out.size() / depth, std::max<i64>(budget / (2 * depth * (keys + 1)), 8));
-  const bool is_half = problem.q.dtype() == DType::f16;
-  const f64 rounding = is_half ? 0x1p-11 : 0x1p-8;
-  const f64 underflow = is_half ? 0x1p-24 : 0x1p-125;
+op::Reference exact_attention(const Attention& problem, const RowScores& scores) {
+  return {.terms = 2 * static_cast<f64>(most_keys(problem) + 1), .row = ExactRows{problem, scores}};
+}
 
-  Comparison comparison(out.dtype(), out.size());
-  for_rows(problem, rows, [&](const Row& row, const Sequence& sequence) {
-    const std::vector<f64> found =
-        values_of(out.select(0, row.batch).select(0, row.head).select(0, row.query));
-    const f64 relative =
-        rounding + summing_error(row) + std::expm1(2 * std::min(row.score_error, 1.0));
-    std::vector<f64> exact(depth);
-    std::vector<f64> slack(depth);
-    for (i64 key = 0; key < std::ssize(row.weights); ++key) {
-      for (i64 i = 0; i < depth; ++i) {
-        const f64 value = sequence.values[(key * depth) + i];
-        exact[i] += row.weights[key] * value;
-        slack[i] += ((row.weights[key] * relative) + underflow) * std::abs(value);
-      }
-    }
-    for (i64 i = 0; i < depth; ++i) {
-      comparison.add(row.number, i, found[i], exact[i], slack[i]);
-    }
-  });
-  return comparison;
+Comparison check_attention(const Attention& problem, const TensorView& out, i64 budget) {
+  const i64 rows = budget / (2 * problem.q.extent(3) * (most_keys(problem) + 1));
+  return compare_rows(exact_attention(problem), "out", out, std::max<i64>(rows, 8));
 }
 
 Comparison check_log_sum_exp(const Attention& problem, const TensorView& found) {
-  const std::vector<f64> values = values_of(found);
-  Comparison comparison(found.dtype(), found.size());
-  for_rows(problem, found.size(), [&](const Row& row, const Sequence& /*sequence*/) {
-    comparison.add(row.number, 0, values[row.number], row.log_sum_exp,
-                   row.score_error + summing_error(row));
-  });
-  return comparison;
+  return compare_rows(exact_attention(problem), "log_sum_exp", found, found.size());
 }
 
 }  // namespace cubist::reference
