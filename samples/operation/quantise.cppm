@@ -55,11 +55,8 @@ struct Quantise {
     if (x.dtype() != DType::bf16 || x.rank() != 2 || x.extent(1) < 1 || x.extent(1) > 16384) {
       throw InputError("quantise takes a bf16 matrix of 1 to 16384 columns, not " + x.describe());
     }
-    given.codes.infer(DType::e4m3, x.extents());
-    given.scales.infer(DType::f32, {x.extent(0)});
-    if (given.codes.dtype() != DType::e4m3 || given.scales.dtype() != DType::f32) {
-      throw InputError("quantise gives codes in e4m3, and scales in f32");
-    }
+    given.codes.infer_exactly(DType::e4m3, x.extents());
+    given.scales.infer_exactly(DType::f32, {x.extent(0)});
     if (settings.least_max <= 0) {
       throw InputError("quantise divides by least_max, so that must be above 0");
     }
@@ -69,11 +66,7 @@ struct Quantise {
 
   // Optional: the row count is left to each launch. Without this, each count costs a compile.
   static Problem dynamic(Problem problem, op::Range range) {
-    const i64 rows = problem.x.extents[0];
-    const i64 typical = range == op::Range::any ? rows : op::class_top(rows);
-    for (TensorForm* form : {&problem.x, &problem.codes, &problem.scales}) {
-      *form = form->with_dynamic(0, typical);
-    }
+    op::make_dynamic("rows", range, 0, problem.x, problem.codes, problem.scales);
     return problem;
   }
 
@@ -88,19 +81,13 @@ struct Quantise {
   static void kernel(Scope& s, const Problem&, const Config& config,
                      const Operands<op::Staged>& staged) {
     const In<bf16, 2> x = staged.x.as<bf16, 2>();
-    const Out<e4m3, 2> codes = staged.codes.as<e4m3, 2>();
-    const Out<f32, 1> scales = staged.scales.as<f32, 1>();
-    // A caller in C meets no `check`, so what is dynamic is checked at the launch.
-    s.require((codes.extent(0) == x.extent(0)) & (scales.extent(0) == x.extent(0)),
-              "codes and scales must have the {} rows of x", x.extent(0));
-
     const int width = x.extent(1).fixed();
     s.grid(ceil_div(x.extent(0), config.rows), config.threads);
     const auto first = s.block_index() * config.rows;
     const auto tile = cast<f32>(to_registers(x.at(first, 0), config.rows, width));
     const auto scale = max(row_max(abs(tile)), staged.least_max.as<f32>()) / 448;
-    copy(codes.at(first, 0), cast<e4m3>(tile / scale));
-    copy(scales.at(first), scale);
+    copy(staged.codes.as<e4m3, 2>().at(first, 0), cast<e4m3>(tile / scale));
+    copy(staged.scales.as<f32, 1>().at(first), scale);
   }
 
   // One row of one output in f64, with what f32 arithmetic may add before the last rounding.
