@@ -222,10 +222,16 @@ TEST_CASE("nothing that would change a result is dropped or rounded without a wo
   const Device host = Device::simulator();
   const Tensor code = host.upload(std::vector<i8>{1}, {1, 1});
   const Tensor real = host.upload(std::vector{3e9F});
-  for (const std::string name : {"row_scales", "column_scales", "scale", "weight_scale"}) {
+  for (const std::string name : {"scale", "weight_scale"}) {
     write_safetensors(shell.file(name), {{"a", code}, {"b", code}, {name, real}});
     check_refused("run matmul --check --inputs @" + name, "does not apply \"" + name + "\"");
   }
+  const Tensor three = host.upload(std::vector{3.0F});
+  write_safetensors(shell.file("scaled"),
+                    {{"a", code}, {"b", code}, {"row_scales", three}, {"column_scales", three}});
+  shell.succeed("run matmul --inputs @scaled --output @out --out-dtype f32 --check");
+  CHECK(values_of(shell.result("out")) == std::vector{9.0});
+
   std::filesystem::create_directory(shell.file("in"));
   write_safetensors(shell.file("in/p.safetensors"), {{"a", code}, {"b", code}, {"x", real}});
   check_refused("run matmul --inputs @in --alpha 16777217 --check", "whole numbers that f32 holds");
@@ -340,7 +346,8 @@ TEST_CASE("run checks convolutions and row operations on random inputs, and emit
       GENERATE("conv2d --hw 9,12 --c 64 --k 32 --padding 1 --stride 2,1 --bias",
                "conv2d --hw 9 --c 32 --k 10 --groups 2 --dtype f32 --tf32",
                "layer_norm --rows 3 --cols 1001 --weight --bias", "softmax --rows 0 --cols 5",
-               "sum --rows 4 --cols 0");
+               "sum --rows 4 --cols 0", "add_rms_norm --rows 3 --cols 64",
+               "attention --causal --sq 1 --sk 64 --d 64");
   const Shell shell;
   CHECK_THAT(shell.succeed("run " + operation), ContainsSubstring("check:   passed"));
   CHECK_THAT(shell.succeed("emit " + operation + " --arch sm_80"), ContainsSubstring("_kernel("));

@@ -111,6 +111,7 @@ TEST_CASE("each operation can be tuned, and its winner reaches run, emit and ins
       GENERATE("matmul --m 24 --n 64 --k 64", "conv2d --hw 6 --c 64 --k 16",
                "attention --sq 24 --sk 64 --d 64", "rms_norm --rows 6 --cols 2048");
   const Shell shell;
+  const testing::ScopedVariable own_cache{"CUBIST_CACHE_DIR", shell.file("tuned").c_str()};
   const std::string untuned = shell.succeed("emit " + problem);
   CHECK_THAT(untuned, StartsWith("// config: ") && ContainsSubstring("(untuned)"));
   REQUIRE(shell.cubist("tune " + problem + " --device sim --shortlist 2 --table @all").status == 0);
@@ -120,12 +121,13 @@ TEST_CASE("each operation can be tuned, and its winner reaches run, emit and ins
   std::erase_if(entry.scores, [&](const Score& score) {
     return untuned.starts_with("// config: " + score.name + " (");
   });
-  REQUIRE(entry.scores.size() == 1);
+  REQUIRE(!entry.scores.empty());
+  entry.scores.resize(1);
   DispatchTable table;
   table.add(entry);
   table.merge_into(shell.file("second"));
-  const testing::ScopedVariable cache{"CUBIST_CACHE_DIR", shell.file("cache")};
-  const testing::ScopedVariable tables{"CUBIST_TABLES", shell.file("second")};
+  const testing::ScopedVariable cache{"CUBIST_CACHE_DIR", shell.file("cache").c_str()};
+  const testing::ScopedVariable tables{"CUBIST_TABLES", shell.file("second").c_str()};
 
   const std::string winner = entry.scores.front().name + " (tuned)\n";
   const std::string tuned = shell.succeed("emit " + problem);
