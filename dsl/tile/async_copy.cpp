@@ -5,6 +5,7 @@ module;
 
 module cubist.tile;
 
+import :state;
 import :transfer;
 
 namespace cubist::detail {
@@ -26,6 +27,7 @@ void start_vector_copies(const AnySharedTile& to, const AnyTensorTile& from) {
     refuse("cp.async needs whole, aligned vectors of 16 bytes, which this tile of ",
            from.tensor.name, " does not have: ", *obstacle, "; or use copy()");
   }
+  promise_same_in_team(from);
   load_by_threads(to, window, Path::vectors, true);
 }
 

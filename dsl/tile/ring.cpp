@@ -204,6 +204,7 @@ void SlotLoads::check_is_unconditional() const {
 
 void SlotLoads::add(const AnySharedTile& to, const detail::AnyTensorTile& from) {
   check_is_unconditional();
+  detail::promise_same_in_team(from);
   loads_.push_back({.to = to, .from = from.facing(to.rows(), to.columns())});
 }
 

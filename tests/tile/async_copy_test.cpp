@@ -109,3 +109,33 @@ TEST_CASE("what an asynchronous copy or the whole block cannot do is refused") {
              auto /*x*/) { roles(s, producer([] { as_block([] {}); }), consumers(1, [] {})); },
           "all of the block's 256 threads");
 }
+
+TEST_CASE("a corner that differs within the team is reported for copy_async and for a ring") {
+  const bool by_ring = GENERATE(false, true);
+  const bool differs = GENERATE(false, true);
+  const auto kernel = [&](Scope& s, In<f16, 2> x, Out<f16, 2> y) {
+    s.grid(1);
+    const auto corner = [&] { return x.at(differs ? s.warp() : s.block_index(), 0); };
+    if (by_ring) {
+      const Ring ring{s, 2, square};
+      const auto store = [&](const SharedTile<f16>& tile) { copy(y.at(0, 0), to_registers(tile)); };
+      roles(s, producer([&] { ring.load(corner()); }),
+            consumers(1, [&] { ring.consume(1, store); }));
+    } else {
+      const SharedTile tile{s, "tile", square};
+      copy_async(tile, corner());
+      copy_async_commit();
+      copy_async_wait();
+      copy(y.at(0, 0), tile);
+    }
+  };
+  const Device device = Device::simulator();
+  const Verdict verdict =
+      testing::verdict_of(kernel, testing::zeros_on(device, DType::f16, {128, 64}),
+                          testing::zeros_on(device, DType::f16, {64, 64}));
+  INFO(describe(verdict));
+  REQUIRE(verdict.report.has_value() == differs);
+  if (differs) {
+    CHECK(verdict.report->hazard == Hazard::divergence);
+  }
+}
