@@ -217,3 +217,35 @@ TEST_CASE("what counts on a column's position refuses a window's tile, whatever 
     CHECK_THROWS_WITH(expand(sm_90a, kernel, shape(2, width)), ContainsSubstring("RowWindow"));
   }
 }
+
+TEST_CASE("a map with a side effect keeps a window's order of columns") {
+  constexpr int width = 37;
+  const auto kernel = [&](Scope& s, bool ignores_order, InOut<f32, 2> x, InOut<i32> calls) {
+    s.grid(1, 128);
+    const RowWindow window{x, 0, 0, 1, width};
+    const auto row = window.load(x);
+    // In this layout several threads hold each element, and only one of them calls the function.
+    const TileLayout replicated = TileLayout::fragment(1, row.columns(), 4);
+    const auto doubled = row.with_layout(replicated).map([&](const Value<f32>& value) {
+      s.if_(value != 0, [&] { atomic_add(calls.pointer(0), 1); });
+      return value * 2;
+    });
+    if (ignores_order) {
+      copy(x.at(0, 0), doubled);
+    } else {
+      window.store(x, doubled);
+    }
+  };
+  std::vector<f32> values;
+  std::vector<f32> expected;
+  for (int i = 1; i <= width; ++i) {
+    values.push_back(static_cast<f32>(i));
+    expected.push_back(static_cast<f32>(2 * i));
+  }
+  const Tensor x = device().upload(values, {1, width});
+  const Tensor calls = device().upload(std::vector{0});
+  compile(device(), kernel, false, x, calls)(x, calls);
+  CHECK((device().download<f32>(x) == expected));
+  CHECK(device().download<i32>(calls).front() == width);
+  CHECK_THROWS_WITH(expand(sm_90a, kernel, true, x, calls), ContainsSubstring("RowWindow"));
+}
