@@ -1,167 +1,91 @@
-// The configs that `conv2d` chooses among.
+// The configs that `conv2d` chooses among, and their names. The pipelined ones, and their order,
+// come from the GEMM cost model that matmul uses.
 module;
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <initializer_list>
+#include <functional>
+#include <limits>
 #include <optional>
-#include <utility>
+#include <sstream>
+#include <string>
 #include <variant>
 #include <vector>
 
 module cubist.kernels.conv;
 
-import cubist.kernels.internal;
+import cubist.kernels.fused;
+import cubist.kernels.gemm_model;
+import :internal;
 
 namespace cubist::conv {
 namespace {
 
-/// How a pipeline covers a problem.
-struct Cover {
-  i64 pixels;  ///< of a tile, that lie in range
-  i64 filters;
-  i64 blocks;
-  i64 steps;  ///< of each
-
-  Cover(const Conv2dProblem& problem, const PipelineConfig& config) {
-    const i64 all_pixels = problem.out.extents[1];
-    pixels = config.swapped ? config.tile_columns : config.tile_rows;
-    filters = config.swapped ? config.tile_rows : config.tile_columns;
-    blocks = problem.groups * ceil_div(all_pixels, pixels) * ceil_div(problem.filters(), filters) *
-             config.cluster_size() * config.splits;
-    steps = ceil_div(problem.window.taps() * ceil_div(problem.channels(), slice_of(problem)),
-                     config.cluster_layers * config.splits);
-    filters = std::min<i64>(filters, problem.filters());
-  }
-};
-
-constexpr f64 sharpness = 8;  ///< of a bottleneck
-
-/// In clocks of an SM, fitted to sweeps on an H200. Only the order that it gives matters.
-f64 modelled_time(const Target& target, const Conv2dProblem& problem,
-                  const PipelineConfig& config) {
-  const Cover cover{problem, config};
-  const auto real = [](i64 count) { return static_cast<f64>(count); };
-  const f64 sms =
-      target.sm_count * (config.cluster_size() > 2 ? 0.9 : 1);  // large clusters strand some
-  const f64 waves = std::max(std::ceil(real(cover.blocks) / sms), 1.0);
-
-  const f64 multiplying =
-      config.tile_rows / 16.0 * std::max(config.tile_columns / 2.0, 19 + config.tile_columns / 4.0);
-  const f64 into_sm = 1.7 * real(cover.pixels + cover.filters);
-  const f64 from_l2 = 0.014 * real(cover.pixels + cover.filters) * real(cover.blocks) / waves;
-  const f64 waiting =
-      1600 / ((config.stage_count(target) - 1) * std::min<f64>(config.blocks_per_sm, waves));
-  const f64 step =
-      bottleneck({multiplying, into_sm, from_l2, waiting}, sharpness) + 0.1 * from_l2 + 10;
-
-  const f64 storing = 200 + 0.13 * config.tile_rows * config.tile_columns / config.cluster_layers;
-  const f64 exposed = config.ping_pong || config.blocks_per_sm > 1 ? 0.4 : 0.85;
-  f64 time = waves * real(cover.steps) * step + storing * (1 + (waves - 1) * exposed);
-  time += config.cluster_layers > 1 ? 1200 + 0.2 * config.tile_rows * config.tile_columns : 0;
-  time += config.splits > 1 ? 3000 + config.splits * real(problem.out.view().size()) / 375 : 0;
-  return time;
+/// Whether a tensor of the epilogue differs both by pixel and by filter, as a residual does.
+bool is_matrix(const TensorForm& form) {
+  const auto varies = [&](int axis) { return form.extents[axis] > 1 && form.strides[axis] != 0; };
+  const int last = form.extents.size() - 1;
+  return varies(last) && (varies(1) || (last == 3 && (varies(0) || varies(2))));
 }
 
-/// The accumulator must leave room for the epilogue's inputs, and for the addresses and masks of
-/// those that come element by element.
-int most_sum_registers(const Conv2dProblem& problem, bool swapped) {
-  const bool is_aligned =
-      std::ranges::all_of(std::array{std::optional{problem.out}, problem.scales, problem.c,
-                                     problem.bias, problem.residual},
-                          [](const auto& form) {
-                            return !form || (form->has_aligned_rows() && form->extents[2] % 8 == 0);
-                          });
-  if (problem.c || problem.residual) {
-    return swapped ? 0 : (is_aligned && !(problem.c && problem.residual) ? 128 : 64);
-  }
-  return is_aligned ? 128 : 64;
+int matrix_inputs(const Conv2dProblem& problem) {
+  return static_cast<int>(std::ranges::count_if(epilogue_forms(problem), is_matrix));
 }
 
-/// A config alone, and each way for idle SMs to share its K. Multicasting the filters lost in
-/// sweeps.
-std::vector<PipelineConfig> variants_of(const Target& target, const Conv2dProblem& problem,
-                                        const PipelineConfig& alone) {
-  const Cover cover{problem, alone};
-  std::vector<PipelineConfig> all{alone};
-  all.front().defers_stores =
-      cover.blocks > target.sm_count && !alone.ping_pong && alone.blocks_per_sm == 1;
-  const i64 spare = std::min(target.sm_count / std::max<i64>(cover.blocks, 1), cover.steps / 4);
-  for (int layers = 2; layers <= std::min<i64>(spare, Target::max_cluster_size); layers *= 2) {
-    all.emplace_back(alone).cluster_layers = layers;
-  }
-  if (spare > 4) {
-    all.emplace_back(alone).splits =
-        static_cast<int>(ceil_div(cover.steps, ceil_div(cover.steps, spare)));
-  }
-  return all;
+/// Whether a product moves its output, and each tensor that differs by filter, in aligned vectors.
+bool has_aligned_epilogue(const Conv2dProblem& problem) {
+  const auto is_aligned = [](const TensorForm& form) {
+    return form.extents.size() == 3 &&
+           (form.strides[2] == 0 || (form.has_aligned_rows() && form.extents[2] % 8 == 0));
+  };
+  return is_aligned(problem.out) && std::ranges::all_of(epilogue_forms(problem), is_aligned);
 }
 
-/// The fastest first by the model; none if most of each step would be padding.
+/// None if most of each step would be padding.
 void add_pipelined(const Target& target, const Conv2dProblem& problem,
                    std::vector<Conv2dConfig>& all) {
-  constexpr std::array<PipelineConfig, 7> teams{
-      {{.tile_rows = 128},
-       {.tile_rows = 256},
-       {.tile_rows = 128, .ping_pong = true},
-       {.tile_rows = 64, .ping_pong = true},
-       {.tile_rows = 64, .consumers = 1},
-       {.tile_rows = 64, .consumers = 1, .blocks_per_sm = 2},
-       {.tile_rows = 128, .consumers = 1, .blocks_per_sm = 2}}};
   if (2 * problem.channels() < slice_of(problem)) {
     return;
   }
-  std::vector<std::pair<f64, PipelineConfig>> timed;
-  for (PipelineConfig alone : teams) {
-    for (const bool swapped : {false, true}) {
-      for (const int columns : {16, 32, 64, 96, 128, 160, 192, 224, 256}) {
-        alone.swapped = swapped;
-        alone.tile_columns = columns;
-        for (const PipelineConfig& config : variants_of(target, problem, alone)) {
-          if (objection(target, problem, config) == nullptr && config.stage_count(target) >= 3 &&
-              config.sum_registers() <= most_sum_registers(problem, swapped)) {
-            timed.emplace_back(modelled_time(target, problem, config), config);
-          }
-        }
-      }
-    }
-  }
-  std::ranges::stable_sort(timed, {}, &std::pair<f64, PipelineConfig>::first);
-  for (const auto& [time, config] : timed) {
-    all.emplace_back(config);
-  }
+  const auto is_allowed = [&](const PipelineConfig& config) {
+    return broken_rule(target, problem, config) == nullptr;
+  };
+  const std::vector<PipelineConfig> configs =
+      pipeline_candidates(target, detail::conv2d_gemm(problem), is_allowed);
+  all.insert(all.end(), configs.begin(), configs.end());
+}
+
+std::vector<Stage> gathered_stages(const Conv2dProblem& problem) {
+  const int slice = slice_of(problem);
+  return {{.tile = {.m = 32, .n = 32, .k = slice}, .warp_rows = 4, .warp_columns = 2},
+          {.tile = {.m = 32, .n = 32, .k = slice}, .warp_rows = 4, .warp_columns = 1},
+          {.tile = {.m = 16, .n = 16, .k = slice}, .warp_rows = 4, .warp_columns = 1}};
 }
 
 /// The largest tile that the filters fill and that gives every SM a block, and then the others.
 void add_gathered(const Target& target, const Conv2dProblem& problem,
                   std::vector<Conv2dConfig>& all) {
-  std::vector<Stage> stages{{.tile = {.m = 32, .n = 32}, .warp_rows = 4, .warp_columns = 2},
-                            {.tile = {.m = 32, .n = 32}, .warp_rows = 4, .warp_columns = 1},
-                            {.tile = {.m = 16, .n = 16}, .warp_rows = 4, .warp_columns = 1}};
+  std::vector<Stage> stages = gathered_stages(problem);
   std::ranges::stable_partition(stages, [&](const Stage& stage) {
     const int columns = stage_extent(stage, InputIdent::rhs);
     const i64 blocks = problem.groups * ceil_div(problem.filters(), columns) *
-                       ceil_div(problem.out.extents[1], stage_extent(stage, InputIdent::lhs));
+                       ceil_div(problem.pixels(), stage_extent(stage, InputIdent::lhs));
     return columns == 16 || (2 * problem.filters() > columns && blocks >= target.sm_count);
   });
-  for (Stage& stage : stages) {
-    stage.tile.k = slice_of(problem);
-    all.emplace_back(stage);
-  }
+  all.insert(all.end(), stages.begin(), stages.end());
 }
 
 /// A whole tensor in the epilogue needs the registers of one of the blocks.
 void add_halo(const Conv2dProblem& problem, std::vector<Conv2dConfig>& all) {
   for (const int rows : {4, 2, 1}) {
     all.emplace_back(
-        HaloConfig{.rows = rows, .blocks_per_sm = problem.c || problem.residual ? 3 : 4});
+        HaloConfig{.rows = rows, .blocks_per_sm = matrix_inputs(problem) > 0 ? 3 : 4});
   }
 }
 
 /// More pixels share more loads, as long as those fit in registers.
 void add_direct(const Conv2dProblem& problem, std::vector<Conv2dConfig>& all) {
   constexpr int many = 7;
-  const Sweep& across = problem.window.across;
+  const ConvWindow::Axis& across = problem.window.across;
   const bool loads_vectors = problem.filters() == problem.channels() && problem.channels() != 3;
   const auto loaded = [&](int pixels) { return i64{pixels - 1} * across.stride + across.reach(); };
   if (loads_vectors && loaded(many) < 16 && size_of(problem.x.dtype) == 2 &&
@@ -182,8 +106,34 @@ void add_direct(const Conv2dProblem& problem, std::vector<Conv2dConfig>& all) {
 
 namespace cubist {
 
-std::vector<Conv2dConfig> conv2d_candidates(const Target& target, const Conv2dProblem& problem) {
-  std::vector<Conv2dConfig> all;
+GemmDescription detail::conv2d_gemm(const Conv2dProblem& problem) {
+  const int slice = conv::slice_of(problem);
+  const int element_bytes = size_of(problem.x.dtype);
+  const auto bytes_of = [](const TensorForm& form) {
+    return static_cast<f64>(form.view().size_bytes());
+  };
+  const bool straddles_lines = conv::padded_channels(problem) * element_bytes % 128 != 0;
+  const int matrices = conv::matrix_inputs(problem);
+  const bool is_costly = fused::is_costly(problem.activation, problem.epilogue);
+  const Activation ungated = is_costly ? Activation::gelu : problem.activation;
+  return {.m = problem.pixels(),
+          .n = problem.filters(),
+          .k = problem.window.taps() * ceil_div(problem.channels(), slice) * slice,
+          .batches = problem.groups,
+          .stage = conv::stage_type(problem),
+          .output = problem.out.dtype,
+          .a = {.bytes = bytes_of(problem.x), .is_im2col = true, .straddles_lines = straddles_lines},
+          .b = {.bytes = bytes_of(problem.weight), .straddles_lines = straddles_lines},
+          .matrix_inputs = matrices,
+          .vector_inputs = static_cast<int>(conv::epilogue_forms(problem).size()) - matrices,
+          .activation = conv::halves_of(problem) > 1 ? Activation::swiglu : ungated,
+          .is_aligned = conv::has_aligned_epilogue(problem)};
+}
+
+namespace library {
+
+std::vector<Conv2dConfig> Conv2d::candidates(const Target& target, const Problem& problem) {
+  std::vector<Config> all;
   if (problem.method == ConvMethod::halo) {
     conv::add_halo(problem, all);
   } else if (problem.method == ConvMethod::direct) {
@@ -192,10 +142,51 @@ std::vector<Conv2dConfig> conv2d_candidates(const Target& target, const Conv2dPr
     conv::add_pipelined(target, problem, all);
     conv::add_gathered(target, problem, all);
   }
-  std::erase_if(all, [&](const Conv2dConfig& config) {
-    return conv::objection(target, problem, config) != nullptr;
+  std::erase_if(all, [&](const Config& config) {
+    return conv::broken_rule(target, problem, config) != nullptr;
   });
   return all;
 }
 
+f64 Conv2d::cost(const Target& target, const Problem& problem, const Config& config) {
+  // The other kernels have no model. They tie with each other, and lose to any pipelined one.
+  const auto* pipeline = std::get_if<PipelineConfig>(&config);
+  return pipeline != nullptr && conv::broken_rule(target, problem, config) == nullptr
+             ? pipeline_time(target, detail::conv2d_gemm(problem), *pipeline)
+             : std::numeric_limits<f32>::max();
+}
+
+std::string Conv2d::describe(const Config& config) {
+  if (const auto* stage = std::get_if<Stage>(&config)) {
+    return detail::concat(stage_extent(*stage, InputIdent::lhs), "x",
+                          stage_extent(*stage, InputIdent::rhs), " gathered");
+  }
+  if (const auto* halo = std::get_if<HaloConfig>(&config)) {
+    return detail::concat("halo rows ", halo->rows, " per-sm ", halo->blocks_per_sm);
+  }
+  if (const auto* direct = std::get_if<DirectConfig>(&config)) {
+    return detail::concat("direct pixels ", direct->pixels);
+  }
+  return cubist::describe(std::get<PipelineConfig>(config));
+}
+
+std::optional<Conv2dConfig> Conv2d::parse(const Target& /*target*/, const Problem& problem,
+                                          const std::string& config_name) {
+  std::istringstream words{config_name};
+  std::string word;
+  int first = 0;
+  int second = 0;
+  words >> word >> word >> first >> word >> second;
+  std::vector<Config> readings{HaloConfig{first, second}, DirectConfig{first}};
+  for (const Stage& stage : conv::gathered_stages(problem)) {
+    readings.emplace_back(stage);
+  }
+  if (const auto found = std::ranges::find(readings, config_name, describe);
+      found != readings.end()) {
+    return *found;
+  }
+  return parse_pipeline_config(config_name);
+}
+
+}  // namespace library
 }  // namespace cubist

@@ -1,6 +1,6 @@
-// For groups of a few channels, as in a depthwise filter, where tensor cores would mostly multiply
-// zeros. A thread makes a vector of channels of a few neighbouring pixels, from weights in shared
-// memory.
+// Direct convolution, for groups of a few channels, as in a depthwise filter, where tensor cores
+// would mostly multiply zeros. A thread makes a vector of channels of a few neighbouring pixels,
+// from weights in shared memory.
 module;
 #include <algorithm>
 #include <bit>
@@ -15,7 +15,8 @@ module;
 
 module cubist.kernels.conv;
 
-import :signature;
+import cubist.kernels.fused;
+import :internal;
 
 namespace cubist::conv {
 namespace {
@@ -68,7 +69,7 @@ template <Scalar T>
 void add_row(const Conv2dProblem& problem, const In<T, 2>& line, const In<f32, 2>& weights,
              const Value<i32>& column, const Value<i32>& filter, const Value<i32>& own,
              std::deque<Var<Vector>>& sums) {
-  const Sweep& across = problem.window.across;
+  const ConvWindow::Axis& across = problem.window.across;
   std::map<i64, std::vector<Vector>> pixels;
   for (int tap = 0; tap < across.taps; ++tap) {
     for (int output = 0; output < std::ssize(sums); ++output) {
@@ -93,7 +94,7 @@ void add_row(const Conv2dProblem& problem, const In<T, 2>& line, const In<f32, 2
 /// Finishes one output of each of the block's spans. They are the rows of a tile, of which this
 /// thread has the vector at `at`.
 template <Scalar T>
-void finish(const TileLayout& layout, const Vector& sum, const Finishing<T>& finishing,
+void finish(const TileLayout& layout, const Vector& sum, const fused::StagedTerms& terms,
             const OutMatrices<T>& out, const Coordinates<any_rank>& at) {
   const auto tile_of_all = [&](const Vector& own) {
     return generate_lines<width>(layout, [&](const auto&... /*position*/) { return own; });
@@ -102,21 +103,22 @@ void finish(const TileLayout& layout, const Vector& sum, const Finishing<T>& fin
     return tensor.extent(0).is(1) && tensor.extent(1).is(1) && tensor.extent(2).is(1);
   };
   std::vector<RegisterTile<f32>> inputs;
-  finishing.for_each_tensor([&](const auto& tensor) {
+  for (const UntypedTensor& tensor : terms.tensors()) {
     // An input like the output may be the output, which only its own thread may read.
     const bool is_shared = is_one_pixel(tensor) && !is_one_pixel(out);
-    const Coordinates<any_rank> source =
-        is_shared ? Coordinates<any_rank>{0, 0, 0, at.indices.back()} : at;
-    inputs.push_back(tile_of_all(cast<f32>(tensor.template load_or<width>(source, 0))));
-  });
-  const auto results = finishing.epilogue().apply(tile_of_all(sum), inputs).elements(layout);
+    const Indices source = is_shared ? Indices{0, 0, 0, at.indices.back()} : at.indices;
+    const std::vector<Value<f32>> values =
+        tensor.load_or(source, UntypedLine::repeated(tensor.dtype(), width, 0)).template values<f32>();
+    inputs.push_back(tile_of_all(Vector::generate([&](int i) { return values[i]; })));
+  }
+  const auto results = terms.chain().apply(tile_of_all(sum), inputs).elements(layout);
   out.store_if(at, cast<T>(Vector::generate([&](int i) { return results[i]; })));
 }
 
 template <Scalar T, Scalar Result>
 void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config, const In<T, 4>& x,
               const In<T, 4>& weight, const OutMatrices<Result>& out,
-              const Finishing<Result>& finishing) {
+              const fused::StagedTerms& terms) {
   const auto& [down, across] = problem.window;
   const i64 vectors = ceil_div(problem.weight.extents[0], width);
   const auto lanes =
@@ -147,25 +149,20 @@ void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config
   const auto layout =
       TileLayout::blocked(threads / lanes, lanes * width, threads / warp_size, width, lanes);
   for (int output = 0; output < config.pixels; ++output) {
-    finish(layout, sums[output].read(), finishing, out,
+    finish(layout, sums[output].read(), terms, out,
            {image, row, column + output, first_filter + own});
   }
 }
 
 }  // namespace
 
-Program program_for(const Target& target, const Conv2dProblem& problem,
-                    const DirectConfig& config) {
-  const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
-    using Input = In<typename MP::Input, 4>;
-    const auto kernel = [&](Scope& s, Input x, Input weight, OutMatrices<typename MP::Output> out,
-                            const Finishing<typename MP::Output>& finishing) {
-      convolve(s, problem, config, x, weight, out, finishing);
-    };
-    return expand_conv2d(target, problem, kernel);
+void add_kernels(Scope& s, const Conv2dProblem& problem, const DirectConfig& config, const Staged& staged, const fused::StagedTerms& terms) {
+  const auto add = [&]<MatmulPrecision MP>(MP /*precision*/) {
+    using Input = MP::Input;
+    convolve(s, problem, config, staged.x.as<Input, 4>(), staged.weight.as<Input, 4>(),
+             staged.out.as<typename MP::Output>(), terms);
   };
-  return problem.x.dtype == DType::f32 ? make(Precision<f32>{})
-                                       : with_narrow_precision(problem, make);
+  problem.x.dtype == DType::f32 ? add(Precision<f32>{}) : with_narrow_precision(problem, add);
 }
 
 }  // namespace cubist::conv

@@ -1,5 +1,5 @@
-// The implicit GEMM for every target. Each thread works out where its 16 bytes of a patch lie, and
-// brings them by cp.async, so a step of K may span several taps.
+// Implicit GEMM on cp.async, for every target. Each thread computes the address of its 16 bytes of
+// a patch, so a step of K may span several taps.
 module;
 #include <algorithm>
 #include <concepts>
@@ -12,7 +12,9 @@ module;
 
 module cubist.kernels.conv;
 
-import :signature;
+import cubist.kernels.fused;
+import :internal;
+import :packing;
 
 namespace cubist::conv {
 namespace {
@@ -80,42 +82,41 @@ void multiply(Scope& s, const Conv2dProblem& problem, const Stage& stage, const 
 }
 
 template <MatmulPrecision MP>
-Program program_in(const Target& target, const Conv2dProblem& problem, const Stage& stage) {
-  using Input = In<typename MP::Input, 4>;
+void convolve(Scope& s, const Conv2dProblem& problem, const Stage& stage, const Staged& staged,
+              const Epilogue<>& epilogue) {
+  using Input = MP::Input;
   using T = MP::Stage;
-  const auto kernel = [&](Scope& s, Input x, Input weight, OutMatrices<typename MP::Output> out,
-                          const Finishing<typename MP::Output>& finishing) {
-    const In<T, 4> images = in_runs<T>(s, "x", x, problem);
-    const In<T, 4> filters = in_runs<T>(s, "weight", weight, problem);
-    s.kernel("conv2d", [&] {
-      const BlockPerTile blocks{s,
-                                {.rows = out.extent(1),
-                                 .columns = out.extent(2),
-                                 .tile_rows = stage_extent(stage, InputIdent::lhs),
-                                 .tile_columns = stage_extent(stage, InputIdent::rhs),
-                                 .batches = out.extent(0)}};
-      s.wait_for_previous_kernel();
-      const auto work = [&] {
-        blocks.for_each_tile([&](const TilePosition& tile) {
-          multiply(s, problem, stage, images, filters, out, finishing.epilogue(), tile);
-        });
-      };
-      roles(s, consumers(stage.warp_rows * stage.warp_columns, work).with_warps(1));
-    });
-  };
-  return expand_conv2d(target, problem, kernel);
+  const In<T, 4> images = aligned_channels<T>(s, "x", staged.x.as<Input, 4>(), problem);
+  const In<T, 4> filters = aligned_channels<T>(s, "weight", staged.weight.as<Input, 4>(), problem);
+  const OutMatrices<typename MP::Output> out = staged.out.as<typename MP::Output>();
+  s.kernel("conv2d", [&] {
+    const BlockPerTile blocks{s,
+                              {.rows = out.extent(1),
+                               .columns = out.extent(2),
+                               .tile_rows = stage_extent(stage, InputIdent::lhs),
+                               .tile_columns = stage_extent(stage, InputIdent::rhs),
+                               .batches = out.extent(0)}};
+    s.wait_for_previous_kernel();
+    const auto work = [&] {
+      blocks.for_each_tile([&](const TilePosition& tile) {
+        multiply(s, problem, stage, images, filters, out, epilogue, tile);
+      });
+    };
+    roles(s, consumers(stage.warp_rows * stage.warp_columns, work).with_warps(1));
+  });
 }
 
 }  // namespace
 
-Program program_for(const Target& target, const Conv2dProblem& problem, const Stage& config) {
-  const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
-    return program_in<MP>(target, problem, config);
+void add_kernels(Scope& s, const Conv2dProblem& problem, const Stage& config, const Staged& staged, const fused::StagedTerms& terms) {
+  const auto add = [&]<MatmulPrecision MP>(MP /*precision*/) {
+    convolve<MP>(s, problem, config, staged, terms.chain());
   };
   if (problem.x.dtype == DType::f32) {
-    return problem.tf32 ? make(Precision<f32, f32, tf32>{}) : make(Precision<f32>{});
+    problem.tf32 ? add(Precision<f32, f32, tf32>{}) : add(Precision<f32>{});
+  } else {
+    with_narrow_precision(problem, add);
   }
-  return with_narrow_precision(problem, make);
 }
 
 }  // namespace cubist::conv

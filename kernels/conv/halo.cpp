@@ -1,6 +1,7 @@
-// For images of a few channels, such as RGB, whose pixels are too small for TMA. A block keeps its
-// filters in shared memory, and brings there the input under each tile. One row of a patch is then
-// a run of neighbouring elements, which threads read straight into the MMA's left operand.
+// Implicit GEMM over a halo tile, for images of a few channels, such as RGB, whose pixels are too
+// small for TMA. A block keeps its filters in shared memory, and brings there the input under each
+// tile. One row of a patch is then a run of neighbouring elements, which threads read straight into
+// the MMA's left operand.
 module;
 #include <algorithm>
 #include <concepts>
@@ -13,7 +14,8 @@ module;
 
 module cubist.kernels.conv;
 
-import :signature;
+import cubist.kernels.fused;
+import :internal;
 
 namespace cubist::conv {
 namespace {
@@ -147,14 +149,11 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
 
 }  // namespace
 
-Program program_for(const Target& target, const Conv2dProblem& problem, const HaloConfig& config) {
-  return with_narrow_precision(problem, [&]<MatmulPrecision MP>(MP /*precision*/) {
-    using Input = In<typename MP::Input, 4>;
-    const auto kernel = [&](Scope& s, Input x, Input weight, OutMatrices<typename MP::Output> out,
-                            const Finishing<typename MP::Output>& finishing) {
-      convolve(s, problem, config, x, weight, out, finishing.epilogue());
-    };
-    return expand_conv2d(target, problem, kernel);
+void add_kernels(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, const Staged& staged, const fused::StagedTerms& terms) {
+  with_narrow_precision(problem, [&]<MatmulPrecision MP>(MP /*precision*/) {
+    using Input = MP::Input;
+    convolve(s, problem, config, staged.x.as<Input, 4>(), staged.weight.as<Input, 4>(),
+             staged.out.as<typename MP::Output>(), terms.chain());
   });
 }
 

@@ -1,4 +1,4 @@
-// The implicit GEMM on Hopper: matmul's own kernel, with patches for its left operand.
+// Implicit GEMM on Hopper: matmul's own kernel, whose left operand is patches that im2col TMA loads.
 module;
 #include <algorithm>
 #include <deque>
@@ -10,27 +10,24 @@ module;
 
 module cubist.kernels.conv;
 
-import :signature;
+import cubist.kernels.fused;
+import :internal;
+import :packing;
 
 namespace cubist::conv {
 
-Program program_for(const Target& target, const Conv2dProblem& problem,
-                    const PipelineConfig& config) {
-  const auto make = [&]<MatmulPrecision MP>(MP /*precision*/) {
-    using Input = In<typename MP::Input, 4>;
+void add_kernels(Scope& s, const Conv2dProblem& problem, const PipelineConfig& config, const Staged& staged, const fused::StagedTerms& terms) {
+  const auto add = [&]<MatmulPrecision MP>(MP /*precision*/) {
+    using Input = MP::Input;
     using T = MP::Stage;
-    const auto kernel = [&](Scope& s, Input x, Input weight, OutMatrices<typename MP::Output> out,
-                            const Finishing<typename MP::Output>& finishing) {
-      const int channels = padded_channels(problem);
-      const In<T, 4> images = in_runs<T>(s, "x", x, problem);
-      const In<T, 4> filters = in_runs<T>(s, "weight", weight, problem);
-      pipelined_matmul<MP>(s, config, patch_source(images, problem.window, channels),
-                           filter_source(filters, problem.window, channels, problem.filters()), out,
-                           finishing.epilogue());
-    };
-    return expand_conv2d(target, problem, kernel);
+    const int channels = padded_channels(problem);
+    const In<T, 4> images = aligned_channels<T>(s, "x", staged.x.as<Input, 4>(), problem);
+    const In<T, 4> filters = aligned_channels<T>(s, "weight", staged.weight.as<Input, 4>(), problem);
+    pipelined_matmul<MP>(s, config, patch_source(images, problem.window, channels),
+                         filter_source(filters, problem.window, channels, problem.filters()),
+                         staged.out.as<typename MP::Output>(), terms.chain());
   };
-  return problem.tf32 ? make(Precision<f32, f32, tf32>{}) : with_narrow_precision(problem, make);
+  problem.tf32 ? add(Precision<f32, f32, tf32>{}) : with_narrow_precision(problem, add);
 }
 
 }  // namespace cubist::conv

@@ -1,5 +1,5 @@
-// A convolution's operands as `pipelined_matmul` takes them, for epilogues of your own. Rows are
-// output pixels and filters, batches are groups, and K runs over taps and then channels.
+// Implicit GEMM: a convolution's operands as `pipelined_matmul` takes them. Rows are output pixels
+// and filters, batches are groups, and K runs over taps and then channels.
 module;
 #include <array>
 #include <compare>
@@ -12,35 +12,35 @@ import cubist.kernels.components;
 
 export namespace cubist {
 
-/// How a filter moves along one axis of an image.
-struct Sweep {
-  int input = 1;  ///< the image's extent
-  int taps = 1;
-  int stride = 1;
-  int padding = 0;
-  int dilation = 1;
-
-  /// From the first tap to the last.
-  [[nodiscard]] constexpr int reach() const { return (taps - 1) * dilation; }
-  [[nodiscard]] constexpr int outputs() const {
-    return (input + 2 * padding - reach() - 1) / stride + 1;
-  }
-
-  /// Where an output's first tap lies.
-  [[nodiscard]] Value<i32> origin(const Value<i32>& output) const {
-    return output * stride - padding;
-  }
-
-  [[nodiscard]] constexpr bool suits_im2col() const {
-    return stride <= 8 && padding <= 127 && reach() - padding <= 128;
-  }
-
-  friend auto operator<=>(const Sweep&, const Sweep&) = default;
-};
-
 struct ConvWindow {
-  Sweep down;
-  Sweep across;
+  /// How a filter moves along one axis of an image.
+  struct Axis {
+    int input = 1;  ///< the image's extent
+    int taps = 1;
+    int stride = 1;
+    int padding = 0;
+    int dilation = 1;
+
+    /// From the first tap to the last.
+    [[nodiscard]] constexpr int reach() const { return (taps - 1) * dilation; }
+    [[nodiscard]] constexpr int outputs() const {
+      return (input + 2 * padding - reach() - 1) / stride + 1;
+    }
+
+    /// Where an output's first tap lies.
+    [[nodiscard]] Value<i32> origin(const Value<i32>& output) const {
+      return output * stride - padding;
+    }
+
+    [[nodiscard]] constexpr bool suits_im2col() const {
+      return stride <= 8 && padding <= 127 && reach() - padding <= 128;
+    }
+
+    friend auto operator<=>(const Axis&, const Axis&) = default;
+  };
+
+  Axis down;
+  Axis across;
 
   struct Origin {
     Value<i32> image;
@@ -57,6 +57,9 @@ struct ConvWindow {
   }
 
   [[nodiscard]] constexpr int taps() const { return down.taps * across.taps; }
+
+  /// The output pixels of one image.
+  [[nodiscard]] constexpr i64 outputs() const { return i64{down.outputs()} * across.outputs(); }
 
   friend auto operator<=>(const ConvWindow&, const ConvWindow&) = default;
 };

@@ -1,4 +1,5 @@
-// The tiles of a convolution: from a device's table, fixed, or narrowed to fill the SMs.
+// A convolution's config. Without a device, the lowering sets the tile's width, and the cost model
+// chooses the rest.
 module;
 #include <algorithm>
 #include <array>
@@ -35,24 +36,17 @@ Conv2dConfig lowering::conv_config(const Builder& builder, const Conv2dProblem& 
   constexpr int tile_pixels = 128;
   constexpr std::array widths{128, 64, 32, 16};
   const auto from_base = std::span{widths}.subspan(problem.filters() >= 128 ? 0 : 1);
-  if (!builder.adapts) {
-    return PipelineConfig{.tile_rows = tile_pixels, .tile_columns = from_base.front()};
-  }
-
-  // The rule asks for four blocks for each SM. One of our tiles keeps all four of an SM's tensor
-  // cores busy, so it counts as four. Narrower tiles past that would only load the pixels again.
-  constexpr i64 units = 4;
-  const i64 tiles_down = problem.groups * ceil_div(problem.out.extents[1], tile_pixels);
-  const int width = pick_adaptive_block_n(problem.filters(), units * tiles_down,
-                                          units * builder.target.sm_count, from_base);
-
-  // The kernel's model settles the rest, such as how idle SMs share the depth of the sums.
-  const auto chosen = std::ranges::find_if(all, [&](const Conv2dConfig& config) {
+  const i64 tiles_down = problem.groups * ceil_div(problem.pixels(), tile_pixels);
+  const int width = builder.adapts ? pick_adaptive_block_n(problem.filters(), tiles_down,
+                                                           builder.target.sm_count, from_base)
+                                   : from_base.front();
+  const auto has_that_tile = [&](const Conv2dConfig& config) {
     const auto* tile = std::get_if<PipelineConfig>(&config);
-    return tile != nullptr && (tile->swapped ? tile->tile_rows : tile->tile_columns) == width;
-  });
-  return chosen != all.end() ? *chosen
-                             : PipelineConfig{.tile_rows = tile_pixels, .tile_columns = width};
+    return tile != nullptr && (tile->swapped ? tile->tile_rows : tile->tile_columns) == width &&
+           (builder.adapts || (!tile->swapped && tile->tile_rows == tile_pixels));
+  };
+  const auto chosen = std::ranges::find_if(all, has_that_tile);
+  return chosen != all.end() ? *chosen : all.front();
 }
 
 }  // namespace cubist

@@ -11,65 +11,13 @@
 #include <variant>
 #include <vector>
 
-import cubist.kernels.conv;
-import cubist.reference.conv;
-import memory.harness;
+import conv.harness;
 
 using namespace cubist;
 using namespace cubist::testing;
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
-
-struct Setting {
-  std::optional<Conv2dConfig> config;
-  Target target = sm_90a;  ///< to simulate
-  f64 tolerance = 0;
-};
-
-f64 (*exact_form(Activation activation))(f64) {
-  constexpr std::array forms{reference::linear, reference::relu, reference::gelu, reference::silu};
-  return forms.at(static_cast<int>(activation));
-}
-
-/// Runs to a clean verdict, and checks every element.
-void check(const Placed& x, const Placed& weight, const Placed& out, const Conv2dOptions& options,
-           const Setting& setting = {}) {
-  std::vector<Tensor> held;
-  const auto on_host = [&](const std::optional<TensorView>& view) -> std::optional<TensorView> {
-    if (!view) {
-      return std::nullopt;
-    }
-    held.push_back(Device::simulator().allocate(view->dtype(), view->extents()));
-    device().download(*view, held.back());
-    return held.back().view();
-  };
-  const reference::Convolution expected{
-      .stride = options.stride,
-      .padding = options.padding,
-      .dilation = options.dilation,
-      .epilogue = {options.alpha, options.beta, on_host(options.c), on_host(options.bias),
-                   exact_form(options.activation)},
-      .residual = on_host(options.residual),
-      .tolerance = setting.tolerance};
-
-  const Device chosen =
-      device().is_simulator() ? Device::simulator({.counts = false}, setting.target) : device();
-  Target target = setting.target;
-  target.sm_count = chosen.target().sm_count;
-  const auto problem = Conv2dProblem::of(x, weight, out, options);
-  const Conv2dConfig config = setting.config.value_or(conv2d_candidates(target, problem).front());
-  CAPTURE(x.describe(), weight.describe(), name_of(target), describe_conv2d(config));
-  const Executable kernel = chosen.load(conv2d_program(chosen.target(), problem, config));
-  const std::vector<KernelArgument> arguments = conv2d_arguments(x, weight, out, options);
-  kernel.launch({}, std::span{arguments});
-  CHECK_THAT(kernel.warnings(), Catch::Matchers::IsEmpty());
-
-  const auto comparison = reference::check_conv2d(x.host(), weight.host(), out.host(), expected);
-  INFO(comparison.describe());
-  CHECK(comparison.passed());
-  CHECK(comparison.checked() == out.size());
-}
 
 void check_exact(DType dtype, const Placement& image, const Placement& filter,
                  const Conv2dOptions& options, const Setting& setting = {}) {
@@ -80,18 +28,6 @@ void check_exact(DType dtype, const Placement& image, const Placement& filter,
 
 const Conv2dOptions same{.padding = {1, 1}};
 const Conv2dOptions uneven{.stride = {2, 3}, .padding = {3, 1}, .dilation = {2, 1}};
-
-struct Layer {
-  Extents image;
-  Extents filter;
-  int groups = 1;
-};
-
-/// One for each kernel: im2col, gathered, halo and direct.
-const std::array<Layer, 4> layers{{{{2, 7, 9, 64}, {72, 3, 3, 64}},
-                                   {{2, 7, 9, 16}, {24, 3, 3, 8}, 2},
-                                   {{2, 7, 9, 3}, {24, 3, 3, 3}},
-                                   {{2, 7, 9, 24}, {24, 3, 3, 1}, 24}}};
 
 }  // namespace
 
@@ -121,6 +57,8 @@ TEST_CASE("every kind of pipeline takes patches") {
       PipelineConfig{.tile_columns = 64, .cluster_rows = 2},
       PipelineConfig{.tile_rows = 256, .tile_columns = 64, .defers_stores = true},
       PipelineConfig{.tile_columns = 128, .ping_pong = true},
+      PipelineConfig{.tile_columns = 48, .stream_k = true},
+      PipelineConfig{.tile_rows = 64, .tile_columns = 96, .ping_pong = true, .swapped = true, .stream_k = true},
       PipelineConfig{.tile_columns = 96, .cluster_columns = 2, .swapped = true},
       PipelineConfig{.tile_rows = 64, .tile_columns = 64, .consumers = 1, .cluster_layers = 4},
       PipelineConfig{
@@ -275,7 +213,7 @@ TEST_CASE("conv2d applies the whole epilogue, in place too") {
            .bias = bias,
            .activation = activation,
            .residual = residual},
-          {.tolerance = 0x1p-18});
+          {.is_exact = false});
   }
 }
 
@@ -386,7 +324,7 @@ TEST_CASE("conv2d says why it refuses") {
                     ContainsSubstring("evenly spaced"));
   CHECK_THROWS_WITH(
       Conv2dProblem::of(x, weight, out, {.bias = TensorView{nullptr, DType::f16, {5}}}),
-      ContainsSubstring("bias must be f16[4]"));
+      ContainsSubstring("needs f16[4]"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.beta = 1}),
                     ContainsSubstring("there is none"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.c = out}), ContainsSubstring("no beta"));
@@ -395,8 +333,13 @@ TEST_CASE("conv2d says why it refuses") {
       ContainsSubstring("overlap"));
   CHECK_THROWS_WITH(conv2d_extents(x, weight.slice(0, 0, 3), {.activation = Activation::swiglu}),
                     ContainsSubstring("an even number of filters"));
-  CHECK_THROWS_WITH(conv2d_extents(x, weight, {.activation = Activation::swiglu, .residual = out}),
+  const TensorView half = out.slice(3, 0, 2);
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, half, {.activation = Activation::swiglu, .residual = half}),
                     ContainsSubstring("no residual"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.scales = half}),
+                    ContainsSubstring("scales must be f16[4], or f32"));
+  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.pixel_scales = half}),
+                    ContainsSubstring("pixel_scales must be f16[1, 6, 6]"));
   CHECK_THROWS_WITH(conv2d_program(sm_90a, Conv2dProblem::of(x, weight, out),
                                    PipelineConfig{.cluster_columns = 2}),
                     ContainsSubstring("not multicast"));

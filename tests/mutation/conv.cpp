@@ -11,7 +11,7 @@ module;
 module mutation;
 
 import cubist.kernels.conv;
-import cubist.reference.conv;
+import cubist.reference;
 
 namespace mutation {
 namespace {
@@ -21,6 +21,7 @@ struct Layer {
   Extents x;
   Extents weight;
   int stride = 1;
+  bool has_dynamic_batch = false;
 };
 
 Subject conv_subject(const Layer& layer, const std::optional<Conv2dConfig>& config) {
@@ -28,13 +29,13 @@ Subject conv_subject(const Layer& layer, const std::optional<Conv2dConfig>& conf
   const Conv2dOptions options{.stride = {layer.stride, layer.stride},
                               .padding = {padding, padding},
                               .groups = static_cast<int>(layer.x[3] / layer.weight[3])};
-  const reference::Convolution exact{.stride = options.stride, .padding = options.padding};
   Subject subject{.sm_count = 2};
   subject.arguments = [=](Subject::Views views) {
     return conv2d_arguments(views[0], views[1], views[2], options);
   };
   subject.is_right = [=](Subject::Views views) {
-    return reference::check_conv2d(views[0], views[1], views[2], exact).passed();
+    const NamedTensors on_host{{"x", views[0]}, {"weight", views[1]}, {"out", views[2]}};
+    return conv2d_call(views[0], views[1], views[2], options).compare(on_host)[0].second.passed();
   };
   const auto add = [&](const Extents& extents) -> TensorView {
     return subject.tensors.emplace_back(
@@ -43,8 +44,10 @@ Subject conv_subject(const Layer& layer, const std::optional<Conv2dConfig>& conf
   const TensorView x = add(layer.x);
   const TensorView weight = add(layer.weight);
   const TensorView out = add(conv2d_extents(x, weight, options));
-  subject.program =
-      conv2d_program(layer.target, Conv2dProblem::of(x, weight, out, options), config);
+  const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
+  subject.program = conv2d_program(
+      layer.target,
+      layer.has_dynamic_batch ? library::Conv2d::dynamic(problem, op::Range::any) : problem, config);
   return subject;
 }
 
@@ -61,6 +64,8 @@ void enrol_convolutions(Enrol enrol) {
   add("halo", {.x = {1, 48, 120, 3}, .weight = {64, 7, 7, 3}, .stride = 2},
       HaloConfig{.blocks_per_sm = 1});
   add("depthwise", {.x = {1, 8, 8, 16}, .weight = {16, 3, 3, 1}});
+  add("packed-any-batch",
+      {.target = sm_80, .x = {2, 6, 6, 12}, .weight = {16, 3, 3, 12}, .has_dynamic_batch = true});
 }
 
 }  // namespace mutation
