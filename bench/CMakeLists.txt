@@ -39,7 +39,7 @@ cubist_add_program(cubist-simulator-cost SOURCES simulator_cost.cpp
 cubist_add_program(cubist-dispatch-cost SOURCES dispatch_cost.cpp IMPORTS cubist::tuning)
 cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubist::cubist)
 cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
-                   IMPORTS cubist::lowering cubist::reference_conv)
+                   IMPORTS cubist::conv cubist::lowering cubist::reference)
 set_source_files_properties(adaptive_conv.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_subdirectory(build_cost)
 add_subdirectory(race)

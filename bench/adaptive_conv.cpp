@@ -9,8 +9,9 @@
 #include <variant>
 #include <vector>
 
+import cubist.kernels.conv;
 import cubist.kernels.lowering;
-import cubist.reference.conv;
+import cubist.reference;
 
 using namespace cubist;
 
@@ -76,8 +77,9 @@ bool compare(const Device& device) {
     executor.run({{"x", x}});
     const Tensor out = Device::simulator().allocate(DType::f16, host_x.extents());
     device.download(executor.output("0").permuted({0, 2, 3, 1}), out);
-    if (const auto check = reference::check_conv2d(host_x, filters, out, {.padding = {1, 1}});
-        !check.passed()) {
+    const auto call = conv2d_call(host_x, filters, out, {.padding = {1, 1}});
+    const auto check = call.compare({{"x", host_x}, {"weight", filters}, {"out", out}})[0].second;
+    if (!check.passed()) {
       std::printf("%s: %s\n", name, check.describe().c_str());
       return false;
     }

@@ -137,8 +137,7 @@ Problem conv_problem(const Rig& rig, const Workload& workload) {
     const Tensors tensors = tensors_of(set);
     conv2d(rig.device, tensors.x, tensors.weight, tensors.out, options);
   };
-  const TableKey key =
-      detail::conv2d_key(rig.device, Conv2dProblem::of(first.x, first.weight, first.out, options));
+  const TableKey key = conv2d_call(first.x, first.weight, first.out, options).key(rig.device);
   if (table_for(rig.device)->find(key) != nullptr) {
     problem.candidates = {{"cubist", Side::ours, best_configs(rig, tensors_of, options, 1)[0].run},
                           {"tuned", Side::extra, library}};

@@ -9,6 +9,7 @@ std::vector<const op::Operation*> operations() {
   return {
       // One line for each.
       &op::operation<Matmul>(),
+      &op::operation<Conv2d>(),
   };
 }
 

@@ -36,7 +36,7 @@ Conv2d::Settings settings_of(const Conv2dOptions& options) {
           .dilation = options.dilation,
           .groups = options.groups,
           .alpha = options.alpha,
-          .beta = options.beta.is_given() ? std::optional<f64>{options.beta} : std::nullopt,
+          .beta = options.beta.if_given(),
           .activation = options.activation,
           .tf32 = options.tf32,
           .epilogue = options.epilogue};

@@ -46,8 +46,10 @@ void add_pipelined(const Target& target, const Conv2dProblem& problem,
   if (2 * problem.channels() < slice_of(problem)) {
     return;
   }
+  // A swapped tile would read a whole tensor of the epilogue element by element.
+  const bool may_swap = matrix_inputs(problem) == 0;
   const auto is_allowed = [&](const PipelineConfig& config) {
-    return broken_rule(target, problem, config) == nullptr;
+    return (may_swap || !config.swapped) && broken_rule(target, problem, config) == nullptr;
   };
   const std::vector<PipelineConfig> configs =
       pipeline_candidates(target, detail::conv2d_gemm(problem), is_allowed);
@@ -77,8 +79,7 @@ void add_gathered(const Target& target, const Conv2dProblem& problem,
 /// A whole tensor in the epilogue needs the registers of one of the blocks.
 void add_halo(const Conv2dProblem& problem, std::vector<Conv2dConfig>& all) {
   for (const int rows : {4, 2, 1}) {
-    all.emplace_back(
-        HaloConfig{.rows = rows, .blocks_per_sm = matrix_inputs(problem) > 0 ? 3 : 4});
+    all.emplace_back(HaloConfig{.rows = rows, .blocks_per_sm = matrix_inputs(problem) > 0 ? 3 : 4});
   }
 }
 
@@ -116,18 +117,19 @@ GemmDescription detail::conv2d_gemm(const Conv2dProblem& problem) {
   const int matrices = conv::matrix_inputs(problem);
   const bool is_costly = fused::is_costly(problem.activation, problem.epilogue);
   const Activation ungated = is_costly ? Activation::gelu : problem.activation;
-  return {.m = problem.pixels(),
-          .n = problem.filters(),
-          .k = problem.window.taps() * ceil_div(problem.channels(), slice) * slice,
-          .batches = problem.groups,
-          .stage = conv::stage_type(problem),
-          .output = problem.out.dtype,
-          .a = {.bytes = bytes_of(problem.x), .is_im2col = true, .straddles_lines = straddles_lines},
-          .b = {.bytes = bytes_of(problem.weight), .straddles_lines = straddles_lines},
-          .matrix_inputs = matrices,
-          .vector_inputs = static_cast<int>(conv::epilogue_forms(problem).size()) - matrices,
-          .activation = conv::halves_of(problem) > 1 ? Activation::swiglu : ungated,
-          .is_aligned = conv::has_aligned_epilogue(problem)};
+  return {
+      .m = problem.pixels(),
+      .n = problem.filters(),
+      .k = problem.window.taps() * ceil_div(problem.channels(), slice) * slice,
+      .batches = problem.groups,
+      .stage = conv::stage_type(problem),
+      .output = problem.out.dtype,
+      .a = {.bytes = bytes_of(problem.x), .is_im2col = true, .straddles_lines = straddles_lines},
+      .b = {.bytes = bytes_of(problem.weight), .straddles_lines = straddles_lines},
+      .matrix_inputs = matrices,
+      .vector_inputs = static_cast<int>(conv::epilogue_forms(problem).size()) - matrices,
+      .activation = conv::halves_of(problem) > 1 ? Activation::swiglu : ungated,
+      .is_aligned = conv::has_aligned_epilogue(problem)};
 }
 
 namespace library {

@@ -27,7 +27,7 @@ std::string both(const TensorView& x, const TensorView& weight) {
 }
 
 ConvWindow::Axis axis_of(const TensorView& x, const TensorView& weight, const Settings& settings,
-               int axis) {
+                         int axis) {
   const int stride = settings.stride[axis];
   const int padding = settings.padding[axis];
   const int dilation = settings.dilation[axis];
@@ -92,19 +92,21 @@ void check_sizes(const TensorView& x, const TensorView& weight, const TensorView
 
 void check_gate(const TensorView& x, const TensorView& weight, const Settings& settings) {
   if (settings.groups != 1 || weight.extent(3) == 0 || weight.extent(0) % 2 != 0) {
-    throw InputError(concat(
-        settings.epilogue ? "a gate" : "SwiGLU",
-        " needs one group, some channels and an even number of filters, but groups is ",
-        settings.groups, ", ", both(x, weight)));
+    throw InputError(
+        concat(settings.epilogue ? "a gate" : "SwiGLU",
+               " needs one group, some channels and an even number of filters, but groups is ",
+               settings.groups, ", ", both(x, weight)));
   }
 }
 
 void check_scales(const char* name, const std::optional<TensorView>& scales, const TensorView& sums,
                   const Extents& extents) {
   const bool may_be_f32 = extents.size() == 1;
-  if (scales && (scales->extents() != extents ||
-                 (scales->dtype() != sums.dtype() && (!may_be_f32 || scales->dtype() != DType::f32)))) {
-    throw InputError(concat(name, " must be ", TensorView{nullptr, sums.dtype(), extents}.describe(),
+  if (scales &&
+      (scales->extents() != extents ||
+       (scales->dtype() != sums.dtype() && (!may_be_f32 || scales->dtype() != DType::f32)))) {
+    throw InputError(concat(name, " must be ",
+                            TensorView{nullptr, sums.dtype(), extents}.describe(),
                             may_be_f32 ? ", or f32," : "", " for a convolution of ",
                             sums.describe(), ", but is ", scales->describe()));
   }
@@ -115,8 +117,7 @@ ConvMethod method_for(const TensorView& weight, const ConvWindow& window, int gr
   const i64 filters = weight.extent(0) / groups;
   const bool has_thin_groups =
       (groups > 1 || filters == 1) && (channels <= 4 || (channels == 8 && filters == 8));
-  if (channels == 0 ||
-      (has_thin_groups && i64{window.taps()} * channels <= most_direct_taps)) {
+  if (channels == 0 || (has_thin_groups && i64{window.taps()} * channels <= most_direct_taps)) {
     return ConvMethod::direct;
   }
   if (groups == 1 && channels < 8 && size_of(weight.dtype()) == 2 && window.across.dilation == 1) {
@@ -274,7 +275,8 @@ Conv2d::Problem Conv2d::check(conv::Views& given, const Settings& settings) {
 
   const TensorView sums{nullptr, result, {extents[0], extents[1], extents[2], weight.extent(0)}};
   conv::check_scales("scales", given.scales, sums, {weight.extent(0)});
-  conv::check_scales("pixel_scales", given.pixel_scales, sums, {extents[0], extents[1], extents[2]});
+  conv::check_scales("pixel_scales", given.pixel_scales, sums,
+                     {extents[0], extents[1], extents[2]});
   const fused::UserEpilogue epilogue = fused::check(name, conv::terms_of(given, settings), sums);
 
   if (static_cast<f32>(settings.alpha) != 1) {
@@ -291,10 +293,15 @@ Conv2d::Problem Conv2d::check(conv::Views& given, const Settings& settings) {
                                 ? ConvMethod::product
                                 : conv::method_for(weight, window, settings.groups);
   conv::lay_out(given, sums.extents(), method, settings.groups);
-  Problem problem{op::forms_of(given), method, window, settings.groups,
-                  settings.tf32 && x.dtype() == DType::f32, settings.activation, epilogue};
-  problem.out.in_place_with = fused::in_place_partner(given.out, given.c.has_value(),
-                                                      given.residual.has_value(), given.epilogue_inputs);
+  Problem problem{op::forms_of(given),
+                  method,
+                  window,
+                  settings.groups,
+                  settings.tf32 && x.dtype() == DType::f32,
+                  settings.activation,
+                  epilogue};
+  problem.out.in_place_with = fused::in_place_partner(
+      given.out, given.c.has_value(), given.residual.has_value(), given.epilogue_inputs);
   return problem;
 }
 
@@ -308,8 +315,8 @@ Conv2d::Problem Conv2d::dynamic(Problem problem, op::Range range) {
     return problem;
   }
   const i64 image = problem.window.outputs();
-  const i64 top = std::min(op::class_top(batch, conv::classes_per_doubling),
-                           conv::longest_axis / image);
+  const i64 top =
+      std::min(op::class_top(batch, conv::classes_per_doubling), conv::longest_axis / image);
   const i64 typical = range == op::Range::any ? batch : top;
   const auto leave_open = [&](TensorForm& form) {
     form = form.extents.size() == 4

@@ -32,14 +32,16 @@ void Conv2d::for_command(conv::Views& given, Settings& settings, std::optional<D
 }
 
 void Conv2d::for_tuning(const conv::Views& given, Settings& settings, TuningOptions& tuning) {
-  fused::for_tuning(settings.alpha, settings.beta, given.x.dtype(), given.out.dtype(), tuning);
+  const bool rounds = settings.tf32 && given.x.dtype() == DType::f32;
+  fused::for_tuning(settings.alpha, settings.beta, rounds ? DType::tf32 : given.x.dtype(),
+                    given.out.dtype(), tuning);
 }
 
 std::string Conv2d::formula(const conv::Views& given, const Settings& settings) {
-  return fused::formula(conv::terms_of(given, settings),
-                        detail::concat(given.scales ? "scales * " : "",
-                                       given.pixel_scales ? "pixel_scales * " : "",
-                                       "conv2d(x, weight)"));
+  return fused::formula(
+      conv::terms_of(given, settings),
+      detail::concat(given.scales ? "scales * " : "", given.pixel_scales ? "pixel_scales * " : "",
+                     "conv2d(x, weight)"));
 }
 
 f64 Conv2d::work(const Target& /*target*/, const Problem& problem) {

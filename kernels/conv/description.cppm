@@ -29,7 +29,8 @@ struct Conv2dOptions {
   f32 alpha = 1;
   Beta beta;  ///< a `c` needs one
 
-  /// Of `out`'s type, and broadcast to [N, P, Q, K]. It may be `out`, and is not read if `beta` is 0.
+  /// Of `out`'s type, and broadcast to [N, P, Q, K]. It may be `out`, and is not read if `beta` is
+  /// 0.
   std::optional<TensorView> c;
 
   /// [K], of `out`'s type or f32.
@@ -144,8 +145,9 @@ struct Conv2d {
         op::setting("bias", &Sizes::bias, "Add a bias"));
   };
 
-  /// What one compiled convolution serves. For a product, `out` is [groups, pixels, filters], and so
-  /// is each of the epilogue's tensors whose pixels are evenly spaced. All others have four axes.
+  /// What one compiled convolution serves. For a product, `out` is [groups, pixels, filters], and
+  /// so is each of the epilogue's tensors whose pixels are evenly spaced. All others have four
+  /// axes.
   struct Problem : Operands<op::Forms> {
     ConvMethod method = ConvMethod::product;
     ConvWindow window;

@@ -108,7 +108,8 @@ void finish(const TileLayout& layout, const Vector& sum, const fused::StagedTerm
     const bool is_shared = is_one_pixel(tensor) && !is_one_pixel(out);
     const Indices source = is_shared ? Indices{0, 0, 0, at.indices.back()} : at.indices;
     const std::vector<Value<f32>> values =
-        tensor.load_or(source, UntypedLine::repeated(tensor.dtype(), width, 0)).template values<f32>();
+        tensor.load_or(source, UntypedLine::repeated(tensor.dtype(), width, 0))
+            .template values<f32>();
     inputs.push_back(tile_of_all(Vector::generate([&](int i) { return values[i]; })));
   }
   const auto results = terms.chain().apply(tile_of_all(sum), inputs).elements(layout);
@@ -156,7 +157,8 @@ void convolve(Scope& s, const Conv2dProblem& problem, const DirectConfig& config
 
 }  // namespace
 
-void add_kernels(Scope& s, const Conv2dProblem& problem, const DirectConfig& config, const Staged& staged, const fused::StagedTerms& terms) {
+void add_kernels(Scope& s, const Conv2dProblem& problem, const DirectConfig& config,
+                 const Staged& staged, const fused::StagedTerms& terms) {
   const auto add = [&]<MatmulPrecision MP>(MP /*precision*/) {
     using Input = MP::Input;
     convolve(s, problem, config, staged.x.as<Input, 4>(), staged.weight.as<Input, 4>(),

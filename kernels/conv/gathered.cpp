@@ -108,7 +108,8 @@ void convolve(Scope& s, const Conv2dProblem& problem, const Stage& stage, const 
 
 }  // namespace
 
-void add_kernels(Scope& s, const Conv2dProblem& problem, const Stage& config, const Staged& staged, const fused::StagedTerms& terms) {
+void add_kernels(Scope& s, const Conv2dProblem& problem, const Stage& config, const Staged& staged,
+                 const fused::StagedTerms& terms) {
   const auto add = [&]<MatmulPrecision MP>(MP /*precision*/) {
     convolve<MP>(s, problem, config, staged, terms.chain());
   };

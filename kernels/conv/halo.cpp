@@ -149,7 +149,8 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
 
 }  // namespace
 
-void add_kernels(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, const Staged& staged, const fused::StagedTerms& terms) {
+void add_kernels(Scope& s, const Conv2dProblem& problem, const HaloConfig& config,
+                 const Staged& staged, const fused::StagedTerms& terms) {
   with_narrow_precision(problem, [&]<MatmulPrecision MP>(MP /*precision*/) {
     using Input = MP::Input;
     convolve(s, problem, config, staged.x.as<Input, 4>(), staged.weight.as<Input, 4>(),

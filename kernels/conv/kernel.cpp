@@ -45,9 +45,8 @@ const char* rule_against(const Target& /*target*/, const Conv2dProblem& problem,
     return "a tile has 1 to 16 rows, and an SM 1 to 8 blocks";
   }
   const auto shape = HaloShape::of(problem.window, problem.channels(), config.rows);
-  return shape.height > most_halo_elements / shape.pitch
-             ? "the input under a tile is too large"
-             : nullptr;
+  return shape.height > most_halo_elements / shape.pitch ? "the input under a tile is too large"
+                                                         : nullptr;
 }
 
 const char* rule_against(const Target& /*target*/, const Conv2dProblem& /*problem*/,
@@ -79,14 +78,16 @@ UntypedTensor as_matrices(const Conv2dProblem& problem, const UntypedTensor& ten
   const int height = problem.window.down.outputs();
   const int width = problem.window.across.outputs();
   const int filters = problem.filters();
-  const auto read = [=](const Value<i32>& group, const Value<i32>& pixel, const Value<i32>& filter) {
+  const auto read = [=](const Value<i32>& group, const Value<i32>& pixel,
+                        const Value<i32>& filter) {
     const Indices at{pixel / width / height, pixel / width % height, pixel % width,
                      group * filters + filter};
     return tensor.load_or(at, Value<f32>{0}).value<f32>();
   };
   const Size pixels = tensor.extent(0) * problem.window.outputs();
   return UntypedTensor{
-      VirtualTensor<f32, 3>{"the epilogue's tensor", {problem.groups, pixels, filters}, read}.any()};
+      VirtualTensor<f32, 3>{"the epilogue's tensor", {problem.groups, pixels, filters}, read}
+          .any()};
 }
 
 fused::StagedTerms staged_terms(Scope& s, const Conv2dProblem& problem, const Staged& staged) {

@@ -1,4 +1,5 @@
-// The packing pass, which copies an operand of an implicit GEMM into the layout that its loads need.
+// The packing pass, which copies an operand of an implicit GEMM into the layout that its loads
+// need.
 module;
 #include <concepts>
 #include <functional>
@@ -17,7 +18,7 @@ namespace cubist::conv {
 /// that way, this adds a kernel that copies it to the workspace.
 template <Scalar To, Scalar From>
 In<To, 4> aligned_channels(Scope& s, const std::string& name, const In<From, 4>& source,
-                  const Conv2dProblem& problem) {
+                           const Conv2dProblem& problem) {
   constexpr int run = 16 / sizeof(To);
   constexpr int threads = 256;
   const int channels = problem.channels();

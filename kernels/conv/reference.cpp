@@ -78,8 +78,9 @@ op::Reference Conv2d::reference(const conv::Views& on_host, const Settings& sett
                          conv::sums_of(conv::patch_of(x, filter, settings, pixel), weights, filter,
                                        settings.groups, conv::tolerance_of(x, settings)));
   };
-  return {.terms = static_cast<f64>(filter[1] * filter[2] * filter[3]) + fused::finishing_terms(terms),
-          .row = row};
+  return {
+      .terms = static_cast<f64>(filter[1] * filter[2] * filter[3]) + fused::finishing_terms(terms),
+      .row = row};
 }
 
 }  // namespace cubist::library

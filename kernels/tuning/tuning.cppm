@@ -16,8 +16,4 @@ TableEntry tune_matmul(const Device& device, const TensorView& a, const TensorVi
                        const TensorView& out, const MatmulOptions& options = {},
                        const TuningOptions& tuning = {});
 
-TableEntry tune_conv2d(const Device& device, const TensorView& x, const TensorView& weight,
-                       const TensorView& out, const Conv2dOptions& options = {},
-                       const TuningOptions& tuning = {});
-
 }  // namespace cubist

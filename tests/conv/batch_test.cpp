@@ -53,7 +53,8 @@ struct Batch {
 
   Batch(const Small& layer, i64 images, u64 seed)
       : x(Placed::integers(DType::f16, placement(layer, images), seed)),
-        weight(Placed::integers(DType::f16, {{layer.filters, 3, 3, layer.channels / layer.groups}})),
+        weight(
+            Placed::integers(DType::f16, {{layer.filters, 3, 3, layer.channels / layer.groups}})),
         out(DType::f16, {{images, height, width, layer.filters}}),
         bias(Placed::integers(DType::f16, {{layer.filters}}, seed + 1)),
         mask(Placed::integers(DType::f16, {{images, height, width}}, seed + 2)),

@@ -58,7 +58,11 @@ TEST_CASE("every kind of pipeline takes patches") {
       PipelineConfig{.tile_rows = 256, .tile_columns = 64, .defers_stores = true},
       PipelineConfig{.tile_columns = 128, .ping_pong = true},
       PipelineConfig{.tile_columns = 48, .stream_k = true},
-      PipelineConfig{.tile_rows = 64, .tile_columns = 96, .ping_pong = true, .swapped = true, .stream_k = true},
+      PipelineConfig{.tile_rows = 64,
+                     .tile_columns = 96,
+                     .ping_pong = true,
+                     .swapped = true,
+                     .stream_k = true},
       PipelineConfig{.tile_columns = 96, .cluster_columns = 2, .swapped = true},
       PipelineConfig{.tile_rows = 64, .tile_columns = 64, .consumers = 1, .cluster_layers = 4},
       PipelineConfig{
@@ -334,8 +338,9 @@ TEST_CASE("conv2d says why it refuses") {
   CHECK_THROWS_WITH(conv2d_extents(x, weight.slice(0, 0, 3), {.activation = Activation::swiglu}),
                     ContainsSubstring("an even number of filters"));
   const TensorView half = out.slice(3, 0, 2);
-  CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, half, {.activation = Activation::swiglu, .residual = half}),
-                    ContainsSubstring("no residual"));
+  CHECK_THROWS_WITH(
+      Conv2dProblem::of(x, weight, half, {.activation = Activation::swiglu, .residual = half}),
+      ContainsSubstring("no residual"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.scales = half}),
                     ContainsSubstring("scales must be f16[4], or f32"));
   CHECK_THROWS_WITH(Conv2dProblem::of(x, weight, out, {.pixel_scales = half}),

@@ -76,7 +76,8 @@ TEST_CASE("a user's epilogue reads tensors of any broadcast, between the bias an
                            conv.spread(place), conv.spread(keep), conv.spread(residual)};
     Numbers expected = conv.sums;
     for (std::size_t i = 0; i < expected.size(); ++i) {
-      const f64 kept = std::max(((expected[i] + terms[0][i]) * terms[1][i]) + terms[2][i], terms[3][i]);
+      const f64 kept =
+          std::max(((expected[i] + terms[0][i]) * terms[1][i]) + terms[2][i], terms[3][i]);
       expected[i] = (terms[4][i] > 0 ? kept : -1) + terms[5][i];
     }
     expect(out, expected);

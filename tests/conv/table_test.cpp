@@ -30,7 +30,7 @@ TEST_CASE("the winners of a table that version 1 wrote are found and run") {
   if (!device().is_simulator()) {
     SKIP("the table is the simulator's");
   }
-  const DispatchTable table = DispatchTable::load(CUBIST_CONV_TABLE);
+  const DispatchTable table = DispatchTable::load("tests/conv/version_1.json");
   REQUIRE(table.entries().size() == 5);
   use_table(table);
   const Device simulator = Device::simulator();
@@ -53,7 +53,8 @@ TEST_CASE("the winners of a table that version 1 wrote are found and run") {
     CHECK(pick.config == tuned.winner);
     CHECK(pick.is_tuned);
     CHECK(pick.is_exact);
-    check_result(x, weight, out, options, true, [&] { conv2d(simulator, x, weight, out, options); });
+    check_result(x, weight, out, options, true,
+                 [&] { conv2d(simulator, x, weight, out, options); });
 
     // Ping-pong is no candidate where each block has one tile.
     const std::vector<Conv2dConfig> configs =

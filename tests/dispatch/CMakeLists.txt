@@ -1,5 +1,5 @@
 cubist_add_test(dispatch SOURCES library_test.cpp table_test.cpp tuning_test.cpp
-                IMPORTS cubist::cubist cubist::reference cubist::reference_conv cubist::testing
+                IMPORTS cubist::cubist cubist::reference cubist::testing
                         cubist::tuning)
 
 # The judge's GPU path, on the fake driver. It needs the build folder, so it stays out of bin/.

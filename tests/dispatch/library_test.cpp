@@ -16,7 +16,7 @@
 #include <vector>
 
 import cubist.kernels.tuning;
-import cubist.reference.conv;
+import cubist.reference;
 import cubist.testing;
 
 namespace {
@@ -159,15 +159,16 @@ TEST_CASE("conv2d takes up a new winner at once, on any addresses and factors") 
     const TensorView result = out.slice(0, image, 1);
     device.fill_bytes(out, 0xFF);
     conv2d(device, input, weight, result, {.alpha = alpha});
-    CHECK(reference::check_conv2d(input, weight, result, {.epilogue = {.alpha = alpha}}).passed());
+    const auto call = conv2d_call(input, weight, result, {.alpha = alpha});
+    CHECK(call.compare({{"x", input}, {"weight", weight}, {"out", result}})[0].second.passed());
     return conv2d_workspace_bytes(device, input, weight, result, {.alpha = alpha});
   };
   CHECK(run(0, 2) == 0);
   CHECK(run(1, 3) == 0);
 
-  const auto problem =
-      Conv2dProblem::of(x.slice(0, 0, 1), weight, out.slice(0, 0, 1), {.alpha = 2});
-  plant(detail::conv2d_key(device, problem),
+  const TensorView image = x.slice(0, 0, 1);
+  const auto problem = Conv2dProblem::of(image, weight, out.slice(0, 0, 1), {.alpha = 2});
+  plant(conv2d_call(image, weight, out.slice(0, 0, 1), {.alpha = 2}).key(device),
         describe_conv2d(first_that_splits(conv2d_candidates(device.target(), problem))));
   CHECK(run(1, 2) > 0);
   CHECK(run(0, 5) > 0);

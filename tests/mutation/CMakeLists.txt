@@ -6,7 +6,7 @@ cubist_add_module(mutation
   INTERFACES mutation.cppm SOURCES ${sources}
   IMPORTS cubist::cubist
   USES cubist::attention cubist::conv cubist::lowering cubist::matmul cubist::memory_kernels
-       cubist::reference_attention cubist::reference_conv cubist::reference_memory cubist::sample_gemm
+       cubist::reference_attention cubist::reference_memory cubist::sample_gemm
        cubist::sample_grouped_fp8 cubist::sample_int4_gemm cubist::sample_rope_rms_norm
        ${tile_samples})
 set_source_files_properties(${sources} main.cpp PROPERTIES COMPILE_OPTIONS -O0)

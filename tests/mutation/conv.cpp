@@ -47,7 +47,8 @@ Subject conv_subject(const Layer& layer, const std::optional<Conv2dConfig>& conf
   const Conv2dProblem problem = Conv2dProblem::of(x, weight, out, options);
   subject.program = conv2d_program(
       layer.target,
-      layer.has_dynamic_batch ? library::Conv2d::dynamic(problem, op::Range::any) : problem, config);
+      layer.has_dynamic_batch ? library::Conv2d::dynamic(problem, op::Range::any) : problem,
+      config);
   return subject;
 }
 

@@ -4,7 +4,7 @@ cubist_add_program(cubist
           rowwise.cpp run.cpp simulation.cpp size_class.cpp spellings.cpp tune.cpp
   IMPORTS cubist::attention cubist::reference_attention
           cubist::files cubist::inspect cubist::kernels cubist::reference cubist::safetensors cubist::tuning
-          cubist::conv cubist::reference_conv cubist::memory_kernels cubist::reference_memory CLI11::CLI11)
+          cubist::conv cubist::memory_kernels cubist::reference_memory CLI11::CLI11)
 target_sources(cubist PRIVATE FILE_SET CXX_MODULES
                FILES cli.cppm input_files.cppm inputs.cppm operation.cppm option.cppm outputs.cppm
                      simulation.cppm spellings.cppm)

@@ -16,7 +16,6 @@ module cubist.cli;
 import cubist.kernels.conv;
 import cubist.kernels.tuning;
 import cubist.reference;
-import cubist.reference.conv;
 
 namespace cubist::cli {
 namespace {
@@ -105,15 +104,10 @@ class Conv2d final : public Operation {
   }
 
   [[nodiscard]] reference::Comparison check(const Tensors& on_host) const override {
-    reference::Convolution convolution{.stride = options_.stride,
-                                       .padding = options_.padding,
-                                       .dilation = options_.dilation,
-                                       .epilogue = {.bias = options_for(on_host).bias}};
-    if (options_.tf32 && on_host.at("x").dtype() == DType::f32) {
-      convolution.tolerance += 0x1p-10;  // both factors of a term are rounded to 11 bits
-    }
-    return reference::check_conv2d(on_host.at("x"), on_host.at("weight"), on_host.at("out"),
-                                   convolution);
+    return conv2d_call(on_host.at("x"), on_host.at("weight"), on_host.at("out"),
+                       options_for(on_host))
+        .compare(on_host)[0]
+        .second;
   }
 
   [[nodiscard]] Tuner tuner() const override {
