@@ -20,13 +20,21 @@ namespace {
 
 using detail::concat;
 
+/// Whether a thread that holds this many sums has room for a user's functions and their tensors.
+bool leaves_user_registers(const MatmulProblem& problem, int sums) {
+  const int matrices = epilogue_matrices(problem);
+  const int most = matrices > 2 ? 48 : matrices == 2 || halves_of(problem) > 1 ? 96 : 128;
+  return !problem.epilogue.function || sums <= most;
+}
+
 std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem& problem) {
   // An i32 epilogue checks for overflow, and ptxas uses no more registers in a role that can trap
   // than the launch gave it.
   const bool can_trap =
       problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem));
   const auto leaves_registers = [&](const PipelineConfig& config) {
-    return !can_trap || (config.sum_registers() <= 64 && config.consumers < 3);
+    return (!can_trap || (config.sum_registers() <= 64 && config.consumers < 3)) &&
+           leaves_user_registers(problem, config.sum_registers());
   };
   return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
 }
@@ -85,6 +93,7 @@ void add_buffered(const Target& target, const MatmulProblem& problem,
     config.rhs_major = stage_major(problem, InputIdent::rhs);
     const int sums = config.tile.m * config.tile.n * halves_of(problem) / warp_size;
     if (sums <= most_sums(problem, config, type) &&
+        (sums <= 64 || leaves_user_registers(problem, sums)) &&
         config.validate(target, type, halves_of(problem)) == nullptr) {
       all.emplace_back(config);
     }
