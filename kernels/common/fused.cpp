@@ -80,17 +80,19 @@ void check_user_epilogue(const char* call, const Terms& terms, const TensorView&
                             terms.epilogue_inputs.size(), " epilogue_inputs are given"));
   }
   if (terms.epilogue && terms.activation == Activation::swiglu) {
-    throw InputError(concat(call, " applies no epilogue after SwiGLU; leave the activation linear, "
-                                  "and end the epilogue with a gate: Epilogue<>::gated(function)"));
+    throw InputError(concat(call,
+                            " applies no epilogue after SwiGLU; leave the activation linear, "
+                            "and end the epilogue with a gate: Epilogue<>::gated(function)"));
   }
-  constexpr std::array readable{DType::f32,  DType::bf16, DType::f16, DType::e4m3,   DType::e5m2,
-                             DType::i32, DType::i8,   DType::u8,  DType::boolean};
+  constexpr std::array readable{DType::f32, DType::bf16, DType::f16, DType::e4m3,   DType::e5m2,
+                                DType::i32, DType::i8,   DType::u8,  DType::boolean};
   for (const TensorView& input : terms.epilogue_inputs) {
     if (std::ranges::count(readable, input.dtype()) == 0 || !broadcasts(input, sums)) {
-      throw InputError(concat("the epilogue reads ", input.describe(),
-                              ", but its tensors must be f32, bf16, f16, e4m3, e5m2, i32, i8, u8 or "
-                              "bool, and broadcast to [",
-                              detail::join(sums.extents()), "]"));
+      throw InputError(
+          concat("the epilogue reads ", input.describe(),
+                 ", but its tensors must be f32, bf16, f16, e4m3, e5m2, i32, i8, u8 or "
+                 "bool, and broadcast to [",
+                 detail::join(sums.extents()), "]"));
     }
   }
 }
@@ -161,8 +163,9 @@ std::string in_place_partner(const TensorView& out, bool has_c, bool has_residua
 std::vector<op::FixedOption> options(Activation activation, const UserEpilogue& epilogue,
                                      bool tf32) {
   return {{"activation", name_of(activation)},
-          {"epilogue",
-           epilogue.function ? concat("the function ", std::hash<std::string>{}(epilogue.code)) : "none"},
+          {"epilogue", epilogue.function
+                           ? concat("the function ", std::hash<std::string>{}(epilogue.code))
+                           : "none"},
           {"tf32", tf32 ? "true" : "false", tf32}};
 }
 

@@ -82,8 +82,8 @@ struct StagedTerms {
   void chain_into(Epilogue<i32>& steps) const;
 };
 
-/// One row of the output in f64, from the row of `sums` at these indices of the other axes, and from
-/// terms in host memory. The simulator evaluates a user's epilogue, in f32.
+/// One row of the output in f64, from the row of `sums` at these indices of the other axes, and
+/// from terms in host memory. The simulator evaluates a user's epilogue, in f32.
 std::vector<op::Exact> finish(const Terms& on_host, const TensorView& sums, const Extents& row,
                               const std::vector<op::Exact>& sum_row);
 

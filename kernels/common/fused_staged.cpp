@@ -93,7 +93,9 @@ std::vector<UntypedTensor> StagedTerms::tensors() const {
 }
 
 void StagedTerms::chain_into(Epilogue<f32>& steps) const {
-  const auto multiply = [](const auto& matrices) { return Epilogue<>{std::multiplies{}, matrices}; };
+  const auto multiply = [](const auto& matrices) {
+    return Epilogue<>{std::multiplies{}, matrices};
+  };
   for (const UntypedTensor& scale : scales) {
     steps = steps.then(with_result_type<f32>(scale, multiply));
   }

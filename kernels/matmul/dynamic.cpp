@@ -28,6 +28,15 @@ void make_m_dynamic(MatmulProblem& problem, i64 typical, int multiple) {
   }
 }
 
+/// No kernel reads the stride of an axis of one element, as in the last row of a longer sequence.
+void forget_unused_strides(TensorForm& form) {
+  for (int axis = form.extents.size() - 2; axis >= 0; --axis) {
+    if (form.extents[axis] == 1) {
+      form.strides[axis] = form.extents[axis + 1] * form.strides[axis + 1];
+    }
+  }
+}
+
 }  // namespace
 
 MatmulProblem library::Matmul::dynamic(MatmulProblem problem, op::Range range) {
@@ -52,6 +61,7 @@ MatmulProblem library::Matmul::dynamic(MatmulProblem problem, op::Range range) {
     problem.most_m = std::min(top_of_m_class(problem), longest_axis) / multiple * multiple;
     make_m_dynamic(problem, problem.most_m, multiple);
   }
+  for_each_with_rows(problem, forget_unused_strides);
   return problem;
 }
 

@@ -191,8 +191,7 @@ TEST_CASE("a matmul's winner carries over only to near shapes that it suits") {
   CHECK(pick(4096, 65536) == candidate(4096, 65536, 0));
   CHECK(pick(1, 4096) == candidate(1, 4096, 0));
 
-  const std::string slowest =
-      call(4096, 4096).candidates(device.target()).back().name;
+  const std::string slowest = call(4096, 4096).candidates(device.target()).back().name;
   plant(key, slowest);
   CHECK(pick(4096, 4096) == slowest);
   CHECK(pick(4096, 4160) == candidate(4096, 4160, 0));

@@ -73,7 +73,8 @@ struct Layer {
 /// Runs one call in exactly the workspace that it asks for, checks it, and gives its class.
 MatmulProblem check_call(const Device& device, const Layer& layer, i64 batches, i64 m) {
   const auto extents = [&](i64 rows, i64 columns, bool is_batched = true) {
-    return layer.is_batched && is_batched ? Extents{batches, rows, columns} : Extents{rows, columns};
+    return layer.is_batched && is_batched ? Extents{batches, rows, columns}
+                                          : Extents{rows, columns};
   };
   const DType type = layer.dtype;
   const Guarded a = guarded_integers(device, type, extents(m, layer.k), 1, layer.a);
@@ -86,11 +87,12 @@ MatmulProblem check_call(const Device& device, const Layer& layer, i64 batches, 
   const auto only_if = [](bool is_wanted, const TensorView& view) {
     return is_wanted ? std::optional{view} : std::nullopt;
   };
-  MatmulOptions options{.beta = layer.has_c ? 2.0F : 0.0F,
-                        .c = only_if(layer.has_c, c.on_device()),
-                        .row_scales = only_if(layer.has_row_scales, scales.on_device().select(0, 0)),
-                        .residual = only_if(layer.has_residual, skip.on_device()),
-                        .features = layer.target};
+  MatmulOptions options{
+      .beta = layer.has_c ? 2.0F : 0.0F,
+      .c = only_if(layer.has_c, c.on_device()),
+      .row_scales = only_if(layer.has_row_scales, scales.on_device().select(0, 0)),
+      .residual = only_if(layer.has_residual, skip.on_device()),
+      .features = layer.target};
   const Tensor workspace = device.allocate(
       DType::u8,
       {matmul_workspace_bytes(device, a.on_device(), b.on_device(), out.on_device(), options)});
@@ -174,6 +176,15 @@ TEST_CASE("every M up to 4096 falls in one of a few classes, whose top bounds it
     classes.insert(problem);
   }
   CHECK(classes.size() <= 40);
+}
+
+TEST_CASE("the last row of a sequence is one class, whatever the sequence's length") {
+  const auto last_of = [](i64 length) {
+    return class_of(
+        MatmulProblem::of(layout({1, length, 64}).slice(1, length - 1, 1).at_address({}),
+                          layout({64, 32}), layout({1, 1, 32})));
+  };
+  CHECK((last_of(5) == last_of(300)));
 }
 
 TEST_CASE("with .exact, each M has a kernel of its own") {

@@ -113,10 +113,12 @@ TEST_CASE("a call uses what its epilogue refers to at that time") {
   }
   CHECK(op::cache_statistics().loads - before == 2);
 
-  const auto problem = MatmulProblem::of(x.a.on_device(), x.b.on_device(), x.out.on_device(), options);
+  const auto problem =
+      MatmulProblem::of(x.a.on_device(), x.b.on_device(), x.out.on_device(), options);
   const Executable kernel = x.device.load(matmul_program(x.device.target(), problem));
   const auto launch = [&] {
-    kernel.launch({}, matmul_arguments(x.a.on_device(), x.b.on_device(), x.out.on_device(), options));
+    kernel.launch({},
+                  matmul_arguments(x.a.on_device(), x.b.on_device(), x.out.on_device(), options));
   };
   launch();
   factor = 5;
@@ -166,10 +168,11 @@ TEST_CASE("the reference follows the whole epilogue, and sees a wrong element") 
     }
     return options;
   };
-  const auto call = matmul_call(
-      layout(type, {2, 9, 160}), layout(type, {n, 160}).transposed(),
-      layout(DType::f32, {2, 9, kind == 1 ? n / 2 : n}),
-      options_for([&](const char*, const Extents& extents) { return layout(DType::f32, extents); }));
+  const auto call = matmul_call(layout(type, {2, 9, 160}), layout(type, {n, 160}).transposed(),
+                                layout(DType::f32, {2, 9, kind == 1 ? n / 2 : n}),
+                                options_for([&](const char*, const Extents& extents) {
+                                  return layout(DType::f32, extents);
+                                }));
   const std::map<std::string, Tensor> tensors = call.random_tensors(1);
   const NamedTensors views(tensors.begin(), tensors.end());
   matmul(device, views.at("a"), views.at("b"), views.at("out"),

@@ -88,8 +88,9 @@ class EpilogueInput {
   void require_fits(Scope& s, const std::vector<Size>& batches, const Size& rows,
                     const Size& columns) const {
     if (view_) {
-      refuse("an epilogue in a kernel reads that kernel's tensors, not a TensorView; make it an In "
-             "parameter");
+      refuse(
+          "an epilogue in a kernel reads that kernel's tensors, not a TensorView; make it an In "
+          "parameter");
     }
     require_batches(s, batches_, batches);
     s.require((rows_.value_or(rows) == rows) & (columns_.value_or(columns) == columns),
