@@ -27,14 +27,14 @@ std::string pair_of(const Conv2dProblem& problem, int Axis::* member, const char
 std::string variant_of(const Conv2dProblem& problem) {
   const auto both = [&](int Axis::* member) { return pair_of(problem, member, "x"); };
   const auto word = [](const auto& operand, const char* text) { return operand ? text : ""; };
-  return concat(
-      name_of(conv::stage_type(problem)), " to ", name_of(problem.out.dtype), ", filter ",
-      both(&Axis::taps), ", stride ", both(&Axis::stride), ", padding ", both(&Axis::padding),
-      ", dilation ", both(&Axis::dilation), ", groups ", problem.groups, ", ",
-      name_of(problem.activation), word(problem.alpha, ", alpha"), word(problem.c, ", c"),
-      word(problem.bias, ", bias"), word(problem.scales, ", scales"),
-      word(problem.pixel_scales, ", pixel scales"), word(problem.residual, ", residual"),
-      problem.epilogue.function ? ", epilogue " + detail::fingerprint(problem.epilogue.code) : "");
+  return concat(name_of(conv::stage_type(problem)), " to ", name_of(problem.out.dtype), ", filter ",
+                both(&Axis::taps), ", stride ", both(&Axis::stride), ", padding ",
+                both(&Axis::padding), ", dilation ", both(&Axis::dilation), ", groups ",
+                problem.groups, ", ", name_of(problem.activation), word(problem.alpha, ", alpha"),
+                word(problem.c, ", c"), word(problem.bias, ", bias"),
+                word(problem.scales, ", scales"), word(problem.pixel_scales, ", pixel scales"),
+                word(problem.residual, ", residual"), word(problem.epilogue.function, ", epilogue"),
+                word(problem.epilogue.function && conv::halves_of(problem) > 1, " with a gate"));
 }
 
 }  // namespace
