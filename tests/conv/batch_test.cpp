@@ -90,15 +90,16 @@ TEST_CASE("the ordinary call is exact for seeded batches, in every kernel") {
 }
 
 TEST_CASE("a size class of batches loads one kernel, unless the exact one is asked for") {
+  const Device simulator = Device::simulator();
   for (const Layer& layer : layers) {
+    const Tensor x = simulator.allocate(DType::bf16, {1024, 5, 4, layer.image[3]});
+    const Tensor weight = simulator.allocate(DType::bf16, layer.filter);
+    const Tensor out = simulator.allocate(DType::bf16, {1024, 3, 2, layer.filter[0]});
     const auto loads_for = [&](i64 first, i64 last, bool exact) {
       const i64 before = op::cache_statistics().loads;
       for (i64 images = first; images <= last; ++images) {
-        const TensorView x{nullptr, DType::bf16, {images, 5, 4, layer.image[3]}};
-        const TensorView weight{nullptr, DType::bf16, layer.filter};
-        const Conv2dOptions options{.groups = layer.groups, .exact = exact};
-        const TensorView out{nullptr, DType::bf16, conv2d_extents(x, weight, options)};
-        conv2d_workspace_bytes(device(), x, weight, out, options);
+        conv2d_workspace_bytes(simulator, x.slice(0, 0, images), weight, out.slice(0, 0, images),
+                               {.groups = layer.groups, .exact = exact});
       }
       return op::cache_statistics().loads - before;
     };
