@@ -47,7 +47,7 @@ set_source_files_properties(layer_cost.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubist::cubist)
 cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
-                   IMPORTS cubist::lowering cubist::reference_conv)
+                   IMPORTS cubist::conv cubist::lowering cubist::reference)
 set_source_files_properties(adaptive_conv.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_subdirectory(build_cost)
 add_subdirectory(picks)
