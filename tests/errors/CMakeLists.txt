@@ -8,7 +8,7 @@ cubist_add_test(errors SOURCES handles.cpp hardware.cpp numbers.cpp staging.cpp 
 
 # The file as it stands holds each mistake's remedy, and must compile.
 add_library(cubist_mistakes OBJECT mistakes.cpp)
-target_link_libraries(cubist_mistakes PRIVATE cubist::cubist)
+target_link_libraries(cubist_mistakes PRIVATE cubist::components)
 cubist_set_flags(cubist_mistakes)
 
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
@@ -49,5 +49,6 @@ does_not_compile(A_FLOAT_INDEX "an index is an integer")
 does_not_compile(A_STRUCT_WITHOUT_FIELDS "name this struct's fields")
 does_not_compile(A_KERNEL_WITHOUT_A_SCOPE "takes Scope& first")
 does_not_compile(A_TILE_THAT_IS_TOO_BIG "do not fit in the target's shared memory")
+does_not_compile(A_CONFIG_THAT_BREAKS_A_RULE "stream-K goes with neither kind of split-K")
 does_not_compile(A_COPY_THAT_CONVERTS "copy() does not convert")
 does_not_compile(INTEGERS_SUMMED_IN_F32 "and integers in i32")

@@ -1,5 +1,6 @@
 // Mistakes that the C++ compiler must refuse, each above its remedy. A test switches on one.
 import cubist;
+import cubist.kernels.components;
 
 using namespace cubist;
 
@@ -133,6 +134,13 @@ Program signatures() {
   return expand(sm_90a, control);
 #endif
 }
+
+#ifdef A_CONFIG_THAT_BREAKS_A_RULE
+static_assert(
+    checked<Precision<bf16>>(PipelineConfig{.splits = 2, .stream_k = true}, sm_90a).stream_k);
+#else
+static_assert(checked<Precision<bf16>>(PipelineConfig{.stream_k = true}, sm_90a).stream_k);
+#endif
 
 void tiles(Scope& s, In<bf16, 2> x, Accumulator<f32>& sum) {
 #ifdef A_TILE_THAT_IS_TOO_BIG

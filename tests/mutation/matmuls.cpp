@@ -17,6 +17,13 @@ import samples.gemm;
 namespace mutation {
 namespace {
 
+struct Sizes {
+  i64 m = 0;
+  i64 n = 0;
+  i64 k = 0;
+  int sm_count = 0;
+};
+
 struct Gemm {
   Target target = sm_90a;
   DType type = DType::bf16;
@@ -26,13 +33,7 @@ struct Gemm {
   bool has_epilogue = false;
   int shortfall = 0;  ///< further elements missing from N and K, which spoils their alignment
   bool any_m = false;
-};
-
-struct Sizes {
-  i64 m = 0;
-  i64 n = 0;
-  i64 k = 0;
-  int sm_count = 0;
+  std::optional<Sizes> sizes;
 };
 
 /// Two clusters, whose blocks lap their rings twice and whose teams each get three tiles.
@@ -126,8 +127,8 @@ MatmulProblem expanded_for(Operands given, bool any_m) {
 }
 
 Subject library_matmul(const Gemm& gemm, const MatmulConfig& config) {
-  Subject subject = problem_for(
-      gemm, std::visit([&](const auto& either) { return sizes_for(gemm, either); }, config));
+  const auto usual = [&](const auto& either) { return sizes_for(gemm, either); };
+  Subject subject = problem_for(gemm, gemm.sizes.value_or(std::visit(usual, config)));
   subject.program = matmul_program(
       gemm.target, expanded_for({gemm, views_of(subject.tensors)}, gemm.any_m), config);
   subject.arguments = [=](Subject::Views views) {
@@ -166,6 +167,12 @@ void enrol_pipelined(Enrol enrol) {
   add("ping-pong-pair", {.tile_columns = 32, .stages = 4, .ping_pong = true, .cluster_rows = 2});
   add("layers", {.tile_columns = 64, .stages = 2, .cluster_layers = 2});
   add("splits", {.tile_columns = 64, .stages = 2, .splits = 2});
+  // Tiles in two parts after a whole wave; and tiles in three or four.
+  add("stream-k", {.tile_columns = 64, .stages = 2, .stream_k = true},
+      {.has_epilogue = true, .sizes = Sizes{.m = 128, .n = 448, .k = 320, .sm_count = 3}});
+  add("stream-k-deep",
+      {.tile_rows = 64, .tile_columns = 32, .stages = 2, .ping_pong = true, .stream_k = true},
+      {.sizes = Sizes{.m = 64, .n = 96, .k = 1088, .sm_count = 8}});
   add("swapped",
       {.tile_rows = 64, .tile_columns = 16, .consumers = 1, .swapped = true, .blocks_per_sm = 2});
   add("packed", solo, {.shortfall = 1});
