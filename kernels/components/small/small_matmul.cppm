@@ -3,6 +3,7 @@
 // latency. For the very smallest, each thread computes one element as a dot product.
 module;
 #include <algorithm>
+#include <bit>
 #include <concepts>
 #include <deque>
 #include <functional>
@@ -62,26 +63,32 @@ export std::string describe(const SmallConfig& config);
 
 export std::optional<SmallConfig> parse_small_config(const std::string& name);
 
-/// Sets the grid, with a tile for each of a block's `tiles_in_block` warps or threads. Tiles follow
-/// the output's order in memory.
+/// Sets the grid, and deals tiles to warps or threads in the output's order in memory.
 class SmallTiles {
  public:
-  SmallTiles(Scope& s, const SmallConfig& config, const Size& batches, const Size& rows,
-             const Size& columns, bool is_column_major);
-
-  struct Own {
-    TilePosition corner;
-    Value<bool> exists;  ///< the last block may have too few
+  struct Product {
+    Size batches;
+    Size m;
+    Size n;
+    Size k;
+    int element_bytes;
+    bool is_column_major;
   };
 
-  [[nodiscard]] Own tile_of(const Value<i32>& warp_or_thread) const;
+  SmallTiles(Scope& s, const SmallConfig& config, const Product& product);
+
+  /// In the last block, some of the tiles may not exist.
+  using Visit = FunctionRef<void(const TilePosition& corner, const Value<bool>& exists)>;
+
+  void for_each(const Value<i32>& warp_or_thread, Visit visit) const;
 
  private:
   SmallConfig config_;
   Size down_;
   Size across_;
   Size count_;
-  int per_block_;
+  int per_round_;
+  Size rounds_ = 1;  ///< of each block
   bool is_column_major_;
 };
 
@@ -101,20 +108,29 @@ class SmallKernel {
         b_(b),
         out_(out),
         epilogue_(epilogue),
-        tiles_(s, config, batch_count(out), out.extent(-2), out.extent(-1), is_column_major(out)) {}
+        tiles_(s, config,
+               {.batches = batch_count(out),
+                .m = out.extent(-2),
+                .n = out.extent(-1),
+                .k = a.extent(-1),
+                .element_bytes = sizeof(Input),
+                .is_column_major = is_column_major(out)}) {}
 
   void run(Scope& s) const {
     s.wait_for_previous_kernel();
     s.release_next_kernel();
     if (config_.is_scalar()) {
-      compute_element(s);
+      const auto compute = [&](const TilePosition& at, const Value<bool>& exists) {
+        compute_element(s, at, exists);
+      };
+      tiles_.for_each(s.thread_index(), compute);
       return;
     }
-    const auto in_warp = [&](const Value<i32>& warp) {
-      const SmallTiles::Own own = tiles_.tile_of(warp);
-      const auto compute = [&] { compute_tile(s, own.corner); };
-      s.if_(own.exists, compute);
+    const auto compute_if = [&](const TilePosition& corner, const Value<bool>& exists) {
+      const auto compute = [&] { compute_tile(s, corner); };
+      s.if_(exists, compute);
     };
+    const auto in_warp = [&](const Value<i32>& warp) { tiles_.for_each(warp, compute_if); };
     roles(s, consumers(SmallConfig::warps, in_warp).with_warps(1));
   }
 
@@ -148,8 +164,7 @@ class SmallKernel {
 
   /// Pairs of 16-bit elements would write half a sector at a time, so they meet in shared memory.
   void store(Scope& s, const ProductTile<C>& product) const {
-    if (sizeof(Output) > 2 ||
-        !has_aligned_rows(detail::transposed_if(is_column_major(out_), out_))) {
+    if (sizeof(Output) > 2) {
       finish_and_store(product, epilogue_, out_);
       return;
     }
@@ -158,20 +173,31 @@ class SmallKernel {
     const auto stage_chunk = [&](int i, const RegisterTile<C>& result) {
       write_fragments(staging.columns(chunks[i].first, chunks[i].count), cast<Output>(result));
     };
+    sync_team();
     finish_tile<C>(product, epilogue_, chunks, stage_chunk);
     sync_team();
-    // The limit keeps TMA out of so small a copy.
     const TilePosition& corner = product.corner;
-    const Out<Output, 2> matrix = matrix_of(out_, corner.batch);
-    copy(matrix.at(corner.row, corner.column).rows_below(matrix.extent(0)), staging);
+    copy(matrix_of(out_, corner.batch).at(corner.row, corner.column),
+         to_registers(staging).with_layout(coalesced_layout()), {.staging = no_staging});
   }
 
-  void compute_element(Scope& s) const {
-    const SmallTiles::Own own = tiles_.tile_of(s.thread_index());
+  [[nodiscard]] TileLayout coalesced_layout() const {
+    const bool is_turned = is_column_major(out_);
+    const OutMatrices<Output> stored = detail::transposed_if(is_turned, out_);
+    const int unaligned = stored.stride(-2).is_multiple_of(2) ? 2 : 1;
+    const int vector = has_aligned_rows(stored) ? 8 : unaligned;
+    const int along = is_turned ? config_.rows : config_.columns;
+    const int threads = std::min<int>(std::bit_ceil<u32>(along / vector), warp_size);
+    const TileLayout layout =
+        TileLayout::blocked(is_turned ? config_.columns : config_.rows, along, 1, vector, threads);
+    return is_turned ? layout.transposed() : layout;
+  }
+
+  void compute_element(Scope& s, const TilePosition& own, const Value<bool>& exists) const {
     // Past the last row, nothing is read or written.
-    const TilePosition at{.batch = own.corner.batch,
-                          .row = select(own.exists, own.corner.row, Value<i32>{out_.extent(-2)}),
-                          .column = own.corner.column};
+    const TilePosition at{.batch = own.batch,
+                          .row = select(exists, own.row, Value<i32>{out_.extent(-2)}),
+                          .column = own.column};
     // The epilogue takes the block's elements as one tile.
     const TileLayout layout = TileLayout::blocked(s.block_size(), 1, SmallConfig::warps, 1, 1);
     std::vector<RegisterTile<C>> halves;
@@ -179,8 +205,7 @@ class SmallKernel {
       const TilePosition place = detail::moved(at, 0, half * out_.extent(-1));
       std::vector<RegisterTile<C>> inputs;
       for (const EpilogueInput<C>& input : epilogue_.inputs()) {
-        inputs.push_back(
-            RegisterTile<C>::from_elements(layout, {input.element(place, own.exists)}));
+        inputs.push_back(RegisterTile<C>::from_elements(layout, {input.element(place, exists)}));
       }
       const Value<C> sum = cast<C>(dot_product(s, place));
       halves.push_back(epilogue_.apply(RegisterTile<C>::from_elements(layout, {sum}), inputs));
