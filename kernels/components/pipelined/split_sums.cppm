@@ -20,27 +20,38 @@ namespace cubist {
 template <Scalar Sum, Scalar C, Scalar T>
 void add_splits(Scope& s, const In<Sum, 3>& parts, int splits, const Epilogue<C>& epilogue,
                 const OutMatrices<T>& out) {
-  // Small tiles give every SM some, with all their loads in flight at once.
+  // Small tiles give every SM some, with all their loads in flight at once. Few splits mean a large
+  // output, whose blocks would start too slowly if each had only one warp.
   constexpr int rows = 16;
   const int columns = splits > 8 ? 8 : 16;
-  s.grid({ceil_div(out.extent(-1), columns), ceil_div(out.extent(-2), rows), batch_count(out)},
-         warp_size);
-  s.wait_for_previous_kernel();
-  s.release_next_kernel();
-
-  ProductTile<C> product{.corner = {.batch = s.block_index(2),
-                                    .row = s.block_index(1) * rows,
-                                    .column = s.block_index(0) * columns}};
-  for (int half = 0; half < epilogue.halves(); ++half) {
-    const TilePosition corner = detail::moved(product.corner, 0, half * out.extent(-1));
-    auto total = accumulator<Sum>(rows, columns);
-    for (const auto split : s.range(splits).unroll(32)) {
-      total += to_registers(parts.at(corner.batch * splits + split, corner.row, corner.column),
-                            rows, columns);
+  const int warps = splits > 16 ? 1 : 4;
+  // A trip of 32 and its remainder would not fit in registers.
+  const auto at_once = static_cast<int>(ceil_div(splits, ceil_div(splits, 32)));
+  const TileSchedule schedule{s,
+                              {.rows = out.extent(-2),
+                               .columns = out.extent(-1),
+                               .tile_rows = rows,
+                               .tile_columns = warps * columns,
+                               .batches = batch_count(out),
+                               .band = 1,
+                               .persistent = false}};
+  const auto add_tile = [&](const Value<i32>& warp) {
+    ProductTile<C> product{
+        .corner = detail::moved(schedule.position(s.block_index()), 0, warp * columns)};
+    s.wait_for_previous_kernel();
+    s.release_next_kernel();
+    for (int half = 0; half < epilogue.halves(); ++half) {
+      const TilePosition corner = detail::moved(product.corner, 0, half * out.extent(-1));
+      auto total = accumulator<Sum>(rows, columns);
+      for (const auto split : s.range(splits).unroll(at_once)) {
+        total += to_registers(parts.at(corner.batch * splits + split, corner.row, corner.column),
+                              rows, columns);
+      }
+      product.halves.push_back(cast<C>(total));
     }
-    product.halves.push_back(cast<C>(total));
-  }
-  finish_and_store(product, epilogue, out);
+    finish_and_store(product, epilogue, out);
+  };
+  roles(s, consumers(warps, add_tile).with_warps(1));
 }
 
 }  // namespace cubist
