@@ -56,14 +56,24 @@ class MainLoop {
     }
   }
 
-  /// Brings the first steps' operands into L2.
-  void prefetch(const WorkTile& work, int most_steps) const {
+  /// Brings a tile's first operands into L2, for a product of these extents.
+  void prefetch(const WorkTile& work, const Size& rows, const Size& columns) const {
+    const bool is_one_row =
+        rows.known().value_or(lhs_.most_rows.value_or(config_.tile_rows + 1)) <= config_.tile_rows;
+    const bool is_one_column =
+        columns.known().value_or(rhs_.most_rows.value_or(config_.tile_columns + 1)) <=
+        config_.tile_columns;
+    const int lhs_steps =
+        steps_to_prefetch(config_.tile_rows, config_.cluster_columns, is_one_column);
+    const int rhs_steps = steps_to_prefetch(config_.tile_columns, config_.cluster_rows, is_one_row);
     Scope& s = Scope::current();
-    for (const auto step : s.range(min(work.steps, most_steps))) {
-      const auto prefetch_part = [](const TileSource<T>& source, const SharedTile<T>& tile,
-                                    const TilePosition& corner) {
-        if (source.prefetch) {
-          source.prefetch(tile, corner);
+    for (const auto step : s.range(min(work.steps, std::max(lhs_steps, rhs_steps)))) {
+      const auto prefetch_part = [&](const TileSource<T>& source, const SharedTile<T>& tile,
+                                     const TilePosition& corner) {
+        const int count = &source == &lhs_ ? lhs_steps : rhs_steps;
+        const auto start = [&] { source.prefetch(tile, corner); };
+        if (source.prefetch && count > 0) {
+          s.if_(step < count, start);
         }
       };
       for_each_part(work, step, ring_.template model<0>(), ring_.template model<1>(),
@@ -128,6 +138,19 @@ class MainLoop {
 
  private:
   [[nodiscard]] int halves() const { return second_half_ ? 2 : 1; }
+
+  /// What no other block reads, such as a skinny product's weights, keeps DRAM busy between two
+  /// kernels. Deep prefetches of anything else would only queue ahead of the first loads.
+  [[nodiscard]] int steps_to_prefetch(int rows, int sharers, bool is_read_once) const {
+    constexpr int bytes_between_kernels = 32768;
+    if (config_.blocks_per_sm > 1) {
+      return config_.stage_count(Scope::current().target());
+    }
+    if (sharers > 1) {
+      return 0;  // it would need a tensor map of its own
+    }
+    return is_read_once ? std::max(bytes_between_kernels / (rows * config_.step_bytes), 1) : 1;
+  }
 
   /// TMA is slow to fill rows with zeros, and the sums of rows past the end are never stored.
   [[nodiscard]] int rows_to_load(Scope& s, const Size& rows) const {

@@ -81,28 +81,21 @@ class PipelinedKernel {
     }
   }
 
-  /// Where it takes some arithmetic, the first tile is located while the previous kernel still
-  /// runs. A prefetch holds that arithmetic there.
-  [[nodiscard]] bool locates_early() const {
-    const Size extents = plan_.out.extent(-2) + plan_.out.extent(-1) + loop_.steps();
-    return !traits_.reads_memory && (config_.stream_k || !extents.known());
-  }
-
+  /// If it can be, the first tile is located and prefetched while the previous kernel still runs.
   void produce(Scope& s) const {
-    const bool prefetches_ring = !traits_.reads_memory && config_.blocks_per_sm > 1;
     std::optional<WorkTile> first;
-    if (prefetches_ring || locates_early()) {
+    if (!traits_.reads_memory) {
       first.emplace(scheduler_.tile(scheduler_.items().first));
-      loop_.prefetch(*first, prefetches_ring ? config_.stage_count(s.target()) : 1);
+      loop_.prefetch(*first, plan_.out.extent(-2), plan_.out.extent(-1) * epilogue_.halves());
     }
     s.wait_for_previous_kernel();
     s.release_next_kernel();
     const WorkItems items = scheduler_.items();
-    if (locates_early()) {
+    if (first) {
       const auto load_first = [&] { load_tile(*first); };
       s.if_(items.first < items.end, load_first);
     }
-    const Size done = locates_early() ? items.stride : 0;
+    const Size done = first ? items.stride : 0;
     for (const auto item : s.range(items.first + done, items.end, items.stride)) {
       load_tile(scheduler_.tile(item));
     }
