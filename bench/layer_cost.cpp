@@ -19,6 +19,7 @@
 #include <utility>
 #include <vector>
 
+import cubist.dispatch;
 import cubist.bench.toolbox;
 import cubist.files;
 import cubist.kernels;

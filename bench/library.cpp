@@ -13,6 +13,7 @@ module;
 
 module cubist.bench.library;
 
+import cubist.dispatch;
 import cubist.bench.toolbox;
 import cubist.kernels;
 

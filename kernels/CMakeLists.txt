@@ -8,7 +8,7 @@ function(cubist_add_kernel_module name)
 endfunction()
 
 cubist_add_module(kernels_common
-  INTERFACES common/common.cppm common/internal.cppm IMPORTS cubist::operation)
+  INTERFACES common/common.cppm IMPORTS cubist::operation)
 
 cubist_add_kernel_module(kernels_fused
   INTERFACES common/fused.cppm

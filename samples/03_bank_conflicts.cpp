@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import cubist;
 import cubist.inspect;
 import samples.lesson;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <string>
 
+import cubist.reference;
 import cubist;
 import cubist.kernels.components;
 import samples.lesson;

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import cubist;
 import cubist.dispatch;
 import samples.lesson;

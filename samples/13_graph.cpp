@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.reference;
 import cubist.kernels.lowering;
 import samples.lesson;
 

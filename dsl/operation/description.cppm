@@ -12,6 +12,7 @@ module;
 
 export module cubist.operation:description;
 
+import cubist.dispatch;
 import cubist.operation.core;
 import cubist.untyped;
 import :forms;

@@ -14,6 +14,8 @@ module;
 
 module cubist.operation;
 
+import cubist.dispatch;
+
 namespace cubist::op::detail {
 namespace {
 

@@ -19,6 +19,7 @@ module;
 
 export module cubist.operation:operands;
 
+import cubist.dispatch;
 import cubist.operation.core;
 import cubist.untyped;
 import :forms;

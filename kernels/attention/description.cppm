@@ -9,6 +9,7 @@ module;
 
 export module cubist.kernels.attention:description;
 
+import cubist.dispatch;
 import cubist.operation;
 
 export namespace cubist {

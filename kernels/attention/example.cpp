@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.attention;
 
+import cubist.dispatch;
 import :plan;
 
 namespace cubist::library {

@@ -8,6 +8,7 @@ module;
 
 module cubist.kernels.attention;
 
+import cubist.dispatch;
 import :plan;
 
 namespace cubist {

@@ -1,12 +1,6 @@
-// What the library's calls share: the forms that they specialise for, and their loaded kernels.
+// What the options of several of the library's calls share.
 module;
-#include <compare>
-#include <map>
-#include <mutex>
 #include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 export module cubist.kernels.common;
 
@@ -31,30 +25,6 @@ class Beta {
  private:
   f32 value_ = 0;
   bool is_given_ = false;
-};
-
-/// The kernel that each device has loaded for each problem. Kernels are never dropped, since a CUDA
-/// graph may have captured them. `Problem` is ordered.
-template <class Problem>
-class KernelCache {
- public:
-  /// `expand` runs only for a new problem.
-  Executable get(const Device& device, const Problem& problem, FunctionRef<Program()> expand) {
-    const std::pair key{device.id(), problem};
-    {
-      const std::scoped_lock lock{mutex_};
-      if (const auto found = kernels_.find(key); found != kernels_.end()) {
-        return found->second;
-      }
-    }
-    const Executable loaded = device.load(expand());
-    const std::scoped_lock lock{mutex_};
-    return kernels_.try_emplace(key, loaded).first->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::pair<u64, Problem>, Executable> kernels_;
 };
 
 }  // namespace cubist

@@ -10,6 +10,7 @@ module;
 
 export module cubist.kernels.fused;
 
+import cubist.dispatch;
 export import cubist.kernels.components;
 export import cubist.operation;
 

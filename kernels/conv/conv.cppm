@@ -6,6 +6,7 @@ module;
 
 export module cubist.kernels.conv;
 
+import cubist.dispatch;
 export import cubist.kernels.common;
 export import cubist.kernels.components;
 export import cubist.operation;

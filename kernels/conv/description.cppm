@@ -11,6 +11,7 @@ module;
 
 export module cubist.kernels.conv:description;
 
+import cubist.dispatch;
 export import cubist.kernels.common;
 export import cubist.kernels.components;
 export import cubist.operation;

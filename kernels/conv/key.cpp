@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.conv;
 
+import cubist.dispatch;
 import cubist.kernels.fused;
 import :internal;
 

@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.lowering;
 
+import cubist.dispatch;
 import :parts;
 
 namespace cubist {

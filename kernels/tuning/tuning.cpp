@@ -3,6 +3,8 @@ module;
 
 module cubist.kernels.tuning;
 
+import cubist.dispatch;
+
 namespace cubist {
 
 TableEntry tune_matmul(const Device& device, const TensorView& a, const TensorView& b,

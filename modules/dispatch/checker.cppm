@@ -52,12 +52,12 @@ class Checker {
   /// It also sets a first time, which is all that the simulator gets. `score` must last to `vote`.
   void check(const Executable& kernel, Score& score) {
     std::vector<Output> outputs = run(kernel, poison, score);
-    std::string objection = stray_or_missing_write(kernel, outputs);
-    if (objection.empty()) {
-      objection = compare_with_reference(outputs, score);
+    std::string problem = stray_or_missing_write(kernel, outputs);
+    if (problem.empty()) {
+      problem = compare_with_reference(outputs, score);
     }
-    if (!objection.empty()) {
-      drop(score, Standing::wrong, objection);
+    if (!problem.empty()) {
+      drop(score, Standing::wrong, problem);
       return;
     }
     const auto agreeing = std::ranges::find_if(
@@ -73,10 +73,10 @@ class Checker {
         groups_, {}, [](const Group& group) { return group.members.size(); });
     for (const Group& group : groups_) {
       if (&group != &*largest) {
-        const std::string objection = disagreement(group.outputs, *largest);
+        const std::string problem = disagreement(group.outputs, *largest);
         for (Score* score : group.members) {
           drop(*score, Standing::wrong,
-               objection.empty() ? "it agrees with too few of the others" : objection);
+               problem.empty() ? "it agrees with too few of the others" : problem);
         }
       }
     }

@@ -45,7 +45,7 @@ Standing standing_after(const Verdict& verdict) {
   return never_ends ? Standing::hung : Standing::faulted;
 }
 
-struct Entrant {
+struct Trial {
   Score score;
   std::optional<Executable> kernel;
   std::function<void(Stream)> replay;
@@ -55,13 +55,13 @@ struct Entrant {
   [[nodiscard]] bool is_in() const { return score.standing == Standing::ranked; }
 };
 
-class Contest {
+class Autotuner {
  public:
-  Contest(Device device, const TuningOptions& options)
+  Autotuner(Device device, const TuningOptions& options)
       : device_(std::move(device)), options_(options) {}
 
   void compile(std::span<const Candidate> candidates, std::size_t argument_count) {
-    entrants_.resize(candidates.size());
+    trials_.resize(candidates.size());
     const int total = static_cast<int>(candidates.size());
     std::atomic<int> next = 0;
     std::mutex mutex;
@@ -69,7 +69,7 @@ class Contest {
     report({"compiling", done, total});
     const auto work = [&] {
       for (int i = next++; i < total; i = next++) {
-        load(candidates[i], argument_count, entrants_[i]);
+        load(candidates[i], argument_count, trials_[i]);
         const std::scoped_lock lock(mutex);
         report({"compiling", ++done, total});
       }
@@ -97,13 +97,13 @@ class Contest {
     }
     check(scratch);
     if (!device_.is_simulator() && !remaining().empty()) {
-      race(scratch);
+      time_all(scratch);
     }
   }
 
   [[nodiscard]] std::vector<Score> scores() const {
-    std::vector<Score> scores(entrants_.size());
-    std::ranges::transform(entrants_, scores.begin(), &Entrant::score);
+    std::vector<Score> scores(trials_.size());
+    std::ranges::transform(trials_, scores.begin(), &Trial::score);
     rank_by(options_.criterion, scores);
     return scores;
   }
@@ -115,32 +115,32 @@ class Contest {
     }
   }
 
-  void load(const Candidate& candidate, std::size_t argument_count, Entrant& entrant) const {
-    entrant.score.name = candidate.name;
+  void load(const Candidate& candidate, std::size_t argument_count, Trial& trial) const {
+    trial.score.name = candidate.name;
     try {
       Program program = candidate.expand();
-      entrant.score.code = fingerprint(program, options_);
+      trial.score.code = fingerprint(program, options_);
       const auto known = std::ranges::find(options_.known_failures, candidate.name, &Score::name);
       if (known != options_.known_failures.end()) {
-        drop(entrant.score, known->standing, known->reason);
+        drop(trial.score, known->standing, known->reason);
       } else if (program.plan.arguments.size() != argument_count) {
         throw InputError(
             concat("it takes ", program.plan.arguments.size(), " arguments, not ", argument_count));
       } else {
-        entrant.kernel = device_.load(std::move(program));
+        trial.kernel = device_.load(std::move(program));
       }
     } catch (const DeviceFault&) {
       throw;
     } catch (const Error& error) {
-      drop(entrant.score, Standing::refused, error.what());
+      drop(trial.score, Standing::refused, error.what());
     }
   }
 
-  [[nodiscard]] std::vector<Entrant*> remaining() {
-    std::vector<Entrant*> those;
-    for (Entrant& entrant : entrants_) {
-      if (entrant.is_in() && entrant.kernel) {
-        those.push_back(&entrant);
+  [[nodiscard]] std::vector<Trial*> remaining() {
+    std::vector<Trial*> those;
+    for (Trial& trial : trials_) {
+      if (trial.is_in() && trial.kernel) {
+        those.push_back(&trial);
       }
     }
     return those;
@@ -148,9 +148,9 @@ class Contest {
 
   [[nodiscard]] std::vector<Use> uses(std::size_t argument_count) {
     std::vector<Use> all(argument_count);
-    for (const Entrant* entrant : remaining()) {
+    for (const Trial* trial : remaining()) {
       for (std::size_t i = 0; i < argument_count; ++i) {
-        const ir::Argument& declared = entrant->kernel->program().plan.arguments[i];
+        const ir::Argument& declared = trial->kernel->program().plan.arguments[i];
         all[i].name = declared.name;
         all[i].is_read |= declared.access != Access::out;
         all[i].is_written |= declared.access != Access::in;
@@ -160,60 +160,60 @@ class Contest {
   }
 
   /// Says who runs first, so that a watcher knows whom to blame for a crash or a hang.
-  void turn(const char* stage, int done, int total, Entrant& entrant,
-            const std::function<void()>& work) const {
-    report({stage, done, total, entrant.score.name});
+  void run_step(const char* stage, int done, int total, Trial& trial,
+                const std::function<void()>& work) const {
+    report({stage, done, total, trial.score.name});
     try {
       work();
     } catch (const HazardError& error) {
-      drop(entrant.score, standing_after(error.verdict()), error.what());
+      drop(trial.score, standing_after(error.verdict()), error.what());
     } catch (const InputError& error) {
-      drop(entrant.score, Standing::refused, error.what());
+      drop(trial.score, Standing::refused, error.what());
     } catch (const DeviceError& error) {
-      drop(entrant.score, Standing::refused, error.what());
+      drop(trial.score, Standing::refused, error.what());
     } catch (const DeviceFault& error) {
-      throw DeviceFault(concat("the candidate '", entrant.score.name, "': ", error.what()));
+      throw DeviceFault(concat("the candidate '", trial.score.name, "': ", error.what()));
     }
     report({stage, done + 1, total});
   }
 
   void check(const Scratch& scratch) {
     Checker checker(device_, stream_, scratch, options_);
-    const std::vector<Entrant*> runners = remaining();
-    for (int done = 0; Entrant* entrant : runners) {
-      turn("checking", done++, static_cast<int>(runners.size()), *entrant,
-           [&] { checker.check(*entrant->kernel, entrant->score); });
+    const std::vector<Trial*> running = remaining();
+    for (int done = 0; Trial* trial : running) {
+      run_step("checking", done++, static_cast<int>(running.size()), *trial,
+               [&] { checker.check(*trial->kernel, trial->score); });
     }
     checker.vote();
   }
 
   /// A graph of launches, since the host could not queue short ones as fast as they run.
-  void record(Entrant& entrant, const std::vector<Copy>& copies, const Tensor& workspace,
+  void record(Trial& trial, const std::vector<Copy>& copies, const Tensor& workspace,
               int passes) const {
-    entrant.launches = passes * static_cast<int>(copies.size());
-    entrant.replay = device_.capture(stream_, [&] {
-      for (int launch = 0; launch < entrant.launches; ++launch) {
-        entrant.kernel->launch({.stream = stream_, .workspace = workspace},
-                               copies[launch % copies.size()].arguments);
+    trial.launches = passes * static_cast<int>(copies.size());
+    trial.replay = device_.capture(stream_, [&] {
+      for (int launch = 0; launch < trial.launches; ++launch) {
+        trial.kernel->launch({.stream = stream_, .workspace = workspace},
+                             copies[launch % copies.size()].arguments);
       }
     });
   }
 
   /// Of the second of two replays, since the first hides the host's delay.
-  [[nodiscard]] f64 replay_time(const Entrant& entrant) const {
-    const std::function<void()> replay = [&] { entrant.replay(stream_); };
+  [[nodiscard]] f64 replay_time(const Trial& trial) const {
+    const std::function<void()> replay = [&] { trial.replay(stream_); };
     return device_.time_each(stream_, std::array{replay, replay}).back();
   }
 
   /// They take turns, forwards and then backwards, so that all see the same throttling.
-  void race(const Scratch& scratch) {
+  void time_all(const Scratch& scratch) {
     std::vector<Copy> copies;
     copies.push_back(scratch.upload());
-    std::vector<Entrant*> runners = remaining();
+    std::vector<Trial*> running = remaining();
     i64 workspace_bytes = 0;
-    for (const Entrant* entrant : runners) {
+    for (const Trial* trial : running) {
       workspace_bytes =
-          std::max(workspace_bytes, entrant->kernel->workspace_bytes(copies[0].arguments));
+          std::max(workspace_bytes, trial->kernel->workspace_bytes(copies[0].arguments));
     }
     const Tensor workspace = device_.allocate(DType::u8, {workspace_bytes});
     while (std::ssize(copies) < most_copies &&
@@ -221,37 +221,37 @@ class Contest {
       copies.push_back(scratch.upload());
     }
 
-    const int total = (1 + timed_rounds) * static_cast<int>(runners.size());
+    const int total = (1 + timed_rounds) * static_cast<int>(running.size());
     int done = 0;
-    for (Entrant* entrant : runners) {
-      turn("timing", done++, total, *entrant, [&] {
-        record(*entrant, copies, workspace, 1);
-        const f64 pass_us = std::max(replay_time(*entrant), static_cast<f64>(copies.size()));
+    for (Trial* trial : running) {
+      run_step("timing", done++, total, *trial, [&] {
+        record(*trial, copies, workspace, 1);
+        const f64 pass_us = std::max(replay_time(*trial), static_cast<f64>(copies.size()));
         if (pass_us < least_replay_us) {
-          record(*entrant, copies, workspace, static_cast<int>(least_replay_us / pass_us) + 1);
+          record(*trial, copies, workspace, static_cast<int>(least_replay_us / pass_us) + 1);
         }
       });
     }
     for (int round = 0; round < timed_rounds; ++round) {
-      std::ranges::reverse(runners);
-      for (Entrant* entrant : runners) {
-        turn("timing", done++, total, *entrant, [&] {
-          if (entrant->is_in()) {
-            entrant->times.push_back(replay_time(*entrant) / entrant->launches);
+      std::ranges::reverse(running);
+      for (Trial* trial : running) {
+        run_step("timing", done++, total, *trial, [&] {
+          if (trial->is_in()) {
+            trial->times.push_back(replay_time(*trial) / trial->launches);
           }
         });
       }
     }
-    for (Entrant* entrant : remaining()) {
-      std::ranges::sort(entrant->times);
-      entrant->score.us = entrant->times[timed_rounds / 2];
+    for (Trial* trial : remaining()) {
+      std::ranges::sort(trial->times);
+      trial->score.us = trial->times[timed_rounds / 2];
     }
   }
 
   Device device_;
   const TuningOptions& options_;
   OwnedStream stream_ = device_.create_stream();
-  std::vector<Entrant> entrants_;
+  std::vector<Trial> trials_;
 };
 
 }  // namespace
@@ -276,8 +276,8 @@ void check_names(std::span<const Candidate> candidates) {
   }
 }
 
-std::span<const Candidate> entrants(const Device& device, std::span<const Candidate> candidates,
-                                    const TuningOptions& options) {
+std::span<const Candidate> shortlisted(const Device& device, std::span<const Candidate> candidates,
+                                       const TuningOptions& options) {
   check_names(candidates);
   if (options.shortlist.value_or(1) < 1) {
     throw InputError(concat("a shortlist has at least one candidate, not ", *options.shortlist));
@@ -294,11 +294,11 @@ std::span<const Candidate> entrants(const Device& device, std::span<const Candid
 
 std::vector<Score> judge(const Device& device, std::span<const Candidate> candidates,
                          std::span<const KernelArgument> arguments, const TuningOptions& options) {
-  const std::span<const Candidate> chosen = entrants(device, candidates, options);
-  Contest contest(device, options);
-  contest.compile(chosen, arguments.size());
-  contest.run(arguments);
-  return contest.scores();
+  const std::span<const Candidate> chosen = shortlisted(device, candidates, options);
+  Autotuner autotuner(device, options);
+  autotuner.compile(chosen, arguments.size());
+  autotuner.run(arguments);
+  return autotuner.scores();
 }
 
 void print_progress(const TuningProgress& progress) {

@@ -122,7 +122,7 @@ std::string fingerprint(const Program& program, const TuningOptions& options);
 void check_names(std::span<const Candidate> candidates);
 
 /// Those that the options ask for. Throws an `InputError` for options that cannot be used.
-std::span<const Candidate> entrants(const Device& device, std::span<const Candidate> candidates,
-                                    const TuningOptions& options);
+std::span<const Candidate> shortlisted(const Device& device, std::span<const Candidate> candidates,
+                                       const TuningOptions& options);
 
 }  // namespace cubist

@@ -226,28 +226,4 @@ bool DispatchTable::has_failed(const TableKey& key, const std::string& candidate
   return failures_among(entries_, key).contains(candidate);
 }
 
-std::size_t detail::pick_among(const DispatchTable& table, const TableKey& key,
-                               const std::vector<std::string>& names,
-                               const std::function<bool(std::size_t, int)>& carries_over) {
-  const auto place_of = [&](const TablePick& pick) -> std::size_t {
-    return std::ranges::find(names, pick.candidate) - names.begin();
-  };
-  const auto applies = [&](const TablePick& pick) {
-    return place_of(pick) < names.size() &&
-           (pick.match == TableMatch::exact || carries_over(place_of(pick), pick.distance));
-  };
-  if (const auto pick = table.pick_nearest(key, {.applies = applies})) {
-    return place_of(*pick);
-  }
-  const std::set<std::string> failures = failures_among(table.entries(), key);
-  const auto sound = std::ranges::find_if(
-      names, [&](const std::string& name) { return !failures.contains(name); });
-  if (sound == names.end()) {
-    warn_once(concat("every candidate of ", key.kernel, " (", key.variant,
-                     ") failed when it was tuned; running '", names.front(), "' all the same"));
-    return 0;
-  }
-  return sound - names.begin();
-}
-
 }  // namespace cubist

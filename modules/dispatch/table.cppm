@@ -95,12 +95,6 @@ namespace detail {
 /// Refuses a file that `merge_into` would.
 void check_mergeable(const std::string& path);
 
-/// The place in `names` of the table's pick, else of the first that has not failed. Another
-/// problem's winner is taken only if `carries_over`, given its place and its class's distance.
-std::size_t pick_among(const DispatchTable& table, const TableKey& key,
-                       const std::vector<std::string>& names,
-                       const std::function<bool(std::size_t, int)>& carries_over);
-
 }  // namespace detail
 
 }  // namespace cubist

@@ -52,6 +52,12 @@ void keep_failures(const TableEntry& earlier, std::vector<Score>& scores) {
   }
 }
 
+/// This thread's. A form names its `TunedKernel`, which keeps the kernel.
+detail::ByForm<const Executable*>& recent_kernels() {
+  thread_local detail::ByForm<const Executable*> all;
+  return all;
+}
+
 int alignment_of(const TensorView& view, u64 most) {
   return static_cast<int>(std::gcd(reinterpret_cast<u64>(view.data()), most));
 }
@@ -64,7 +70,7 @@ std::string detail::layout_of(const Extents& extents, const Extents& strides, in
 
 TableEntry tune(const Device& device, const TableKey& key, std::span<const Candidate> candidates,
                 std::span<const KernelArgument> arguments, const TuningOptions& options) {
-  const std::span<const Candidate> chosen = entrants(device, candidates, options);
+  const std::span<const Candidate> chosen = shortlisted(device, candidates, options);
   if (key.card != card_of(device)) {
     throw InputError(concat("cannot tune for '", key.card, "' on '", card_of(device), "'"));
   }
@@ -186,12 +192,21 @@ class TunedKernel::State {
         form.note(argument.tensor);
       }
     }
-    const auto prepared = form.find();
-    if (prepared == nullptr) {
-      return use(*form.keep({.kernel = &kernel(choose(arguments))})->kernel);
+    if (!form.is_whole()) {
+      return use(kernel(choose(arguments)));
+    }
+    detail::ByForm<const Executable*>& known = recent_kernels();
+    const auto found = known.find(form.words());
+    if (found == known.end()) {
+      const Executable& chosen = kernel(choose(arguments));
+      if (known.size() >= detail::most_forms) {
+        known.clear();
+      }
+      known[{form.words().begin(), form.words().end()}] = &chosen;
+      return use(chosen);
     }
     try {
-      return use(*prepared->kernel);
+      return use(*found->second);
     } catch (const InputError&) {
       // Nothing ran. It may have assumed something of a scalar or an address, which a form omits.
       return use(kernel(choose(arguments)));

@@ -2,8 +2,8 @@
 // `cubist.operation` makes one from a description.
 export module cubist.operation.core;
 
-export import cubist.dispatch;
-export import cubist.reference;
+// Not `cubist.dispatch` and `cubist.reference`, whose names a program may have taken for its own.
+export import cubist.runtime;
 export import :call;
 export import :operands;
 export import :run;

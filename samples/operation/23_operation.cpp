@@ -13,6 +13,8 @@
 
 #include "shipped_quantise.h"
 
+import cubist.dispatch;
+import cubist.reference;
 import cubist.command;
 import cubist.kernels.lowering;
 import samples.lesson;

@@ -13,6 +13,7 @@ module;
 
 export module samples.quantise;
 
+import cubist.reference;
 export import cubist.operation;
 
 using namespace cubist;

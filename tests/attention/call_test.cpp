@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import attention_tests.trial;
 import cubist.testing;
 

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+import cubist.reference;
 import attention_tests.trial;
 import cubist.cuda;
 import cubist.testing;

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <vector>
 
+import cubist.dispatch;
+import cubist.reference;
 import attention_tests.trial;
 import cubist.testing;
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import attention_tests.trial;
 
 using namespace attention_tests;

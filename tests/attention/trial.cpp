@@ -8,6 +8,7 @@ module;
 
 module attention_tests.trial;
 
+import cubist.reference;
 import cubist.testing;
 
 namespace attention_tests {

@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.reference;
 import conv.harness;
 
 using namespace cubist;

@@ -157,14 +157,6 @@ TEST_CASE("a pick passes over what does not apply, and what failed on any other 
   CHECK_FALSE(table.has_failed(small, "sound"));
 }
 
-TEST_CASE("a call whose candidates have all failed runs the first, with a warning") {
-  const TableKey key = gemm(8, 8, 8);
-  const DispatchTable table = table_of({{key, {{.name = "a", .standing = Standing::wrong}}}});
-  CHECK_THAT(in_new_process(
-                 [&] { return std::to_string(detail::pick_among(table, key, {"a"}, nullptr)); }),
-             ContainsSubstring("failed when it was tuned; running 'a'"));
-}
-
 TEST_CASE("each criterion has its own winner, and it is never a wrong candidate") {
   const std::vector<Score> scores{{.name = "wrong", .standing = Standing::wrong},
                                   {.name = "rough", .us = 10, .error = 0.01},

@@ -11,6 +11,11 @@ import cubist.kernels;
 
 using namespace cubist;
 
+// Names that only `cubist.dispatch` and `cubist.reference` take stay free for a program's own use.
+struct Candidate {};
+constexpr Candidate reference{};
+[[maybe_unused]] constexpr Candidate own_names = reference;
+
 namespace examples {
 
 using View = const TensorView&;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+import cubist.dispatch;
 import cubist.kernels;
 import cubist.operation;
 

@@ -13,6 +13,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.dispatch;
 import cubist.kernels.lowering;
 import cubist.operation;
 import cubist.reference;
@@ -354,10 +355,12 @@ TEST_CASE("a tuned winner reaches a graph", "[call]") {
   const Device device = test_device();
   const TensorView x{nullptr, DType::f32, {400, 30}};
   DispatchTable table;
-  table.add({scale().check({.tensors = {{"x", x}}}).key(device), {{.name = "threads 64", .us = 1}}});
+  table.add(
+      {scale().check({.tensors = {{"x", x}}}).key(device), {{.name = "threads 64", .us = 1}}});
   use_table(table);
   Graph graph;
-  graph.output("y", graph.call(scale(), {{"x", graph.input("x", DType::f32, {400, 30})}}).at("out"));
+  graph.output("y",
+               graph.call(scale(), {{"x", graph.input("x", DType::f32, {400, 30})}}).at("out"));
   CHECK(LibraryLowering{device}.lower(graph)[1].config == "threads 64");
   CHECK(LibraryLowering{device.target()}.lower(graph)[1].config == "threads 32");
 }

@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.reference;
 import cubist.matmul_harness;
 
 using namespace cubist;

@@ -14,6 +14,8 @@ module;
 
 module cubist.matmul_harness;
 
+import cubist.reference;
+
 namespace cubist::testing {
 namespace {
 

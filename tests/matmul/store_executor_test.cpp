@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import cubist.matmul_harness;
 
 using namespace cubist;

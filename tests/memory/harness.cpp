@@ -11,6 +11,8 @@ module;
 
 module memory.harness;
 
+import cubist.reference;
+
 namespace cubist::testing {
 namespace {
 

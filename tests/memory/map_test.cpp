@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+import cubist.reference;
 import memory.harness;
 
 using namespace cubist;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import memory.harness;
 
 using namespace cubist;

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+import cubist.dispatch;
+import cubist.reference;
 import memory.harness;
 
 using namespace cubist;

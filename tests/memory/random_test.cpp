@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+import cubist.reference;
 import memory.harness;
 
 using namespace cubist;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+import cubist.reference;
 import memory.harness;
 
 using namespace cubist;

@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "../dispatch/process.hpp"
+
+import cubist.dispatch;
 import cubist.testing;
 import tests.shift;
 
@@ -179,6 +182,21 @@ TEST_CASE("a stored winner runs wherever it is valid, even if it is no candidate
   const Tensors tensors{device, 201};
   op::run<Shift>(device, tensors.views());
   CHECK(tensors.is_shifted_by(1));
+}
+
+TEST_CASE("a call passes over candidates that have failed, unless all have") {
+  const Device device = new_card();
+  const auto fail = [&](i64 rows, const std::string& name) {
+    DispatchTable table;
+    table.add({layout_call(rows).key(device), {{.name = name, .standing = Standing::wrong}}});
+    use_table(table);
+  };
+  fail(301, "rows 1");
+  CHECK(layout_call(3).pick(device).config == "rows 2");
+  fail(302, "rows 2");
+  fail(303, "rows 2 wrong");
+  CHECK_THAT(in_new_process([&] { return layout_call(3).pick(device).config; }),
+             ContainsSubstring("failed when it was tuned; running 'rows 1'"));
 }
 
 TEST_CASE("a dynamic program takes any row count, and refuses other options") {

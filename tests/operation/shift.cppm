@@ -11,6 +11,7 @@ module;
 
 export module tests.shift;
 
+import cubist.reference;
 export import cubist.operation;
 
 using namespace cubist;

@@ -9,6 +9,7 @@ module;
 
 module cubist.command;
 
+import cubist.dispatch;
 import :option;
 import :selection;
 

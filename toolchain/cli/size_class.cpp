@@ -8,6 +8,7 @@ module;
 
 module cubist.command;
 
+import cubist.dispatch;
 import cubist.dispatch.key;
 import :commands;
 import :spellings;

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+import cubist.dispatch;
 import cubist;
 import cubist.clang_cuda;
 import cubist.cuda;

@@ -9,6 +9,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.reference;
 import :views;
 
 namespace cubist::memory {

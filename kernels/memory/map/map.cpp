@@ -11,6 +11,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.reference;
 import :map_kernel;
 import :size_classes;
 import :views;

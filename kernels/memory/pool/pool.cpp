@@ -10,6 +10,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.reference;
 import :size_classes;
 import :views;
 
