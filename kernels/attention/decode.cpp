@@ -82,14 +82,20 @@ class KeyRange {
         page_places_(static_cast<int>(ceil_div(page_keys_, step_ / warps)) * (step_ / warps)),
         first_step_(0),
         steps_(0) {
+    const Size splits = splits_of(plan) * plan.tiling.cluster;
+    const auto take = [&](const Value<i32>& all, const Value<i32>& each) {
+      first_step_ = split * each;
+      steps_ = clamp(all - first_step_, 0, each);
+    };
+    if (!is_paged_ && !plan.problem.lengths) {
+      const Size all = ceil_div(plan.lengths.keys, step_);
+      take(all, ceil_div(all, max(splits, 1)));
+      return;
+    }
     const Value<i32> places =
         is_paged_ ? (length / page_keys_ * page_places_) + (length % page_keys_) : length;
     const Value<i32> all = ceil_div(places, step_);
-    const Size splits = splits_of(plan) * plan.tiling.cluster;
-    const Value<i32> each =
-        splits.known() ? ceil_div(all, splits) : divide(all + (splits - 1), splits).quotient;
-    first_step_ = split * each;
-    steps_ = clamp(all - first_step_, 0, each);
+    take(all, splits.known() ? ceil_div(all, splits) : divide(all + (splits - 1), splits).quotient);
   }
 
   [[nodiscard]] const Value<i32>& length() const { return length_; }

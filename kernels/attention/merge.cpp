@@ -22,10 +22,12 @@ Partials Partials::in_workspace(Scope& s, const Size& splits, int rows, int colu
           s.workspace<f32>("partial_statistics", splits, rows, 2)};
 }
 
+// Unchecked, since a trap within a role makes ptxas forget the role's register budget.
 void Partials::write(const Value<i32>& split, const Partial& partial) const {
-  sums.store({split, partial.row, partial.column}, partial.sum);
+  sums.unchecked().store({split, partial.row, partial.column}, partial.sum);
   Scope::current().if_(partial.column == 0, [&] {
-    statistics.store({split, partial.row, 0}, Line<f32, 2>{partial.running_max, partial.total});
+    statistics.unchecked().store({split, partial.row, 0},
+                                 Line<f32, 2>{partial.running_max, partial.total});
   });
 }
 

@@ -74,7 +74,6 @@ class TeamPass {
   }
 
   void scan_keys(Scope& s, const auto& queries) {
-    const Lengths& lengths = plan_.lengths;
     const int step_keys = plan_.tiling.keys;
     const Value<i32> last = tile_.steps - 1;
 
@@ -82,9 +81,7 @@ class TeamPass {
     const MmaToken scored = start_scores(queries, keys.tile());
     end_turn();
     keys.release(scored);
-    softmax_step(last, plan_.problem.causal || !lengths.keys.is_multiple_of(step_keys) ||
-                           lengths.keys.is(0));
-    probabilities_ = cast<T>(scores_);
+    first_softmax_step(s, last, plan_.tiling.keys / 8);
 
     // The diagonal crosses later steps too, unless tiles of queries and of keys line up.
     const bool lines_up = step_keys == team_rows * plan_.tiling.teams &&
@@ -103,6 +100,26 @@ class TeamPass {
     }
   }
 
+  /// Of the sequence's last keys, which may be few. Where their number is static, the compiler
+  /// drops the exponentials of the rest. Else it branches to a copy for at most `bound`, or for
+  /// more.
+  void first_softmax_step(Scope& s, const Value<i32>& last, int bound) {
+    const Size& keys = plan_.lengths.keys;
+    const int step_keys = plan_.tiling.keys;
+    const bool is_ragged = !keys.is_multiple_of(step_keys) || keys.is(0);
+    const auto within = [&](int columns) {
+      softmax_step(last, plan_.problem.causal || is_ragged, columns);
+      probabilities_ = cast<T>(scores_);
+    };
+    if (plan_.problem.causal || keys.known() || !is_ragged || bound % 8 != 0 ||
+        bound > step_keys * 3 / 4) {
+      within(step_keys);
+      return;
+    }
+    s.if_((keys - 1) % step_keys < bound, [&] { within(bound); },
+          [&] { first_softmax_step(s, last, bound + (step_keys / 4)); });
+  }
+
   /// Scores this step's keys, while it adds the values of the step before.
   void advance(const auto& queries, const Value<i32>& step, bool masks) {
     const auto keys = pipeline_.keys.acquire();
@@ -111,13 +128,14 @@ class TeamPass {
     const MmaToken summed = mma_async(output_, probabilities_, values.tile());
     end_turn();
     keys.release(scored);
-    const Tile factor = softmax_step(step, masks);
+    const Tile factor = softmax_step(step, masks, plan_.tiling.keys);
     values.release(summed);
     probabilities_ = cast<T>(scores_);
     softmax_.rescale(output_, factor);
   }
 
-  Tile softmax_step(const Value<i32>& step, bool masks) {
+  /// The keys from `columns` on are known to be hidden.
+  Tile softmax_step(const Value<i32>& step, bool masks, int columns) {
     const Value<i32> first_key = step * plan_.tiling.keys;
     Tile scores = scoring_.apply(scores_, [&](const Value<i32>& row, const Value<i32>& column) {
       return ScorePosition{
@@ -133,6 +151,10 @@ class TeamPass {
                             ? scores.row_index() + (row_ + (diagonal() + 1))
                             : RegisterTile<i32>::filled(team_rows, 1, plan_.lengths.keys);
       scores = mask_columns(scores, seen - first_key, -infinity);
+    }
+    if (columns < scores.columns()) {
+      scores = scores.with_columns(columns,
+                                   Tile::filled(team_rows, scores.columns() - columns, -infinity));
     }
     return softmax_.update(scores, scores_);
   }

@@ -12,11 +12,14 @@ import :softmax;
 namespace cubist::attend {
 namespace {
 
-/// Adds up the groups of `width` columns.
-Tile fold_columns(const Tile& tile, int width) {
-  Tile folded = tile.columns(0, width);
-  for (int column = width; column < tile.columns(); column += width) {
-    folded = folded + tile.columns(column, width);
+constexpr int folded_columns = 8;
+
+/// Combines the groups of eight columns, within each thread. That makes four short chains of
+/// dependent instructions, where reducing its two rows directly makes two long ones.
+Tile fold_columns(const Tile& tile, FunctionRef<Tile(const Tile&, const Tile&)> combine) {
+  Tile folded = tile.columns(0, folded_columns);
+  for (int column = folded_columns; column < tile.columns(); column += folded_columns) {
+    folded = combine(folded, tile.columns(column, folded_columns));
   }
   return folded;
 }
@@ -52,10 +55,11 @@ OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& scale, int rescale_thre
     : scale_(scale),
       rescale_threshold_(rescale_threshold),
       running_max_(Tile::filled(rows, 1, std::numeric_limits<f32>::lowest()), "running_max"),
-      totals_(Tile::filled(rows, 8, 0), "totals") {}
+      totals_(Tile::filled(rows, folded_columns, 0), "totals") {}
 
 Tile OnlineSoftmax::update(const Tile& scores, Accumulator<f32>& probabilities) {
-  const Tile top = row_max(scores);
+  const Tile top =
+      row_max(fold_columns(scores, [](const Tile& a, const Tile& b) { return max(a, b); }));
   const Tile scaled = top * scale_;
   const Tile wanted = select(abs(scaled) < huge_max, scaled, top);
   const Tile old_max = running_max_.read();
@@ -63,7 +67,7 @@ Tile OnlineSoftmax::update(const Tile& scores, Accumulator<f32>& probabilities) 
   const Tile factor = fast::exp2(old_max - new_max);
   const Tile fresh = fast::exp2(fma(scores, select(abs(new_max) < huge_max, scale_, 1), -new_max));
   running_max_ = new_max;
-  totals_ = fma(totals_, factor, fold_columns(fresh, totals_.read().columns()));
+  totals_ = fma(totals_, factor, fold_columns(fresh, std::plus{}));
   probabilities = fresh;
   return factor;
 }

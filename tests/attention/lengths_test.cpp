@@ -111,6 +111,13 @@ TEST_CASE("the ordinary call is right at random lengths, and at the edges of cla
   }
 }
 
+TEST_CASE("the last step of prefill may hold any number of keys") {
+  const Device device = small_device();
+  for (const i64 tail : {1, 16, 17, 48, 49, 80, 81, 127}) {
+    check(Trial{{1, 1, 1, 20, 128 + tail, 32}}, device);
+  }
+}
+
 TEST_CASE("lengths, pages and score data vary within a class") {
   const Device device = small_device();
   const i64 queries = GENERATE(1, 3);
