@@ -8,16 +8,27 @@ function(cubist_add_kernel_module name)
 endfunction()
 
 cubist_add_module(kernels_common
-  INTERFACES common/common.cppm common/internal.cppm IMPORTS cubist::operation)
+  INTERFACES common/common.cppm IMPORTS cubist::operation)
+
+cubist_add_kernel_module(kernels_fused
+  INTERFACES common/fused.cppm
+  SOURCES common/fused.cpp common/fused_probe.cpp common/fused_reference.cpp common/fused_staged.cpp
+  IMPORTS cubist::components cubist::operation
+  USES cubist::dispatch cubist::reference)
+
+# Checks run at the first call with each shape, and the reference on every element that is compared.
+set_source_files_properties(common/fused.cpp common/fused_reference.cpp
+  PROPERTIES COMPILE_OPTIONS -O1)
 
 add_subdirectory(attention)
 add_subdirectory(components)
 add_subdirectory(gemm_model)
 add_subdirectory(matmul)
 add_subdirectory(memory)
+add_subdirectory(add_rms_norm)
 add_subdirectory(conv)
 add_subdirectory(tuning)
 add_subdirectory(lowering)
 
 cubist_add_kernel_module(kernels INTERFACES kernels.cppm SOURCES kernels.cpp
-  IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)
+  IMPORTS cubist::add_rms_norm cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)

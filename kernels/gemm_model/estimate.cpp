@@ -42,6 +42,11 @@ f64 real(i64 count) {
   return static_cast<f64>(count);
 }
 
+/// The largest power of two up to a line of L2 that divides a pitch.
+f64 line_alignment(i64 bytes) {
+  return real(std::gcd(bytes, i64{128}));
+}
+
 /// Parts that add up to the largest of the times, and a little more where others come near it.
 template <std::size_t Count>
 std::array<f64, Count> shares_of_bottleneck(std::array<f64, Count> times) {
@@ -61,6 +66,7 @@ struct Side {
   f64 clusters = 0;      ///< along its axis
   f64 used = 0;          ///< the share of those clusters' rows that exist
   int sharers = 1;       ///< blocks that split each load
+  f64 alignment = 128;   ///< of its rows, in bytes, if they are dense
   f64 misalignment = 1;  ///< what its rows cost L2
 
   Side(const GemmDescription& gemm, const PipelineConfig& config, bool is_left) {
@@ -77,7 +83,12 @@ struct Side {
     clusters = real(ceil_div(extent, span));
     used = real(extent) / (clusters * span);
     zero_rows = tile * (1 - used);
-    misalignment = operand.straddles_lines ? straddling_rows : 1;
+    if (operand.straddles_lines) {
+      alignment = std::min(
+          line_alignment((operand.major == Major::k ? gemm.k : extent) * size_of(gemm.stage)),
+          64.0);
+      misalignment = straddling_rows;
+    }
   }
 
   /// Clusters that want the same cold lines at once fetch some of them twice.
@@ -107,16 +118,17 @@ class PipelineModel {
         // Larger clusters do not divide every GPC.
         fill_(std::max(real(work_items(gemm, config)), 1.0) / target.sm_count *
               (config.cluster_size() > 2 ? 1.1 : 1)),
-        whole_waves_(std::ceil(fill_)),
+        whole_waves_(config.stream_k ? fill_ : std::ceil(fill_)),
         // The SMs that a last wave leaves idle give their power to the others.
-        waves_(std::max(std::lerp(whole_waves_, fill_, idle_power_share), 1.0)) {}
+        waves_(whole_waves_ <= 1 ? whole_waves_
+                                 : std::lerp(whole_waves_, fill_, idle_power_share)) {}
 
   /// The main loop's MMAs, its loads, and DRAM; epilogues between tiles, and the last one; the
-  /// reduction of split-K; and the launch.
+  /// reduction of split-K or stream-K; and the launch.
   [[nodiscard]] std::array<f64, term_count> terms() const {
     const f64 step = std::max(multiplying(), loading()) + traffic_power_share * from_l2();
     const f64 loops = waves_ * steps_ * step;
-    const f64 between = (waves_ - 1) * between_tiles(steps_ * step);
+    const f64 between = (config_.stream_k ? waves_ : waves_ - 1) * between_tiles(steps_ * step);
     const auto [steady, dram] = shares_of_bottleneck(std::array{loops + between, dram_time()});
     const auto [mmas, loads] = shares_of_bottleneck(std::array{multiplying(), loading()});
     const f64 looping = steady * loops / std::max(loops + between, 1.0);
@@ -152,9 +164,9 @@ class PipelineModel {
                             1 / std::max(steps_, 1.0),
                             log(fill_),
                             fill_ / whole_waves_,
-                            1 / whole_waves_,
-                            flag(whole_waves_ == 1),
-                            flag(fill_ <= 0.5),
+                            1 / std::max(whole_waves_, 1.0),
+                            flag(fill_ <= 1),
+                            flag(fill_ <= 0.5 && !config_.stream_k),
                             flag(std::fmod(whole_waves_, 2) == 1) / whole_waves_,
                             log(left_.clusters),
                             log(right_.clusters),
@@ -185,6 +197,9 @@ class PipelineModel {
                             flag(config_.splits > 1),
                             log(config_.splits),
                             flag(config_.blocks_per_sm > 1),
+                            flag(config_.stream_k),
+                            flag(config_.defers_stores),
+                            config_.stream_k ? fill_ / std::ceil(fill_) : 1,
                             flag(left_.operand.major == Major::mn),
                             flag(right_.operand.major == Major::mn),
                             flag(left_.operand.straddles_lines),
@@ -193,7 +208,12 @@ class PipelineModel {
                             flag(right_.operand.is_im2col),
                             flag(needs_promotion(gemm_.stage)),
                             log(size_of(gemm_.output)),
-                            flag(gemm_.n * size_of(gemm_.output) % 128 == 0),
+                            log(line_alignment(gemm_.n * size_of(gemm_.output))),
+                            log(left_.alignment),
+                            log(right_.alignment),
+                            left_.rows / (left_.rows + right_.rows),
+                            log(multiplying()),
+                            log(multiplying() / loading()),
                             flag(gemm_.batches > 1),
                             flag(gemm_.matrix_inputs > 0),
                             flag(gemm_.vector_inputs > 0),
@@ -244,7 +264,7 @@ class PipelineModel {
 
   [[nodiscard]] f64 waiting() const {
     return load_latency / std::max(stages_ - 1, 1) /
-           std::min<f64>(config_.blocks_per_sm, whole_waves_);
+           std::clamp<f64>(whole_waves_, 1, config_.blocks_per_sm);
   }
 
   [[nodiscard]] f64 loading() const {
@@ -284,12 +304,16 @@ class PipelineModel {
     if (config_.cluster_layers > 1) {
       return 150 + 0.2 * config_.tile_rows * config_.tile_columns;
     }
+    if (config_.stream_k) {
+      return 1000 + 0.06 * area() * std::max(1 / fill_, 1.0);
+    }
     return config_.splits > 1 ? second_kernel + config_.splits * products() * 4 / 1600 : 0;
   }
 
   [[nodiscard]] f64 launching() const {
     // With room beside it, the next kernel sets itself up early.
-    const bool leaves_room = fill_ <= 0.5 || (config_.blocks_per_sm > 1 && fill_ <= 1);
+    const bool leaves_room =
+        (fill_ <= 0.5 && !config_.stream_k) || (config_.blocks_per_sm > 1 && fill_ <= 1);
     return launch + (leaves_room ? 0 : block_setup) +
            (config_.cluster_size() > 1 ? cluster_setup : 0);
   }

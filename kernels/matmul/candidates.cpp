@@ -20,13 +20,21 @@ namespace {
 
 using detail::concat;
 
+/// Whether a thread that holds this many sums has room for a user's functions and their tensors.
+bool leaves_user_registers(const MatmulProblem& problem, int sums) {
+  const int matrices = epilogue_matrices(problem);
+  const int most = matrices > 2 ? 48 : matrices == 2 || halves_of(problem) > 1 ? 96 : 128;
+  return !problem.epilogue.function || sums <= most;
+}
+
 std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem& problem) {
   // An i32 epilogue checks for overflow, and ptxas uses no more registers in a role that can trap
   // than the launch gave it.
   const bool can_trap =
       problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem));
   const auto leaves_registers = [&](const PipelineConfig& config) {
-    return !can_trap || (config.sum_registers() <= 64 && config.consumers < 3);
+    return (!can_trap || (config.sum_registers() <= 64 && config.consumers < 3)) &&
+           leaves_user_registers(problem, config.sum_registers());
   };
   return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
 }
@@ -35,7 +43,8 @@ std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& 
   const auto inner_axis = [&](InputIdent ident) {
     const TensorForm form = by_depth(problem, ident);
     const int axis = form.extents.size() - (stage_major(problem, ident) == Major::k ? 1 : 2);
-    return std::pair{form.extents[axis], form.strides[axis]};
+    const i64 unit = form.is_dynamic(axis) ? form.dynamic_extents[axis] : form.extents[axis];
+    return std::pair{unit, form.strides[axis]};
   };
   const auto [a_extent, a_stride] = inner_axis(InputIdent::lhs);
   const auto [b_extent, b_stride] = inner_axis(InputIdent::rhs);
@@ -63,7 +72,7 @@ int most_sums(const MatmulProblem& problem, const BufferedConfig& config, DType 
   if (config.is_synchronous() || needs_promotion(type)) {
     return 32;
   }
-  return type == DType::f32 || !has_aligned_epilogue(problem) || problem.any_m ? 64 : 128;
+  return type == DType::f32 || !has_aligned_epilogue(problem) ? 64 : 128;
 }
 
 void add_buffered(const Target& target, const MatmulProblem& problem,
@@ -84,27 +93,11 @@ void add_buffered(const Target& target, const MatmulProblem& problem,
     config.rhs_major = stage_major(problem, InputIdent::rhs);
     const int sums = config.tile.m * config.tile.n * halves_of(problem) / warp_size;
     if (sums <= most_sums(problem, config, type) &&
+        (sums <= 64 || leaves_user_registers(problem, sums)) &&
         config.validate(target, type, halves_of(problem)) == nullptr) {
       all.emplace_back(config);
     }
   }
-}
-
-std::string described(const PipelineConfig& config) {
-  const auto if_more = [](int count, const char* label) {
-    return count > 1 ? concat(" ", label, " ", count) : "";
-  };
-  const bool multicasts = config.cluster_rows * config.cluster_columns > 1;
-  return concat(
-      config.tile_rows, "x", config.tile_columns, config.swapped ? " swapped" : "",
-      config.consumers == 1 ? " solo" : "", config.consumers == 3 ? " trio" : "",
-      config.ping_pong ? " ping-pong" : "",
-      multicasts ? concat(" cluster ", config.cluster_rows, "x", config.cluster_columns) : "",
-      if_more(config.cluster_layers, "layers"), if_more(config.splits, "splits"),
-      if_more(config.blocks_per_sm, "per-sm"), if_more(config.step_bytes / 128, "step"),
-      config.stages != 0 ? concat(" stages ", config.stages) : "",
-      config.band != PipelineConfig{}.band ? concat(" band ", config.band) : "",
-      config.defers_stores ? " deferred" : "");
 }
 
 std::string described(const BufferedConfig& config) {
@@ -117,7 +110,14 @@ std::string described(const BufferedConfig& config) {
 }  // namespace
 
 std::string describe(const MatmulConfig& config) {
-  return std::visit([](const auto& either) { return described(either); }, config);
+  const auto name = [](const auto& either) {
+    if constexpr (requires { described(either); }) {
+      return described(either);
+    } else {
+      return describe(either);
+    }
+  };
+  return std::visit(name, config);
 }
 
 std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulProblem& problem) {

@@ -11,6 +11,11 @@ import cubist.kernels;
 
 using namespace cubist;
 
+// Names that only `cubist.dispatch` and `cubist.reference` take stay free for a program's own use.
+struct Candidate {};
+constexpr Candidate reference{};
+[[maybe_unused]] constexpr Candidate own_names = reference;
+
 namespace examples {
 
 using View = const TensorView&;
@@ -24,6 +29,18 @@ void matmuls(const Device& device, View a, View b, View weight, View out,
   const auto problem = MatmulProblem::of(a, b, out, options);
   const Program program = matmul_program(sm_90a, problem, PipelineConfig{.tile_columns = 192});
   device.load(program).launch({}, matmul_arguments(a, b, out, options));
+}
+
+void own_epilogues(const Device& device, View a, View b, View bias, View mask, View out,
+                   View half_as_wide) {
+  const Epilogue<> soft_cap{[](auto z) { return tanh(z * (1 / 30.0F)) * 30; }};
+  matmul(device, a, b, out, {.bias = bias, .epilogue = soft_cap});
+
+  const Epilogue<> masked{[](auto z, auto kept) { return select(kept > 0, z, 0); }, mask};
+  matmul(device, a, b, out, {.epilogue = soft_cap.then(masked)});
+
+  const auto reglu = Epilogue<>::gated([](auto gate, auto up) { return max(gate, 0) * up; });
+  matmul(device, a, b, half_as_wide, {.epilogue = reglu});
 }
 
 using MP = Precision<bf16>;
