@@ -78,13 +78,6 @@ Exact rms_norm(const TensorView& x, const Affine& affine) {
   return normalise(x, affine, false);
 }
 
-Exact sum(const TensorView& x) {
-  return by_rows(x, [](Row row, Exact& exact) {
-    exact.values.push_back(total(row, [](f64 v) { return v; }));
-    exact.slack.push_back(8 * ulp * total(row, [](f64 v) { return std::abs(v); }));
-  });
-}
-
 Comparison compare(const TensorView& out, const Exact& exact) {
   const std::vector<f64> found = values_of(out);
   if (found.size() != exact.values.size()) {

@@ -1,4 +1,4 @@
-// f64 results of the memory-bound kernels, on views of host memory.
+// f64 results of softmax and the norms, on views of host memory.
 module;
 #include <optional>
 #include <vector>
@@ -25,7 +25,6 @@ struct Affine {
 Exact softmax(const TensorView& x);
 Exact layer_norm(const TensorView& x, const Affine& affine = {});
 Exact rms_norm(const TensorView& x, const Affine& affine = {});
-Exact sum(const TensorView& x);
 
 Comparison compare(const TensorView& out, const Exact& exact);
 
