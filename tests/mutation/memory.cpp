@@ -86,8 +86,11 @@ void enrol_memory(Enrol enrol) {
   add("softmax-long-rows", softmax_rows, {5, 2048}, {5, 2048}, small);
   add("norm-cluster", norm_rows, {6, 4096}, {6, 4096}, {.cluster = 2});
   add("sum-split", sum_rows, {2, 8192}, {2}, small);
-  add("scan-look-back", scan_row, {20000}, {20000}, small);
+  add("scan-look-back", scan_row, {1, 20000}, {1, 20000}, small);
+  // Over 32 groups of 32 tiles, so that a block reads the prefix of a whole set of groups.
+  add("scan-sets", scan_row, {132'000}, {132'000}, {.threads = 32, .vectors = 1});
   add("transpose", transposition, {96, 160}, {160, 96});
+  add("transpose-unaligned", transposition, {151, 67}, {67, 151});
   add("pool", largest_of_four, {1, 2, 2, 1}, {1, 1, 1, 1});
   add("random", uniform, {1}, {1000});
 }

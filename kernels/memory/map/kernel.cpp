@@ -246,6 +246,7 @@ class SharedTranspose {
       const Indices at = tile_.with_outer(tile_.row<T>() + cast<T>(first) + i,
                                           tile_.column<T>() + cast<T>(column));
       std::vector<UntypedLine> elements;
+      elements.reserve(buffers_.size());
       for (std::size_t input = 0; input < buffers_.size(); ++input) {
         elements.push_back(buffers_[input]
                                ? buffers_[input]->load_vector({column + (skew_ - 1), first + i}, 1)

@@ -209,6 +209,7 @@ op::Reference Map::reference(const Operands<op::Views>& x, const Settings& setti
   const Executable apply = compile(cpu, one_by_one, specs, TypedSpec{type, line});
   const auto row = [=](std::string_view /*output*/, const Extents& at) {
     std::vector<KernelArgument> arguments;
+    arguments.reserve(x.x.size() + 1);
     for (const TensorView& input : x.x) {
       arguments.emplace_back(cpu.upload(row_of(input, x.out, at)));
     }
