@@ -193,7 +193,9 @@ std::string config_name(std::span<const SettingInfo> infos, const ListedValues& 
   std::vector<std::string> words;
   for (const SettingInfo& info : infos) {
     const auto found = all.find(info.name);
-    if (found != all.end() && found->second != SettingValue{false}) {
+    // A number that is left at a default of 0 usually means "the library's choice".
+    const SettingValue unset = info.fallback == SettingValue{i64{0}} ? SettingValue{i64{0}} : false;
+    if (found != all.end() && found->second != unset) {
       words.push_back(info.kind == Kind::flag ? info.name
                                               : concat(info.name, " ", spelt(found->second)));
     }

@@ -25,6 +25,7 @@ void check_candidates(const MemoryJob& job) {
   const std::vector<Candidate> candidates = job.candidates(target);
   REQUIRE(candidates.size() >= 3);
   CHECK(describe(candidates.front().expand()) == describe(job.program(target, {})));
+  CHECK(candidates.front().name == "default");
   std::set<std::string> programs;
   for (const Candidate& candidate : candidates) {
     INFO(candidate.name);
