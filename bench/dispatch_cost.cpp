@@ -135,7 +135,7 @@ Gemm random_gemm(std::mt19937_64& engine, f64 largest) {
 /// untuned pick; none if a table has seen the shape.
 TableEntry race_the_pick(const Device& device, const Gemm& gemm, TuningOptions options) {
   const MatmulProblem problem = MatmulProblem::of(gemm.a, gemm.b, gemm.out);
-  const TableKey key = detail::matmul_key(device, device.target(), problem);
+  const TableKey key = matmul_call(gemm.a, gemm.b, gemm.out).key(device);
   if (table_for(device)->find(key) != nullptr) {
     return {.key = key};
   }

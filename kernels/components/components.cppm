@@ -15,9 +15,12 @@ export import :main_loop;
 export import :packing;
 export import :pipeline_config;
 export import :pipelined;
+export import :scheduler;
 export import :split_sums;
 export import :tile_source;
 export import :tile_writer;
+
+export import :small_matmul;
 
 export import :buffer_loader;
 export import :buffered;
