@@ -1,3 +1,5 @@
+cubist_add_module(gelu INTERFACES output/gelu.cppm IMPORTS cubist::cubist)
+
 cubist_add_kernel_module(components
   INTERFACES components.cppm batches.cppm precision.cppm
     output/epilogue.cppm output/epilogues.cppm output/finish.cppm
@@ -9,4 +11,4 @@ cubist_add_kernel_module(components
     buffered/tile_matmul.cppm small/small_matmul.cppm
   SOURCES output/epilogues.cpp pipelined/config_names.cpp pipelined/schedulers.cpp
     pipelined/stream_k.cpp small/small_matmul.cpp
-  IMPORTS cubist::cubist)
+  IMPORTS cubist::cubist cubist::gelu)

@@ -31,12 +31,8 @@ TensorView dense_copy(const Builder& builder, const TensorView& view) {
 ExecutableOp launch_of(const Builder& builder, const ops::Call& call, const NamedTensors& tensors) {
   const op::AnyCall checked =
       call.operation->check({.tensors = tensors, .settings = call.settings});
-  const op::Pick pick = builder.pick(checked);
-  ExecutableOp launch{.kind = call.operation->name,
-                      .config = pick.config,
-                      .program = pick.expand(),
-                      .arguments = checked.arguments(),
-                      .output = tensors.at(call.outputs.front().name)};
+  ExecutableOp launch =
+      builder.launch(call.operation->name, checked, tensors.at(call.outputs.front().name));
   for (std::size_t i = 1; i < call.outputs.size(); ++i) {
     launch.other_outputs.push_back(tensors.at(call.outputs[i].name));
   }

@@ -5,7 +5,6 @@ module;
 #include <functional>
 #include <limits>
 #include <map>
-#include <numbers>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,6 +13,7 @@ module;
 
 module cubist.kernels.lowering;
 
+import cubist.kernels.gelu;
 import :parts;
 
 namespace cubist::lowering {
@@ -27,7 +27,7 @@ Value<T> float_function(ops::Unary function, const Value<T>& x) {
   const Value<T> finite = max(x, std::numeric_limits<T>::lowest());
   switch (function) {
     case ops::gelu:
-      return finite * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5);
+      return detail::erf_gelu<T>(x);
     case ops::gelu_tanh:
       return finite / (1 + exp(-tanh_gelu_logit(x)));
     case ops::silu:
@@ -246,10 +246,6 @@ TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm) {
   }
   return map_op(builder, builder.graph[batch_norm].op, inputs, builder.allocate_like(batch_norm, x),
                 wide);
-}
-
-TensorView map_one(const Builder& builder, ops::Unary function, const TensorView& x) {
-  return map_op(builder, function, {x}, builder.temporary(x));
 }
 
 TensorView map_two(const Builder& builder, ops::Binary function, const TensorView& x,

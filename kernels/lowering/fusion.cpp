@@ -42,7 +42,7 @@ bool take_sum(const Graph& graph, Product& product, NodeId other) {
   const GraphNode& head = graph[product.nodes.front()];
   const bool is_whole = graph[other].type == head.type;
   if (product.activation) {
-    const bool has_place = is_whole && !product.residual && product.activation != ops::gelu_tanh;
+    const bool has_place = is_whole && !product.residual;
     product.residual = other;
     return has_place;
   }
@@ -66,9 +66,8 @@ std::optional<Product> extended(const Graph& graph, Product product, NodeId next
   } else if (node.is(ops::add)) {
     fits = node.type == head.type && take_sum(graph, product, node.operands[1 - slot]);
   } else if (const auto* function = node.as<ops::Unary>()) {
-    const bool is_built_in = node.is(ops::relu) || node.is(ops::gelu) || node.is(ops::silu);
-    const bool is_ours = node.is(ops::gelu_tanh) && !head.as<ops::Conv2d>() && !product.addend;
-    fits = !product.activation && (is_built_in || is_ours);
+    fits = !product.activation && (node.is(ops::relu) || node.is(ops::gelu) ||
+                                   node.is(ops::gelu_tanh) || node.is(ops::silu));
     product.activation = *function;
   }
   product.nodes.push_back(next);

@@ -82,23 +82,28 @@ TensorView Builder::allocate_like(NodeId node, const TensorView& model) const {
   return temporary({nullptr, type.dtype, extents, strides});
 }
 
-op::Pick Builder::pick(const op::AnyCall& call) const {
+ExecutableOp Builder::launch(std::string kind, const op::AnyCall& call,
+                             const TensorView& out) const {
+  std::vector<Candidate> configs;
   if (device) {
-    return call.pick(*device, {.exact = true});
+    const op::Pick pick = call.pick(*device, {.exact = true});
+    configs.push_back({pick.config, pick.expand});
+  } else {
+    configs = call.candidates(target);
   }
-  std::vector<Candidate> candidates = call.candidates(target);
-  if (candidates.empty()) {
-    throw InputError(detail::concat(call.operation().name, " has no config for this target"));
+  if (configs.empty()) {
+    throw InputError(detail::concat(call.operation().name,
+                                    " has no candidate for these operands on ", name_of(target)));
   }
-  Candidate& first = candidates.front();
-  return {.config = std::move(first.name), .is_exact = true, .expand = std::move(first.expand)};
+  return {.kind = std::move(kind),
+          .config = configs.front().name,
+          .program = configs.front().expand(),
+          .arguments = call.arguments(),
+          .output = out};
 }
 
-TensorView Builder::add(std::string kind, const MemoryJob& job, const TensorView& out) const {
-  context.dag().add({.kind = std::move(kind),
-                     .program = job.program(target),
-                     .arguments = job.arguments(),
-                     .output = out});
+TensorView Builder::add(std::string kind, const op::AnyCall& call, const TensorView& out) const {
+  context.dag().add(launch(std::move(kind), call, out));
   return out;
 }
 

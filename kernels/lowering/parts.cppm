@@ -32,11 +32,14 @@ struct Builder {
   /// A buffer for the node, with its axes in memory in the order of those of `model`.
   [[nodiscard]] TensorView allocate_like(NodeId node, const TensorView& model) const;
 
-  /// The config for the call's very extents: the device's pick, or without one the first candidate.
-  [[nodiscard]] op::Pick pick(const op::AnyCall& call) const;
+  /// A DAG node for the call's very extents: in the device's pick, or without a device in the first
+  /// candidate.
+  [[nodiscard]] ExecutableOp launch(std::string kind, const op::AnyCall& call,
+                                    const TensorView& out) const;
 
-  /// Adds the job to the DAG, and gives back `out`.
-  [[nodiscard]] TensorView add(std::string kind, const MemoryJob& job, const TensorView& out) const;
+  /// Adds that to the DAG, and gives back `out`.
+  [[nodiscard]] TensorView add(std::string kind, const op::AnyCall& call,
+                               const TensorView& out) const;
 
   [[nodiscard]] TensorView copied(const TensorView& x, const TensorView& layout) const;
 
@@ -92,18 +95,14 @@ Staged tanh_gelu_logit(const Staged& x) {
 }
 
 TensorView lower_product(const Builder& builder, const Product& product);
-Conv2dConfig conv_config(const Builder& builder, const Conv2dProblem& problem);
 
-/// The problem with GELU's tanh form in place of its own activation, if that config can have it.
-/// It takes the problem's arguments.
-std::optional<Program> tanh_gelu_matmul(const Target& target, const MatmulProblem& problem,
-                                        const MatmulConfig& config);
+/// For a builder that has no device.
+Conv2dConfig conv_config(const Builder& builder, const Conv2dProblem& problem);
 
 TensorView lower_chain(const Builder& builder, const std::vector<NodeId>& chain);
 TensorView lower_batch_statistics(const Builder& builder, NodeId batch_norm);
 
 /// One function of views that are not values of the graph, into a new buffer like `x`.
-TensorView map_one(const Builder& builder, ops::Unary function, const TensorView& x);
 TensorView map_two(const Builder& builder, ops::Binary function, const TensorView& x,
                    const TensorView& y);
 

@@ -3,6 +3,7 @@ module;
 #include <array>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -19,15 +20,25 @@ namespace {
 
 using Values = ConstantRecipe::Values;
 
-/// For GELU's tanh form it is the one with erf, whose tiles suit both.
-Activation built_in(const std::optional<ops::Unary>& function) {
-  if (!function) {
-    return Activation::linear;
-  }
-  if (function == ops::relu) {
+Activation built_in(const Product& product) {
+  if (product.activation == ops::relu) {
     return Activation::relu;
   }
-  return function == ops::silu ? Activation::silu : Activation::gelu;
+  if (product.activation == ops::gelu) {
+    return Activation::gelu;
+  }
+  return product.activation == ops::silu ? Activation::silu : Activation::linear;
+}
+
+/// The activation that the kernels do not have built in.
+std::optional<Epilogue<>> own_epilogue(const Product& product) {
+  if (product.activation != ops::gelu_tanh) {
+    return std::nullopt;
+  }
+  return Epilogue<>{[](const RegisterTile<f32>& given) {
+    const RegisterTile<f32> x = max(given, std::numeric_limits<f32>::lowest());
+    return x * fast::reciprocal(1 + fast::exp(-tanh_gelu_logit(x)));
+  }};
 }
 
 struct Weights {
@@ -120,18 +131,25 @@ TensorView lower_convolution(const Builder& builder, const Product& product) {
                               .c = epilogue_image(builder, product.addend),
                               .bias = adds_bias_apart ? std::nullopt : weights.bias,
                               .scales = weights.scales,
-                              .activation = built_in(product.activation),
-                              .residual = epilogue_image(builder, product.residual)};
+                              .activation = built_in(product),
+                              .residual = epilogue_image(builder, product.residual),
+                              .epilogue = own_epilogue(product)};
   const TensorView x = as_nhwc(builder.context.operand(head, 0));
   const TensorView filters = as_nhwc(weights.weight);
   const TensorView out = builder.temporary(channels_last(dtype, node.type.extents()));
-  const auto problem = Conv2dProblem::of(x, filters, as_nhwc(out), options);
-  const Conv2dConfig config = conv_config(builder, problem);
-  builder.context.dag().add({.kind = kinds_of(builder.graph, product.nodes),
-                             .config = describe_conv2d(config),
-                             .program = conv2d_program(builder.target, problem, config),
-                             .arguments = conv2d_arguments(x, filters, as_nhwc(out), options),
-                             .output = out});
+  const op::Call<Conv2dConfig> call = conv2d_call(x, filters, as_nhwc(out), options);
+  const std::string kind = kinds_of(builder.graph, product.nodes);
+  if (builder.device) {
+    builder.context.dag().add(builder.launch(kind, call, out));
+  } else {
+    const Conv2dConfig config =
+        conv_config(builder, Conv2dProblem::of(x, filters, as_nhwc(out), options));
+    builder.context.dag().add({.kind = kind,
+                               .config = describe_conv2d(config),
+                               .program = call.program(builder.target, config),
+                               .arguments = call.arguments(),
+                               .output = out});
+  }
   return adds_bias_apart ? map_two(builder, ops::add, out, along_channels(*weights.bias, 4)) : out;
 }
 
@@ -155,38 +173,18 @@ TensorView lower_matmul(const Builder& builder, const Product& product) {
   const auto value_if = [&](std::optional<NodeId> operand) {
     return operand ? std::optional{builder.context.value(*operand)} : std::nullopt;
   };
-  MatmulOptions options{.beta = product.addend ? 1.0F : 0.0F,
-                        .c = value_if(product.addend),
-                        .bias = weights.bias,
-                        .column_scales = weights.scales,
-                        .activation = built_in(product.activation),
-                        .residual = value_if(product.residual)};
+  const MatmulOptions options{.beta = product.addend ? 1.0F : 0.0F,
+                              .c = value_if(product.addend),
+                              .bias = weights.bias,
+                              .column_scales = weights.scales,
+                              .activation = built_in(product),
+                              .residual = value_if(product.residual),
+                              .epilogue = own_epilogue(product)};
   const TensorView a = as_matrices(builder.context.operand(head, 0));
   const TensorView b = is_linear ? weights.weight.transposed() : weights.weight;
-  TensorView out = builder.temporary(with_aligned_rows(dtype, node.type.extents()));
-  const auto try_to_add = [&](const std::vector<NodeId>& nodes) {
-    const auto problem = MatmulProblem::of(a, b, as_matrices(out), options);
-    const MatmulConfig config = builder.device ? matmul_pick(*builder.device, problem)
-                                               : matmul_candidates(builder.target, problem).front();
-    std::optional<Program> program = builder.graph[nodes.back()].is(ops::gelu_tanh)
-                                         ? tanh_gelu_matmul(builder.target, problem, config)
-                                         : matmul_program(builder.target, problem, config);
-    if (program) {
-      builder.context.dag().add({.kind = kinds_of(builder.graph, nodes),
-                                 .config = describe(config),
-                                 .program = std::move(*program),
-                                 .arguments = matmul_arguments(a, b, as_matrices(out), options),
-                                 .output = out});
-    }
-    return program.has_value();
-  };
-  if (try_to_add(product.nodes)) {
-    return out;
-  }
-  // Only GELU's tanh form can be turned down. It then gets a kernel of its own.
-  options.activation = Activation::linear;
-  try_to_add({product.nodes.begin(), product.nodes.end() - 1});
-  return map_one(builder, ops::gelu_tanh, out);
+  const TensorView out = builder.temporary(with_aligned_rows(dtype, node.type.extents()));
+  return builder.add(kinds_of(builder.graph, product.nodes),
+                     matmul_call(a, b, as_matrices(out), options), out);
 }
 
 }  // namespace

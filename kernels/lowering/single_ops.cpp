@@ -37,8 +37,8 @@ struct Lowerer {
 
   [[nodiscard]] const GraphNode& recorded() const { return builder.graph[node]; }
 
-  [[nodiscard]] TensorView add(const MemoryJob& job, const TensorView& out) const {
-    return builder.add(kind_of(recorded().op), job, out);
+  [[nodiscard]] TensorView add(const op::AnyCall& call, const TensorView& out) const {
+    return builder.add(kind_of(recorded().op), call, out);
   }
 
   TensorView operator()(const ops::Reshape& /*op*/) const {
@@ -107,13 +107,7 @@ struct Lowerer {
     const TensorView v = builder.context.operand(node, 2);
     const TensorView out =
         x.stride(-1) == 1 ? builder.allocate_like(node, x) : builder.context.allocate(node);
-    const AttentionOptions options{.causal = op.causal, .scale = op.scale};
-    builder.context.dag().add(
-        {.kind = "attention",
-         .program = attention_program(builder.target, AttentionProblem::of(x, k, v, out, options)),
-         .arguments = attention_arguments(x, k, v, out, options),
-         .output = out});
-    return out;
+    return add(attention_call(x, k, v, out, {.causal = op.causal, .scale = op.scale}), out);
   }
 
   TensorView operator()(const ops::Embedding& /*op*/) const {

@@ -17,5 +17,5 @@ cubist_add_kernel_module(memory_kernels
   SOURCES
     ${host_sources} common/partials.cpp map/kernel.cpp norms/kernel.cpp norms/statistics.cpp
     pool/kernel.cpp random/kernel.cpp reduce/kernel.cpp reduce/reducer.cpp scan/kernel.cpp
-  IMPORTS cubist::operation cubist::reference_memory)
+  IMPORTS cubist::gelu cubist::operation cubist::reference_memory)
 set_source_files_properties(${host_sources} PROPERTIES COMPILE_OPTIONS -O1)

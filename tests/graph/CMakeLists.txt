@@ -5,7 +5,7 @@ set_source_files_properties(harness.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 cubist_add_test(graph
   SOURCES batch_norm_test.cpp call_test.cpp graph_test.cpp lowering_test.cpp ops_test.cpp
-  IMPORTS cubist::graph_harness cubist::lowering cubist::operation cubist::sample_models
+  IMPORTS cubist::graph_harness cubist::kernels cubist::lowering cubist::sample_models
           ${CMAKE_DL_LIBS})
 add_dependencies(test-graph cubist_fake_driver)
 set_source_files_properties(graph_test.cpp PROPERTIES COMPILE_DEFINITIONS

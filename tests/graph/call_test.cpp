@@ -13,6 +13,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.kernels;
 import cubist.kernels.lowering;
 import cubist.operation;
 import cubist.reference;
@@ -354,10 +355,87 @@ TEST_CASE("a tuned winner reaches a graph", "[call]") {
   const Device device = test_device();
   const TensorView x{nullptr, DType::f32, {400, 30}};
   DispatchTable table;
-  table.add({scale().check({.tensors = {{"x", x}}}).key(device), {{.name = "threads 64", .us = 1}}});
+  table.add(
+      {scale().check({.tensors = {{"x", x}}}).key(device), {{.name = "threads 64", .us = 1}}});
   use_table(table);
   Graph graph;
-  graph.output("y", graph.call(scale(), {{"x", graph.input("x", DType::f32, {400, 30})}}).at("out"));
+  graph.output("y",
+               graph.call(scale(), {{"x", graph.input("x", DType::f32, {400, 30})}}).at("out"));
   CHECK(LibraryLowering{device}.lower(graph)[1].config == "threads 64");
   CHECK(LibraryLowering{device.target()}.lower(graph)[1].config == "threads 32");
+}
+
+TEST_CASE("a tuned winner of a norm reaches the graph's own op", "[call]") {
+  const Device device = test_device();
+  const TensorView x{nullptr, DType::f16, {24, 2000}};
+  const op::AnyCall call = op::operation<library::RmsNorm>().check({.tensors = {{"x", x}}});
+  const std::vector<Candidate> candidates = call.candidates(device.target());
+  REQUIRE(candidates.size() > 1);
+  DispatchTable table;
+  table.add({call.key(device), {{.name = candidates.back().name, .us = 1}}});
+  use_table(table);
+  Graph graph;
+  graph.output("y", graph.apply(ops::RmsNorm{}, {graph.input("x", DType::f16, {24, 2000})}));
+  const Trial trial{device, graph, LibraryLowering{device}};
+  CHECK(trial.lowered().dag[1].config == candidates.back().name);
+  CHECK(trial.error() < 0x1p-10);
+}
+
+TEST_CASE("a library operation with two outputs is one kernel", "[call]") {
+  const auto record = [](const auto& add_and_normalise) {
+    Graph graph;
+    const NodeId x = graph.input("x", DType::f32, {open_batch, 3, 40});
+    const auto [out, sum] = add_and_normalise(graph, x, graph.apply(ops::abs, {x}));
+    graph.output("out", out);
+    graph.output("sum", sum);
+    return graph.with_batch(5);
+  };
+  const Graph graph = record([](Graph& to, NodeId x, NodeId residual) {
+    const auto outputs = to.call(op::operation<library::AddRmsNorm>(),
+                                 {{"x", x}, {"residual", residual}}, {{"eps", 0.5}});
+    return std::pair{outputs.at("out"), outputs.at("sum")};
+  });
+  const Graph twin = record([](Graph& to, NodeId x, NodeId residual) {
+    const NodeId sum = to.apply(ops::add, {x, residual});
+    return std::pair{to.apply(ops::RmsNorm{0.5F}, {sum}), sum};
+  });
+  CHECK(kernels_like(graph, twin) == Kinds{"abs", "add_rms_norm"});
+}
+
+TEST_CASE("the graph's own ops infer the shapes that their operations' checks do", "[call]") {
+  Graph graph;
+  const auto input = [&](GraphShape shape) {
+    return graph.input(std::to_string(graph.size()), DType::f16, std::move(shape));
+  };
+  const auto type_of = [&](const std::map<std::string, NodeId>& outputs) {
+    return graph[outputs.at("out")].type.describe();
+  };
+  const NodeId a = input({open_batch, 1, 7, 16});
+  const NodeId b = input({3, 16, 24});
+  CHECK(type_of(graph.call(op::operation<library::Matmul>(), {{"a", a}, {"b", b}})) ==
+        graph[graph.apply(ops::Matmul{}, {a, b})].type.describe());
+
+  const NodeId q = input({open_batch, 4, 9, 64});
+  const NodeId k = input({open_batch, 2, 30, 64});
+  CHECK(type_of(graph.call(op::operation<library::Attention>(), {{"q", q}, {"k", k}, {"v", k}})) ==
+        graph[graph.apply(ops::Attention{}, {q, k, k})].type.describe());
+
+  const auto channels_first = [&](NodeId x) {
+    return graph.apply(ops::Transpose{{0, 3, 1, 2}}, {x});
+  };
+  const auto as_nhwc = [&](NodeId x) {
+    return graph[graph.apply(ops::Transpose{{0, 2, 3, 1}}, {x})].type.describe();
+  };
+  const NodeId x = input({open_batch, 17, 12, 8});
+  const NodeId weight = input({16, 3, 2, 4});
+  const ops::Conv2d conv{.stride = {2, 3}, .padding = {1, 1}, .dilation = {2, 2}, .groups = 2};
+  CHECK(
+      type_of(graph.call(
+          op::operation<library::Conv2d>(), {{"x", x}, {"weight", weight}},
+          {{"stride", std::vector<i64>{2, 3}}, {"padding", 1}, {"dilation", 2}, {"groups", 2}})) ==
+      as_nhwc(graph.apply(conv, {channels_first(x), channels_first(weight)})));
+  const ops::Pool pool{.window = {3, 3}, .stride = {{2, 2}}, .padding = {1, 1}};
+  CHECK(type_of(graph.call(op::operation<library::Pool>(), {{"x", x}},
+                           {{"window", 3}, {"stride", 2}, {"padding", 1}})) ==
+        as_nhwc(graph.apply(pool, {channels_first(x)})));
 }

@@ -84,6 +84,7 @@ TEST_CASE("a convolution takes its batch norm, bias, residual and activation") {
   const NodeId norm = layers::batch_norm(graph, "norm", conv, 0.1F);
   const NodeId before = graph.apply(ops::gelu, {graph.apply(ops::add, {x, norm})});
   const NodeId after = graph.apply(ops::add, {graph.apply(ops::silu, {norm}), x});
+  const NodeId tanh_form = graph.apply(ops::gelu_tanh, {norm});
   const NodeId plain = layers::conv2d(graph, "plain", x, {.filters = 4, .bias = false});
   const NodeId by_filter =
       graph.apply(ops::add, {plain, graph.parameter("b", DType::f32, {4, 1, 1})});
@@ -92,6 +93,7 @@ TEST_CASE("a convolution takes its batch norm, bias, residual and activation") {
   // The input's channels are not last, and an epilogue needs them so.
   CHECK(kernels_for(graph, before) == Kinds{"copy", "conv2d + batch_norm + add + gelu"});
   CHECK(kernels_for(graph, after) == Kinds{"copy", "conv2d + batch_norm + silu + add"});
+  CHECK(kernels_for(graph, tanh_form) == Kinds{"conv2d + batch_norm + gelu_tanh"});
   CHECK(kernels_for(graph, by_filter) == Kinds{"conv2d + add"});
   CHECK(kernels_for(graph, by_column) == Kinds{"conv2d", "add"});
 }
@@ -110,7 +112,9 @@ TEST_CASE("a matmul takes what fits its epilogue, and a chain takes the rest") {
   CHECK(kernels_for(graph, more) == Kinds{"linear + batch_norm + add + relu + add", "add + tanh"});
   CHECK(kernels_for(graph, late_norm) == Kinds{"linear + relu", "batch_norm"});
   CHECK(kernels_for(graph, gated) == Kinds{"linear", "silu + multiply"});
-  CHECK(kernels_for(graph, tanh_form) == Kinds{"linear", "gelu_tanh"});
+  CHECK(kernels_for(graph, tanh_form) == Kinds{"linear + gelu_tanh"});
+  const NodeId around = graph.apply(ops::add, {graph.apply(ops::gelu_tanh, {sum}), x});
+  CHECK(kernels_for(graph, around) == Kinds{"linear + batch_norm + add + gelu_tanh + add"});
 
   graph.output("kept", linear);
   CHECK(kernels_for(graph, sum) == Kinds{"linear", "batch_norm + add"});

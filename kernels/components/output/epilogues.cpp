@@ -2,11 +2,12 @@ module;
 #include <array>
 #include <functional>
 #include <limits>
-#include <numbers>
 #include <span>
 #include <vector>
 
 module cubist.kernels.components;
+
+import cubist.kernels.gelu;
 
 const char* cubist::name_of(Activation activation) {
   constexpr std::array names{"linear", "relu", "gelu", "silu", "swiglu"};
@@ -44,23 +45,16 @@ namespace {
 
 using Tile = RegisterTile<f32>;
 
-/// Keeps minus infinity from meeting a factor of 0, which would give NaN.
-Tile finite_below(const Tile& x) {
-  return max(x, std::numeric_limits<f32>::lowest());
-}
-
 Tile silu_of(const Tile& given) {
-  const Tile x = finite_below(given);
+  // Minus infinity would meet a factor of 0, and give NaN.
+  const Tile x = max(given, std::numeric_limits<f32>::lowest());
   return x * fast::reciprocal(1 + fast::exp(-x));
 }
 
 }  // namespace
 
 Epilogue<> gelu() {
-  return Epilogue<>{[](const Tile& given) {
-    const Tile x = finite_below(given);
-    return x * fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5);
-  }};
+  return Epilogue<>{detail::erf_gelu<f32, Tile>};
 }
 
 Epilogue<> silu() {

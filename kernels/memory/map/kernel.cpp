@@ -5,8 +5,6 @@ module;
 #include <array>
 #include <cstddef>
 #include <functional>
-#include <limits>
-#include <numbers>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +13,7 @@ module;
 
 module cubist.kernels.memory;
 
+import cubist.kernels.gelu;
 import :map_kernel;
 import :row_tiling;
 
@@ -242,11 +241,6 @@ Method method_for(const Target& target, const MapForms& forms) {
              : Method::patches;
 }
 
-Value<f32> exact_gelu(const Value<f32>& x) {
-  return max(x, std::numeric_limits<f32>::lowest()) * 0.5F *
-         (1 + erf(x * (std::numbers::sqrt2_v<f32> / 2)));
-}
-
 /// Half the instructions of erf, and closer than a 16-bit result can show. The polynomial is a fit
 /// to log2 of the normal distribution's tail, which underflows past its end.
 Value<f32> short_gelu(const Value<f32>& x) {
@@ -295,7 +289,7 @@ void map_elements(Scope& s, const MapForms& forms, const MapOperands& operands,
 }
 
 Value<f32> gelu_for(DType result, const Value<f32>& x) {
-  return result == DType::f32 ? exact_gelu(x) : short_gelu(x);
+  return result == DType::f32 ? detail::erf_gelu<f32>(x) : short_gelu(x);
 }
 
 }  // namespace cubist::memory
