@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+import cubist.reference;
 import attention_tests.trial;
 import cubist.cuda;
 import cubist.testing;
@@ -108,6 +109,13 @@ TEST_CASE("the ordinary call is right at random lengths, and at the edges of cla
     Trial trial = trial_in(storage, {1 + below(3), 2, 1, queries, keys, 32});
     trial.problem.causal = round % 2 == 1;
     check(trial, device);
+  }
+}
+
+TEST_CASE("the last step of prefill may hold any number of keys") {
+  const Device device = small_device();
+  for (const i64 tail : {1, 16, 17, 48, 49, 80, 81, 127}) {
+    check(Trial{{1, 1, 1, 20, 128 + tail, 32}}, device);
   }
 }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 import cubist.kernels;
+import cubist.dispatch;
 import cubist.kernels.lowering;
 import cubist.operation;
 import cubist.reference;
