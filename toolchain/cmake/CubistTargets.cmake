@@ -18,8 +18,8 @@ function(cubist_set_flags target)
 endfunction()
 
 # cubist_add_module(name INTERFACES ... [SOURCES ...] [IMPORTS ...] [USES ...])
-# A library of named modules. IMPORTS are the only modules that it can import; USES are
-# third-party libraries that its implementation units need.
+# A library of named modules. It and its users can import IMPORTS, and what those import in turn.
+# USES are the libraries that only its implementation units need.
 function(cubist_add_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "INTERFACES;SOURCES;IMPORTS;USES")
   add_library(cubist_${name} STATIC ${arg_SOURCES})
