@@ -26,9 +26,6 @@ int pick_adaptive_block_n(i64 extent, i64 fixed_blocks, i64 target_blocks,
 }
 
 Conv2dConfig lowering::conv_config(const Builder& builder, const Conv2dProblem& problem) {
-  if (builder.device) {
-    return conv2d_pick(*builder.device, problem);
-  }
   const std::vector<Conv2dConfig> all = conv2d_candidates(builder.target, problem);
   if (!std::holds_alternative<PipelineConfig>(all.front())) {
     return all.front();

@@ -108,6 +108,15 @@ TensorView Builder::add(std::string kind, const op::AnyCall& call, const TensorV
   return out;
 }
 
+TensorView Builder::add(std::string kind, const MemoryJob& job, const TensorView& out) const {
+  ExecutableOp node = launch(std::move(kind), job, out);
+  if (node.config == job.candidates(target).front().name) {
+    node.config.clear();
+  }
+  context.dag().add(std::move(node));
+  return out;
+}
+
 TensorView Builder::copied(const TensorView& x, const TensorView& layout) const {
   const TensorView copy = temporary(layout);
   return add("copy", convert_job(x, copy), copy);

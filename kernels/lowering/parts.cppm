@@ -41,6 +41,9 @@ struct Builder {
   [[nodiscard]] TensorView add(std::string kind, const op::AnyCall& call,
                                const TensorView& out) const;
 
+  /// The same, but the node shows no config where that leaves every choice to the kernel.
+  [[nodiscard]] TensorView add(std::string kind, const MemoryJob& job, const TensorView& out) const;
+
   [[nodiscard]] TensorView copied(const TensorView& x, const TensorView& layout) const;
 
   /// A view if the strides allow one, and else a copy.

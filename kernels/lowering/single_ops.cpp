@@ -37,7 +37,7 @@ struct Lowerer {
 
   [[nodiscard]] const GraphNode& recorded() const { return builder.graph[node]; }
 
-  [[nodiscard]] TensorView add(const op::AnyCall& call, const TensorView& out) const {
+  [[nodiscard]] TensorView add(const auto& call, const TensorView& out) const {
     return builder.add(kind_of(recorded().op), call, out);
   }
 
