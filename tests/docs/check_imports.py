@@ -14,6 +14,7 @@ PAGE = "docs/architecture.md"
 ROW = re.compile(r"^\| `([\w/*]+)` \|([^|]*)\|([^|]*)\|([^|]*)\|$", re.MULTILINE)
 DECLARATION = re.compile(r"^export module ([\w.]+);", re.MULTILINE)
 IMPORT = re.compile(r"^(?:export )?import ([\w.]+);", re.MULTILINE)
+RE_EXPORT = re.compile(r"^export import ([\w.]+);", re.MULTILINE)
 
 
 @dataclass
@@ -62,19 +63,28 @@ def row_for(file: str, rows: list[Row]) -> Row:
     return rows[-1]
 
 
+def re_exported(modules: set[str], re_exports: dict[str, set[str]]) -> set[str]:
+    further = modules.union(*(re_exports[module] for module in modules if module in re_exports))
+    return modules if further == modules else re_exported(further, re_exports)
+
+
 def read_sources(sources: dict[str, str], rows: list[Row]) -> None:
     owners: dict[str, Row] = {}
+    re_exports: dict[str, set[str]] = {}
     for file, text in sources.items():
         row = row_for(file, rows)
         row.has_files = True
         for module in DECLARATION.findall(text):
             owners[module] = row
+            re_exports[module] = set(RE_EXPORT.findall(text))
             row.found_modules.setdefault(row.listed_as(module), file)
     for file, text in sources.items():
         row = row_for(file, rows)
+        listed = {module for module, owner in owners.items() if owner.name in row.imports}
+        implied = re_exported(listed, re_exports) - listed if row.folder.endswith("*") else set()
         for module in IMPORT.findall(text):
             owner = owners.get(module)
-            if owner is not row:
+            if owner is not row and module not in implied:
                 row.found_imports.setdefault(owner.name if owner else module, file)
 
 
