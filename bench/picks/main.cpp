@@ -10,6 +10,7 @@
 #include <functional>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 import cubist.bench.picks;
@@ -24,6 +25,7 @@ struct Options {
   std::string workloads = "bench/workloads.json";
   u64 seed = 1;
   int gemms = 1000;
+  int convolutions = 0;
   f64 seconds = 180;
   std::string without;
 };
@@ -35,8 +37,12 @@ void measure(const Options& options) {
   }
   const Rig rig{.device = Device::cuda()};
   std::mt19937_64 engine{options.seed};
-  std::vector<Trial> trials = random_gemms(rig.device.target(), engine, options.gemms,
-                                           read_workloads(options.workloads, {}));
+  const std::vector<Workload> avoided = read_workloads(options.workloads, {});
+  std::vector<Trial> trials = random_gemms(rig.device.target(), engine, options.gemms, avoided);
+  for (Trial& trial :
+       random_convolutions(rig.device.target(), engine, options.convolutions, avoided)) {
+    trials.push_back(std::move(trial));
+  }
   for (Trial& trial : trials) {
     std::erase_if(trial.candidates, [&](const PipelineConfig& config) {
       return !options.without.empty() &&
@@ -84,6 +90,7 @@ int main(int argc, char** argv) {
   measuring->add_option("file", options.output, "Where to write them")->required();
   measuring->add_option("--seed", options.seed)->capture_default_str();
   measuring->add_option("--gemms", options.gemms, "How many")->capture_default_str();
+  measuring->add_option("--convolutions", options.convolutions, "How many")->capture_default_str();
   measuring->add_option("--seconds", options.seconds, "The deadline")->capture_default_str();
   measuring->add_option("--workloads", options.workloads, "Rows to keep away from")
       ->capture_default_str();
