@@ -25,10 +25,6 @@ struct Precision {
   using Output = Result;
 };
 
-/// The same, with the sums as its result.
-template <MatmulPrecision MP>
-using Unrounded = Precision<typename MP::Input, typename MP::Accumulator, typename MP::Stage>;
-
 /// What the epilogue computes in: the accumulator's type, unless integers are to become floats.
 template <MatmulPrecision MP>
 using EpilogueType =

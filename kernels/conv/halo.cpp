@@ -122,7 +122,7 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
   const Value<i32> first_filter = s.block_index(0) * count;
   const SharedTile<T> filters = halo.load_filters(s, weight, first_filter, count);
   proxy_fence();
-  const std::vector<Chunk> chunks = chunks_of(count, 128 / sizeof(Result));
+  const std::vector<Chunk> chunks = detail::chunks_of(count, 128 / sizeof(Result));
   auto sum = accumulator<f32>(tile_columns, count);
   for (const auto tile : s.range(s.block_index(1), tiles, max(blocks, 1))) {
     const Value<i32> image = tile / (tiles_down * tiles_across);
@@ -133,14 +133,15 @@ void convolve(Scope& s, const Conv2dProblem& problem, const HaloConfig& config, 
       mma(sum, halo.patches(row), filters.transposed(), {.accumulate = false});
       const TilePosition corner{
           .batch = image * height + top + row, .row = left, .column = first_filter};
-      const ProductTile<f32> product{.corner = corner,
-                                     .halves = {sum.read()},
-                                     .output_columns = out.extent(-1),
-                                     .output_rows = out.extent(-2)};
-      finish_tile<f32>(product, epilogue, chunks, [&](int i, const RegisterTile<f32>& result) {
-        copy(out.at(image, top + row, left, first_filter + chunks[i].first), cast<Result>(result),
-             {.is_final = true});
-      });
+      const detail::ProductTile<f32> product{.corner = corner,
+                                             .halves = {sum.read()},
+                                             .output_columns = out.extent(-1),
+                                             .output_rows = out.extent(-2)};
+      detail::finish_tile<f32>(
+          product, epilogue, chunks, [&](int i, const RegisterTile<f32>& result) {
+            copy(out.at(image, top + row, left, first_filter + chunks[i].first),
+                 cast<Result>(result), {.is_final = true});
+          });
     }
   }
 }

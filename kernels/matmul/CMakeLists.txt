@@ -1,7 +1,7 @@
 cubist_add_kernel_module(matmul
   INTERFACES matmul.cppm cost_model.cppm problem.cppm signature.cppm terms.cppm
   SOURCES buffered.cpp call.cpp check.cpp command.cpp dynamic.cpp kernel.cpp key.cpp layouts.cpp
-          pipelined.cpp reference.cpp size_class.cpp
+          pipelined.cpp reference.cpp size_class.cpp small.cpp
           candidates.cpp cost_model.cpp
   IMPORTS cubist::kernels_common cubist::components cubist::dispatch cubist::operation
   USES cubist::gemm_model cubist::kernels_fused cubist::reference range-v3::range-v3)

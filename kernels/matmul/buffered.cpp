@@ -18,6 +18,10 @@ import :signature;
 namespace cubist {
 namespace {
 
+/// A precision with the sums as its result.
+template <MatmulPrecision MP>
+using Unrounded = Precision<typename MP::Input, typename MP::Accumulator, typename MP::Stage>;
+
 /// The global level that `loading` names. It does not depend on the result's type.
 template <MatmulPrecision MP>
 class ChosenLoading {

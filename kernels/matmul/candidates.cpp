@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <range/v3/view/cartesian_product.hpp>
 #include <string>
@@ -126,6 +127,7 @@ std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulPr
   };
   std::vector<MatmulConfig> others;
   add_buffered(target, problem, others);
+  std::ranges::copy(small_candidates(problem), std::back_inserter(others));
   std::ranges::stable_sort(others, {}, time);
 
   // The pipelined ones keep their order, which weighs more than their time.

@@ -2,6 +2,7 @@
 module;
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 module cubist.kernels.matmul;
@@ -51,7 +52,11 @@ std::string library::Matmul::formula(const Views& x, const Settings& settings) {
                                        x.column_scales ? "column_scales * " : "", "a @ b"));
 }
 
-f64 library::Matmul::work(const Target& /*target*/, const MatmulProblem& problem) {
+f64 library::Matmul::work(const Target& target, const MatmulProblem& problem) {
+  const MatmulConfig first = matmul_candidates(target, problem).front();
+  if (const auto* small = std::get_if<SmallConfig>(&first)) {
+    return small_work(problem, *small);
+  }
   const auto padded = [](i64 extent, i64 tile) {
     return static_cast<f64>(ceil_div(extent, tile) * tile);
   };

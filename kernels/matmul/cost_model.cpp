@@ -40,7 +40,8 @@ f64 packing_time(const Target& target, const MatmulProblem& problem) {
       const bool along_k = stage_major(problem, ident) == Major::k;
       const i64 mn = ident == InputIdent::lhs ? problem.m() : problem.n();
       const i64 row = std::max<i64>(along_k ? problem.k() : mn, 1);
-      const f64 padding = real(*packed_pitch(row, size_of(problem.a.dtype)).known()) / real(row);
+      const f64 padding =
+          real(*detail::packed_pitch(row, size_of(problem.a.dtype)).known()) / real(row);
       time += second_kernel +
               (1 + padding) * operand_bytes(problem, ident) / detail::dram_bytes_per_clock(target);
     }
@@ -58,6 +59,10 @@ GemmOperand operand_of(const MatmulProblem& problem, InputIdent ident) {
 
 f64 time_of(const Target& target, const MatmulProblem& problem, const PipelineConfig& config) {
   return pipeline_time(target, gemm_of(target, problem), config) + packing_time(target, problem);
+}
+
+f64 time_of(const Target& target, const MatmulProblem& problem, const SmallConfig& config) {
+  return small_time(target, problem, config);
 }
 
 /// FMAs compete for issue with the copies and with the addresses of their operands. TMA takes the

@@ -84,6 +84,9 @@ std::optional<MatmulConfig> library::Matmul::parse(const Target& target,
   if (const std::optional<PipelineConfig> config = parse_pipeline_config(text)) {
     return *config;
   }
+  if (const std::optional<SmallConfig> config = parse_small_config(text)) {
+    return *config;
+  }
   return parse_buffered(target, problem, text);
 }
 

@@ -107,7 +107,7 @@ struct BufferedConfig : Stage {
 };
 
 /// One of the kernels, and how it cuts up its work.
-using MatmulConfig = std::variant<PipelineConfig, BufferedConfig>;
+using MatmulConfig = std::variant<PipelineConfig, BufferedConfig, SmallConfig>;
 
 /// In one line, such as "128x256 cluster 2x1 deferred".
 std::string describe(const MatmulConfig& config);
@@ -245,5 +245,14 @@ void add_kernels(Scope& s, const MatmulProblem& problem, const PipelineConfig& c
                  const MatmulOperands<op::Staged>& x);
 void add_kernels(Scope& s, const MatmulProblem& problem, const BufferedConfig& config,
                  const MatmulOperands<op::Staged>& x);
+void add_kernels(Scope& s, const MatmulProblem& problem, const SmallConfig& config,
+                 const MatmulOperands<op::Staged>& x);
+
+/// None unless the problem is a batch of many small matrices.
+std::vector<SmallConfig> small_candidates(const MatmulProblem& problem);
+
+/// In clocks of an SM; and in the simulator's multiply-adds.
+f64 small_time(const Target& target, const MatmulProblem& problem, const SmallConfig& config);
+f64 small_work(const MatmulProblem& problem, const SmallConfig& config);
 
 }  // namespace cubist

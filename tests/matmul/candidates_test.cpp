@@ -89,3 +89,31 @@ TEST_CASE("every candidate is exact", "[.exhaustive]") {
   CAPTURE(number);
   sweep(awkward(number), true);
 }
+
+TEST_CASE("many small matrices get the small kernel, each of whose candidates is exact") {
+  const Trial trial = GENERATE(
+      Trial{.a = {300, 1, 2}, .b = {300, 2, 1}},
+      Trial{.a = {17, 20, 24}, .b = {17, 24, 40}, .dtype = DType::e5m2, .target = sm_80},
+      Trial{.a = {4, 5, 3, 7}, .b = {7, 5}, .dtype = DType::i8, .a_storage = Storage::scattered},
+      Trial{.a = {16, 5, 9},
+            .b = {16, 9, 6},
+            .dtype = DType::f32,
+            .out_storage = Storage::unaligned_columns});
+  int count = 0;
+  check_candidates(trial, [&](const MatmulConfig& config) {
+    count += std::holds_alternative<SmallConfig>(config) ? 1 : 0;
+    return std::holds_alternative<SmallConfig>(config);
+  });
+  CHECK(count == 2);
+
+  const auto first = [&](i64 m, i64 n, i64 k) {
+    const auto batch = [](i64 rows, i64 columns) {
+      return TensorView{nullptr, DType::bf16, {65537, rows, columns}};
+    };
+    return describe(
+        matmul_candidates(trial.target, MatmulProblem::of(batch(m, k), batch(k, n), batch(m, n)))
+            .front());
+  };
+  CHECK(first(1, 1, 2) == "1x1x2 small");
+  CHECK(first(16, 16, 16) == "16x16x16 small");
+}

@@ -59,6 +59,11 @@ Sizes sizes_for(const Gemm& /*gemm*/, const BufferedConfig& config) {
           .sm_count = 2};
 }
 
+/// Two blocks, whose warps each take three steps.
+Sizes sizes_for(const Gemm& /*gemm*/, const SmallConfig& config) {
+  return {.m = 4 * config.rows, .n = 2 * config.columns, .k = 4 * config.depth, .sm_count = 2};
+}
+
 /// The operands as a matmul takes them, from the tensors as they are stored.
 struct Operands {
   TensorView a;
@@ -216,6 +221,7 @@ void enrol_matmuls(Enrol enrol) {
   enrol("sample-sm80", [] { return sample_gemm(sm_80); });
   enrol_pipelined(enrol);
   enrol_buffered(enrol);
+  enrol("matmul-small", [] { return library_matmul({}, SmallConfig{}); });
 }
 
 }  // namespace mutation

@@ -76,13 +76,14 @@ void multiply_tile(Global& global, const BufferedOperands<MP>& operands, const T
   }
   const WarpSums<typename MP::Accumulator> warp = global.run(job);
 
-  ProductTile<C> product{.corner = detail::moved(tile, warp.corner.row, warp.corner.column)};
+  detail::ProductTile<C> product{.corner =
+                                     detail::moved(tile, warp.corner.row, warp.corner.column)};
   for (const auto& sums : warp.sums) {
     product.halves.push_back(cast<C>(sums));
   }
   const Epilogue<C> dequantize =
       warp.scale ? epilogues::scale(cast<C>(*warp.scale)) : Epilogue<C>{};
-  finish_and_store(product, dequantize.then(operands.epilogue), operands.out);
+  detail::finish_and_store(product, dequantize.then(operands.epilogue), operands.out);
 }
 
 /// Adds to the program a kernel for `out = epilogue(a * b)`. Call it outside any `s.kernel()`.

@@ -21,6 +21,8 @@ struct Chunk {
   int count = 0;
 };
 
+namespace detail {
+
 /// `width` columns, at most `most` at a time.
 inline std::vector<Chunk> chunks_of(int width, int most) {
   std::vector<Chunk> chunks;
@@ -63,7 +65,7 @@ void finish_tile(const ProductTile<C>& product, const Epilogue<C>& epilogue,
 
   const auto request = [&](const Chunk& chunk, int half) {
     const TilePosition corner =
-        detail::moved(product.corner, 0, half * product.output_columns + chunk.first);
+        moved(product.corner, 0, half * product.output_columns + chunk.first);
     Requests requests;
     for (const EpilogueInput<C>& input : epilogue.inputs()) {
       if (routed && routed->index == requests.size()) {
@@ -127,5 +129,7 @@ void finish_and_store(const ProductTile<C>& sums, const Epilogue<C>& epilogue,
   };
   finish_tile<C>(product, epilogue, chunks, store_chunk);
 }
+
+}  // namespace detail
 
 }  // namespace cubist

@@ -27,7 +27,7 @@ class TileStore {
     const int width = config.mma_n / config.halves();
     const int most = StoreBuffers::stages_in_each(executor) * config.stage_n;
     std::vector<Chunk> all;
-    for (const Chunk& chunk : chunks_of(width, most)) {
+    for (const Chunk& chunk : detail::chunks_of(width, most)) {
       for (int half = 0; half < config.halves(); ++half) {
         all.push_back({.first = chunk.first + half * width, .count = chunk.count});
       }

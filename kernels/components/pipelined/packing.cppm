@@ -14,11 +14,15 @@ import :batches;
 
 export namespace cubist {
 
+namespace detail {
+
 /// In elements.
 inline Size packed_pitch(const Size& columns, int element_bytes) {
   const int unit = (columns.known().value_or(128) * element_bytes > 96 ? 128 : 32) / element_bytes;
   return ceil_div(max(columns, 1), unit) * unit;
 }
+
+}  // namespace detail
 
 /// Adds to the program a kernel that copies `source` to the workspace, with contiguous rows that
 /// start on lines of L2, or on sectors if they are short. Matrices that are all the same one are
@@ -37,7 +41,7 @@ InMatrices<T> packed(Scope& s, const std::string& name, const InMatrices<T>& sou
   const Size batches = is_one_matrix ? min(batch_count(source), 1) : batch_count(source);
   const Size rows = source.extent(-2);
   const Size columns = source.extent(-1);
-  const Size pitch = packed_pitch(columns, sizeof(T));
+  const Size pitch = detail::packed_pitch(columns, sizeof(T));
   const InOut<T, 3> copies = s.workspace<T>(name, batches, rows, pitch);
 
   // A warp reads along whichever axis is contiguous, and always writes whole 32-byte sectors.

@@ -138,10 +138,11 @@ class PipelinedKernel {
   void finish(TileWriter<Output>& writer, const WorkTile& work, const Value<i32>& first_row,
               const RegisterTile<C>& sums) const {
     const TilePosition& tile = work.corner;
-    ProductTile<C> product{.corner = detail::moved(tile, first_row, tile.layer * plan_.columns),
-                           .output_columns = plan_.out.extent(-1),
-                           .transposed = config_.swapped,
-                           .output_rows = plan_.out.extent(-2)};
+    detail::ProductTile<C> product{
+        .corner = detail::moved(tile, first_row, tile.layer * plan_.columns),
+        .output_columns = plan_.out.extent(-1),
+        .transposed = config_.swapped,
+        .output_rows = plan_.out.extent(-2)};
     for (int half = 0; half < epilogue_.halves(); ++half) {
       product.halves.push_back(sums.columns(half * plan_.columns, plan_.columns));
     }
@@ -156,8 +157,9 @@ class PipelinedKernel {
     const auto write_chunk = [&](int chunk, const RegisterTile<C>& result) {
       writer.put(product.corner, work.row_end, chunk, cast<Output>(result));
     };
-    finish_tile<C>(product, epilogue_, chunks_, write_chunk,
-                   routed_ ? std::optional{RoutedInput<C>{*routed_, read_routed}} : std::nullopt);
+    detail::finish_tile<C>(
+        product, epilogue_, chunks_, write_chunk,
+        routed_ ? std::optional{detail::RoutedInput<C>{*routed_, read_routed}} : std::nullopt);
   }
 
   PipelineConfig config_;

@@ -36,7 +36,7 @@ void add_splits(Scope& s, const In<Sum, 3>& parts, int splits, const Epilogue<C>
                                .band = 1,
                                .persistent = false}};
   const auto add_tile = [&](const Value<i32>& warp) {
-    ProductTile<C> product{
+    detail::ProductTile<C> product{
         .corner = detail::moved(schedule.position(s.block_index()), 0, warp * columns)};
     s.wait_for_previous_kernel();
     s.release_next_kernel();
@@ -49,7 +49,7 @@ void add_splits(Scope& s, const In<Sum, 3>& parts, int splits, const Epilogue<C>
       }
       product.halves.push_back(cast<C>(total));
     }
-    finish_and_store(product, epilogue, out);
+    detail::finish_and_store(product, epilogue, out);
   };
   roles(s, consumers(warps, add_tile).with_warps(1));
 }

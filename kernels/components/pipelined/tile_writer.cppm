@@ -115,7 +115,7 @@ struct OutputPlan {
   [[nodiscard]] std::vector<Chunk> chunks() const {
     const int row_bytes = StoreBuffers::bytes / rows;
     return executor ? TileStore<T>::chunks_for(*executor)
-                    : chunks_of(columns, row_bytes / static_cast<int>(sizeof(T)));
+                    : detail::chunks_of(columns, row_bytes / static_cast<int>(sizeof(T)));
   }
 };
 

@@ -154,7 +154,7 @@ class SmallKernel {
             {.tf32 = std::same_as<typename MP::Stage, tf32>});
       }
     }
-    ProductTile<C> product{
+    detail::ProductTile<C> product{
         .corner = corner, .output_columns = out_.extent(-1), .output_rows = out_.extent(-2)};
     for (const Accumulator<Sum>& sum : sums) {
       product.halves.push_back(cast<C>(sum.read()));
@@ -163,18 +163,18 @@ class SmallKernel {
   }
 
   /// Pairs of 16-bit elements would write half a sector at a time, so they meet in shared memory.
-  void store(Scope& s, const ProductTile<C>& product) const {
+  void store(Scope& s, const detail::ProductTile<C>& product) const {
     if (sizeof(Output) > 2) {
-      finish_and_store(product, epilogue_, out_);
+      detail::finish_and_store(product, epilogue_, out_);
       return;
     }
     const SharedTile<Output> staging{s, "staging", tile_of(out_, config_.rows, config_.columns)};
-    const std::vector<Chunk> chunks = chunks_of(config_.columns, 16);
+    const std::vector<Chunk> chunks = detail::chunks_of(config_.columns, 16);
     const auto stage_chunk = [&](int i, const RegisterTile<C>& result) {
       write_fragments(staging.columns(chunks[i].first, chunks[i].count), cast<Output>(result));
     };
     sync_team();
-    finish_tile<C>(product, epilogue_, chunks, stage_chunk);
+    detail::finish_tile<C>(product, epilogue_, chunks, stage_chunk);
     sync_team();
     const TilePosition& corner = product.corner;
     copy(matrix_of(out_, corner.batch).at(corner.row, corner.column),
