@@ -8,7 +8,7 @@ function(cubist_add_kernel_module name)
 endfunction()
 
 cubist_add_module(kernels_common
-  INTERFACES common/common.cppm common/internal.cppm IMPORTS cubist::operation)
+  INTERFACES common/common.cppm IMPORTS cubist::operation)
 
 cubist_add_kernel_module(kernels_fused
   INTERFACES common/fused.cppm
@@ -25,9 +25,10 @@ add_subdirectory(components)
 add_subdirectory(gemm_model)
 add_subdirectory(matmul)
 add_subdirectory(memory)
+add_subdirectory(add_rms_norm)
 add_subdirectory(conv)
 add_subdirectory(tuning)
 add_subdirectory(lowering)
 
 cubist_add_kernel_module(kernels INTERFACES kernels.cppm SOURCES kernels.cpp
-  IMPORTS cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)
+  IMPORTS cubist::add_rms_norm cubist::attention cubist::conv cubist::matmul cubist::memory_kernels)
