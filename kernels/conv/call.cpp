@@ -71,12 +71,6 @@ op::Call<Conv2dConfig> conv2d_call(const TensorView& x, const TensorView& weight
   return op::call<Conv2d>(operands_of(x, weight, out, options), settings_of(options));
 }
 
-TableEntry tune_conv2d(const Device& device, const TensorView& x, const TensorView& weight,
-                       const TensorView& out, const Conv2dOptions& options,
-                       const TuningOptions& tuning) {
-  return conv2d_call(x, weight, out, options).tune(device, tuning, run_options_of(options));
-}
-
 Conv2dProblem Conv2dProblem::of(const TensorView& x, const TensorView& weight,
                                 const TensorView& out, const Conv2dOptions& options) {
   return op::problem<Conv2d>(operands_of(x, weight, out, options), settings_of(options));

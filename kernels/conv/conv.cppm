@@ -34,13 +34,6 @@ Extents conv2d_extents(const TensorView& x, const TensorView& weight,
 op::Call<Conv2dConfig> conv2d_call(const TensorView& x, const TensorView& weight,
                                    const TensorView& out, const Conv2dOptions& options = {});
 
-/// Judges the first 32 candidates of this call, or a `shortlist` of them, on random values of its
-/// own. The same call then runs the winner, in this process and in later ones. The tensors are
-/// neither read nor written, and may have no memory behind them.
-TableEntry tune_conv2d(const Device& device, const TensorView& x, const TensorView& weight,
-                       const TensorView& out, const Conv2dOptions& options = {},
-                       const TuningOptions& tuning = {});
-
 std::string describe_conv2d(const Conv2dConfig& config);
 
 /// The configs that `conv2d` chooses among, the most promising first. There is always one.

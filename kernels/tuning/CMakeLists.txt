@@ -1,3 +1,3 @@
 cubist_add_kernel_module(tuning
   INTERFACES tuning.cppm SOURCES tuning.cpp
-  IMPORTS cubist::conv cubist::dispatch cubist::matmul)
+  IMPORTS cubist::attention cubist::conv cubist::dispatch cubist::matmul)

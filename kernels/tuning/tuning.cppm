@@ -1,9 +1,11 @@
+// Tuning by the arguments of a library call. For any other operation, use its call's `tune`.
 module;
 #include <optional>
 
 export module cubist.kernels.tuning;
 
 export import cubist.dispatch;
+export import cubist.kernels.attention;
 export import cubist.kernels.conv;
 export import cubist.kernels.matmul;
 
@@ -15,5 +17,13 @@ export namespace cubist {
 TableEntry tune_matmul(const Device& device, const TensorView& a, const TensorView& b,
                        const TensorView& out, const MatmulOptions& options = {},
                        const TuningOptions& tuning = {});
+
+TableEntry tune_conv2d(const Device& device, const TensorView& x, const TensorView& weight,
+                       const TensorView& out, const Conv2dOptions& options = {},
+                       const TuningOptions& tuning = {});
+
+TableEntry tune_attention(const Device& device, const TensorView& q, const TensorView& k,
+                          const TensorView& v, const TensorView& out,
+                          const AttentionOptions& options = {}, const TuningOptions& tuning = {});
 
 }  // namespace cubist

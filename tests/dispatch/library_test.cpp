@@ -1,4 +1,4 @@
-// Tuning matmul and conv2d, and what their calls then run.
+// Tuning matmul, conv2d and attention, and what their calls then run.
 #include <unistd.h>
 
 #include <algorithm>
@@ -124,6 +124,18 @@ TEST_CASE("tune_conv2d finds the library's candidates right, by every method") {
   check(16, 32, {.activation = Activation::swiglu});
   check(3, 16, {.padding = {1, 1}});
   check(8, 8, {.groups = 8, .activation = Activation::silu});
+}
+
+TEST_CASE("tune_attention finds its candidates right, and the call then takes the winner") {
+  const Device device = testing::test_device();
+  const TensorView q = layout({1, 2, 40, 64});
+  const TensorView keys = layout({1, 1, 72, 64});
+  const TableEntry entry =
+      tune_attention(device, q, keys, keys, q, {.causal = true}, {.shortlist = 2});
+  check_all_ranked(entry);
+  const op::Pick pick = attention_call(q, keys, keys, q, {.causal = true}).pick(device);
+  CHECK(pick.config == entry.winner()->name);
+  CHECK(pick.is_tuned);
 }
 
 TEST_CASE("matmul takes up a new winner at once, on any addresses and factors") {

@@ -107,12 +107,12 @@ TEST_CASE("a call uses what its epilogue refers to at that time") {
   f32 factor = 2;
   const MatmulOptions options{.epilogue = Epilogue<>{[&](auto z) { return z * factor; }}};
   const i64 before = op::cache_statistics().loads;
-  for (const f32 value : {2.0F, 3.0F, 2.0F}) {
+  for (const f32 value : {2.0F, 3.0F, 2.0F, 2.0000002F}) {
     factor = value;
     x.run(options);
     check_holds(x.out, x.times(value));
   }
-  CHECK(op::cache_statistics().loads - before == 2);
+  CHECK(op::cache_statistics().loads - before == 3);
 
   const auto problem =
       MatmulProblem::of(x.a.on_device(), x.b.on_device(), x.out.on_device(), options);
