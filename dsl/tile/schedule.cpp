@@ -135,6 +135,11 @@ TilePosition TileSchedule::position(const Value<i32>& item, Here here) const {
       is_static ? banded_order(is_batched ? tile % per_batch : tile, rows_, columns_, grid_.band)
                 : dynamic_banded_order(is_batched ? divided(tile, per_batch).remainder : tile,
                                        rows_, columns_, grid_.band);
+  if (!rows_.known()) {
+    // The bound changes no position. It shows that rows cannot wrap, so addresses share a base.
+    const int last = std::numeric_limits<i32>::max() / (grid_.tile_rows * grid_.cluster_rows);
+    cluster.row = cast<i32>(min(cast<u32>(cluster.row), static_cast<u32>(last)));
+  }
   if (grid_.triangular) {
     const Value<i32> half = cluster.row / 2;
     cluster.row = select(cluster.row % 2 == 0, rows_ - 1 - half, half);

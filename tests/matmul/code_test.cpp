@@ -117,13 +117,13 @@ TEST_CASE("the sample GEMM compiles to the same instructions for any shape") {
 }
 
 TEST_CASE("a GEMM for any M keeps its instructions, and does not spill") {
-  const Target target = GENERATE(sm_90a, sm_80);
+  const Target target = GENERATE(sm_90a, sm_80, sm_120);
   const TensorView square = matrix(DType::bf16, 4096, 4096);
   auto problem = MatmulProblem::of(square, square.transposed(), square);
   problem.any_m = true;
   using Names = std::vector<std::string>;
   check_code(matmul_program(target, problem),
-             target == sm_80 ? Names{"HMMA", "LDGSTS"} : Names{"HGMMA", "UTMALDG", "UTMASTG"});
+             target != sm_90a ? Names{"HMMA", "LDGSTS"} : Names{"HGMMA", "UTMALDG", "UTMASTG"});
 }
 
 TEST_CASE("a user's epilogue does not spill") {
