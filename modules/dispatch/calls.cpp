@@ -16,7 +16,7 @@ bool SameWords::operator()(Words a, Words b) const noexcept {
 std::size_t HashOfWords::operator()(Words words) const noexcept {
   u64 hash = 0;
   for (const i64 word : words) {
-    hash = (std::rotl(hash, 5) ^ static_cast<u64>(word)) * 0x9e3779b97f4a7c15;
+    hash = std::rotl(hash, 7) + static_cast<u64>(word) * 0x9e3779b97f4a7c15;
   }
   return hash;
 }
@@ -34,11 +34,14 @@ CallForm::CallForm(u64 owner, const Device& device, u64 generation) {
 
 void CallForm::note(const TensorView& view) {
   const int alignment = std::countr_zero(reinterpret_cast<u64>(view.data()) | 16);
-  note(static_cast<int>(view.is_read_only()) << 24 | view.rank() << 16 |
+  const int rank = view.rank();
+  note(static_cast<int>(view.is_read_only()) << 24 | rank << 16 |
        static_cast<int>(view.dtype()) << 8 | alignment);
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    note(view.extents()[axis]);
-    note(view.strides()[axis]);
+  const i64* const extents = view.extents().data();
+  const i64* const strides = view.strides().data();
+  for (int axis = 0; axis < rank; ++axis) {
+    note(extents[axis]);
+    note(strides[axis]);
   }
 }
 

@@ -41,7 +41,8 @@ class CallForm {
   /// `generation` is that of the tables, read before anything is picked.
   CallForm(u64 owner, const Device& device, u64 generation);
 
-  void note(i64 setting) {
+  // NOLINTNEXTLINE(readability-redundant-inline-specifier): a module's members are not inline.
+  inline void note(i64 setting) {
     if (word_count_ < words_.size()) {
       words_[word_count_] = setting;
     }

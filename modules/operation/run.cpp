@@ -1,6 +1,8 @@
 // From a call to its launch. A thread remembers its recent calls by all but their addresses, and
 // repeats one with no check and no lock. Any other call is checked, and finds its class's kernel.
 module;
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -87,6 +89,7 @@ struct Remembered {
   std::weak_ptr<CachedKernel> kernel;
   std::vector<KernelArgument> arguments;
   std::vector<int> sources;
+  std::optional<i64> workspace_bytes;  ///< once the plan has accepted these very addresses
 };
 
 /// One call's place in its thread's memory.
@@ -100,31 +103,32 @@ class Recall {
       form_->note(i64{features->features} << 32 | features->shared_bytes);
       form_->note(features->threads_per_sm);
     }
-    for (const detail::Slot& slot : call.slots) {
-      const std::size_t before = count_;
-      detail::for_each_view(
-          slot, [&](const TensorView& view, Access /*access*/, int /*position*/) { note(view); });
-      note_number(slot);
-      form_->note(static_cast<i64>(count_ - before));
+    for (i64 place = 0; const detail::Slot& slot : call.slots) {
+      const auto note_view = [&](const TensorView& view, Access /*access*/, int /*position*/) {
+        note(view, place);
+      };
+      detail::for_each_view(slot, note_view);
+      note_number(slot, place++);
     }
     is_memorable_ = !call.has_function && form_->is_whole() && count_ <= addresses_.size();
   }
 
-  /// The remembered arguments, at this call's addresses; else no kernel.
-  [[nodiscard]] Prepared find() const {
+  /// With its arguments at this call's addresses; or null.
+  [[nodiscard]] Remembered* find() const {
     auto& all = remembered().calls;
     const auto found = is_memorable_ ? all.find(form_->words()) : all.end();
     if (found == all.end()) {
-      return {};
+      return nullptr;
     }
     Remembered& known = found->second;
     for (std::size_t i = 0; i < known.sources.size(); ++i) {
       TensorView& view = known.arguments[i].tensor;
       if (const int source = known.sources[i]; source >= 0 && view.data() != addresses_[source]) {
         view = view.at_address(addresses_[source]);
+        known.workspace_bytes.reset();
       }
     }
-    return {known.kernel.lock(), known.arguments};
+    return &known;
   }
 
   void keep(const AnyCall& call, const std::shared_ptr<CachedKernel>& kernel) const {
@@ -161,23 +165,28 @@ class Recall {
     return memory;
   }
 
-  /// With the first tensor that has its address, since a check may see that it works in place.
-  void note(const TensorView& view) {
-    form_->note(view);
+  /// With its member's place, and the first tensor that has its address, since a check may see that
+  /// it works in place.
+  void note(const TensorView& view, i64 place) {
+    void* const address = view.data();
+    std::size_t twin = 0;
     if (count_ < addresses_.size()) {
-      addresses_[count_] = view.data();
-      form_->note(view.data() == nullptr
-                      ? -1
-                      : std::ranges::find(addresses_, view.data()) - addresses_.begin());
+      addresses_[count_] = address;
+      while (addresses_[twin] != address) {
+        ++twin;
+      }
     }
+    form_->note(place << 32 | (address == nullptr ? 0 : static_cast<i64>(twin) + 1));
+    form_->note(view);
     ++count_;
   }
 
   /// A caller may set one, for a check that leaves it alone.
-  void note_number(const detail::Slot& slot) {
-    if (const auto* number = std::get_if<std::optional<KernelArgument>*>(&slot.member)) {
-      form_->note(**number ? static_cast<i64>((**number)->scalar_type) : -1);
-      form_->note(**number ? static_cast<i64>((**number)->scalar_bits) : 0);
+  void note_number(const detail::Slot& slot, i64 place) {
+    if (const auto* number = std::get_if<std::optional<KernelArgument>*>(&slot.member);
+        number != nullptr && **number) {
+      form_->note(place << 32 | static_cast<i64>((**number)->scalar_type));
+      form_->note(static_cast<i64>((**number)->scalar_bits));
     }
   }
 
@@ -253,9 +262,12 @@ void detail::run(const Invoked& call) {
     return;
   }
   const Recall recall{call};
-  if (const Prepared known = recall.find(); known.kernel != nullptr) {
-    known.launch(call.options);
-    return;
+  if (const Remembered* const known = recall.find()) {
+    if (const Prepared prepared{known->kernel.lock(), known->arguments};
+        prepared.kernel != nullptr) {
+      prepared.launch(call.options);
+      return;
+    }
   }
   const AnyCall checked = call.check();
   const Prepared prepared{kernel_for(checked, call.device, call.options),
@@ -266,8 +278,14 @@ void detail::run(const Invoked& call) {
 
 i64 detail::workspace_bytes(const Invoked& call) {
   const Recall recall{call};
-  if (const Prepared known = recall.find(); known.kernel != nullptr) {
-    return known.workspace_bytes();
+  if (Remembered* const known = recall.find()) {
+    if (const Prepared prepared{known->kernel.lock(), known->arguments};
+        prepared.kernel != nullptr) {
+      if (!known->workspace_bytes) {
+        known->workspace_bytes = prepared.workspace_bytes();
+      }
+      return *known->workspace_bytes;
+    }
   }
   const AnyCall checked = call.check();
   const Prepared prepared{kernel_for(checked, call.device, call.options),
@@ -299,6 +317,7 @@ i64 warm(i64 first, i64 last, const std::function<void(i64)>& calls, const WarmO
   }
   const i64 before = cache_statistics().loads;
   load_in_parallel(noted, options);
+  malloc_trim(0);  // each compiling thread leaves tens of megabytes in its arena
   const i64 loaded = cache_statistics().loads - before;
   if (loaded > cache_limit()) {
     cubist::detail::warn_once(concat("warm loaded ", loaded, " kernels, but the cache keeps ",
