@@ -20,6 +20,7 @@ std::vector<const op::Operation*> operations() {
       &op::operation<Convert>(),
       &op::operation<Pool>(),
       &op::operation<Attention>(),
+      &op::operation<Conv2d>(),
   };
 }
 
