@@ -48,10 +48,12 @@ int main(int argc, char** argv) {
     }
   };
 
-  // The call. `warm` compiles ahead what a range of calls will need, and runs none of them.
+  // The call. `warm` compiles ahead what a range of calls will need, and runs none of them: a
+  // kernel for one row and a kernel for more. From the second run on, the tuning below may add one
+  // for its shape and one for that shape's size class.
   const auto call = [&](i64 rows) { op::run<Quantise>(device, first(rows)); };
   const i64 kernels = op::warm(1, most, call);
-  lesson.expect(kernels <= 3, std::to_string(kernels) + " kernels serve every row count");
+  lesson.expect(kernels <= 4, std::to_string(kernels) + " kernels serve every row count");
   const i64 loads = op::cache_statistics().loads;
   for (const i64 rows : {1, 7, 130}) {
     call(rows);
