@@ -136,11 +136,11 @@ Program signatures() {
 }
 
 #ifdef A_CONFIG_THAT_BREAKS_A_RULE
-static_assert(
-    checked<Precision<bf16>>(PipelineConfig{.splits = 2, .stream_k = true}, sm_90a).stream_k);
+constexpr auto one = checked<Precision<f16>>(PipelineConfig{.splits = 2, .stream_k = true}, sm_90a);
 #else
-static_assert(checked<Precision<bf16>>(PipelineConfig{.stream_k = true}, sm_90a).stream_k);
+constexpr auto one = checked<Precision<f16>>(PipelineConfig{.stream_k = true}, sm_90a);
 #endif
+static_assert(one.stream_k);
 
 void tiles(Scope& s, In<bf16, 2> x, Accumulator<f32>& sum) {
 #ifdef A_TILE_THAT_IS_TOO_BIG

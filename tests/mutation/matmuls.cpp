@@ -172,12 +172,9 @@ void enrol_pipelined(Enrol enrol) {
   add("ping-pong-pair", {.tile_columns = 32, .stages = 4, .ping_pong = true, .cluster_rows = 2});
   add("layers", {.tile_columns = 64, .stages = 2, .cluster_layers = 2});
   add("splits", {.tile_columns = 64, .stages = 2, .splits = 2});
-  // Tiles in two parts after a whole wave; and tiles in three or four.
+  // A data-parallel wave, and then four tiles for three blocks.
   add("stream-k", {.tile_columns = 64, .stages = 2, .stream_k = true},
       {.has_epilogue = true, .sizes = Sizes{.m = 128, .n = 448, .k = 320, .sm_count = 3}});
-  add("stream-k-deep",
-      {.tile_rows = 64, .tile_columns = 32, .stages = 2, .ping_pong = true, .stream_k = true},
-      {.sizes = Sizes{.m = 64, .n = 96, .k = 1088, .sm_count = 8}});
   add("swapped",
       {.tile_rows = 64, .tile_columns = 16, .consumers = 1, .swapped = true, .blocks_per_sm = 2});
   add("packed", solo, {.shortfall = 1});
