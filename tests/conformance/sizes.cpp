@@ -47,6 +47,22 @@ TEST_CASE("rows that lie 2^30 + 16 bytes apart are all reached") {
   }
 }
 
+TEST_CASE("a bound on a dynamic extent narrows offsets only where they then fit") {
+  constexpr i64 stride = (i64{1} << 29) + 16;
+  const auto kernel = [](Scope& s, int most, Out<u8, 2> x) {
+    s.require(x.extent(0) <= most, "too many rows");
+    s.grid(x.extent(0), 16);
+    x(s.block_index(), s.thread_index()) = cast<u8>(s.global_index() + 1);
+  };
+  const Tensor memory = device().allocate(DType::u8, {4 * stride + 16});
+  for (const int most : {3, 5}) {
+    const TensorView rows(memory.data(), DType::u8, {most, 16}, {stride, 1});
+    device().fill_bytes(rows, 0);
+    build({}, kernel, most, shape(dynamic, 16).strides({stride, 1}))(rows);
+    CHECK(device().download<u8>(rows) == tabulate<u8>(16 * most, [](int i) { return i + 1; }));
+  }
+}
+
 TEST_CASE("the last element of a tensor of 3.3e9 is written") {
   const Tensor bytes = device().allocate(DType::u8, {huge});
   device().fill_bytes(bytes.slice(0, huge - 100, 100), 0);

@@ -120,13 +120,46 @@ AnyValue coordinate(const AnyTensor& tensor, const Step& step, int count) {
   });
 }
 
+/// The most that a sum of products of extents and strides can be, given the launch checks so far
+/// that hold one of those to a constant. Infinite for any other expression.
+f64 upper_bound(const ir::Plan& plan, ir::ExpressionId id) {
+  using Kind = ir::ExpressionKind;
+  const ir::Expression& expression = plan[id];
+  if (expression.kind == Kind::constant && expression.constant >= 0) {
+    return static_cast<f64>(expression.constant);
+  }
+  f64 bound = std::numeric_limits<f64>::infinity();
+  if (expression.kind == Kind::add || expression.kind == Kind::multiply) {
+    const f64 left = upper_bound(plan, expression.operands[0]);
+    const f64 right = left < bound ? upper_bound(plan, expression.operands[1]) : bound;
+    return right == bound ? bound : (expression.kind == Kind::add ? left + right : left * right);
+  }
+  if (expression.kind == Kind::extent || expression.kind == Kind::stride) {
+    for (const ir::Check& check : plan.checks) {
+      const ir::Expression& condition = plan[check.condition];
+      if (condition.kind == Kind::less_equal && condition.operands[0] == id &&
+          plan[condition.operands[1]].kind == Kind::constant) {
+        bound = std::min(bound, upper_bound(plan, condition.operands[1]));
+      }
+    }
+  }
+  return bound;
+}
+
 /// 32 bits if every byte offset is known to fit.
 DType offset_type(const AnyTensor& tensor, const std::vector<Step>& steps) {
   Size span = 1;
   for (const Step& step : steps) {
     span = span + step.axis->root_extent * step.axis->stride;
   }
-  return !tensor.is_global() || is_small(span * size_of(tensor.type)) ? DType::i32 : DType::i64;
+  if (!tensor.is_global()) {
+    return DType::i32;
+  }
+  const Size bytes = span * size_of(tensor.type);
+  const bool fits = bytes.known() ? is_small(bytes)
+                                  : upper_bound(Expansion::current().program.plan,
+                                                bytes.expression()) <= i32_limit;
+  return fits ? DType::i32 : DType::i64;
 }
 
 AnyValue offset_of(const AnyTensor& tensor, Indices indices, int count, int element_bytes) {
