@@ -22,6 +22,9 @@ using Settings = Conv2d::Settings;
 /// Waves of tiles make a product's best config change quickly with N.
 constexpr int classes_per_doubling = 4;
 
+/// The bytes of a tensor whose offsets fit in an i32, with room for its other axes.
+constexpr i64 short_span = i64{1} << 30;
+
 std::string both(const TensorView& x, const TensorView& weight) {
   return concat("x is ", x.describe(), " and weight is ", weight.describe());
 }
@@ -299,7 +302,8 @@ Conv2d::Problem Conv2d::check(conv::Views& given, const Settings& settings) {
                   settings.groups,
                   settings.tf32 && x.dtype() == DType::f32,
                   settings.activation,
-                  epilogue};
+                  epilogue,
+                  conv::longest_axis / window.outputs()};
   problem.out.in_place_with = fused::in_place_partner(
       given.out, given.c.has_value(), given.residual.has_value(), given.epilogue_inputs);
   return problem;
@@ -315,17 +319,26 @@ Conv2d::Problem Conv2d::dynamic(Problem problem, op::Range range) {
     return problem;
   }
   const i64 image = problem.window.outputs();
-  const i64 top =
-      std::min(op::class_top(batch, conv::classes_per_doubling), conv::longest_axis / image);
+  const i64 top = std::min(op::class_top(batch, conv::classes_per_doubling), problem.most_images);
   const i64 typical = range == op::Range::any ? batch : top;
+  i64 most_in_32_bits = problem.most_images;
   const auto leave_open = [&](TensorForm& form) {
-    form = form.extents.size() == 4
-               ? form.with_dynamic(0, typical)
-               : form.with_dynamic(1, typical * image, static_cast<int>(image));
+    const int axis = form.extents.size() == 4 ? 0 : 1;
+    const i64 unit = axis == 0 ? 1 : image;
+    form = form.with_dynamic(axis, typical * unit, static_cast<int>(unit));
+    if (form.is_dynamic(axis) && form.strides[axis] > 0) {
+      const i64 most = conv::short_span / size_of(form.dtype) / form.strides[axis] / unit;
+      most_in_32_bits = std::min(most_in_32_bits, most);
+    }
   };
   leave_open(problem.x);
   leave_open(problem.out);
   conv::for_each_epilogue_tensor(problem, leave_open);
+
+  // All the classes that fit have one bound, so that those with one config share their kernel.
+  if (range == op::Range::size_class && top <= most_in_32_bits) {
+    problem.most_images = most_in_32_bits;
+  }
   return problem;
 }
 

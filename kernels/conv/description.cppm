@@ -157,6 +157,10 @@ struct Conv2d {
     Activation activation = Activation::linear;
     op::UserFunction<Epilogue<>> epilogue;
 
+    /// The largest N that a launch may have. In a size class it keeps offsets in 32 bits, if it
+    /// can.
+    i64 most_images = 0;
+
     /// The views may have no memory behind them.
     static Problem of(const TensorView& x, const TensorView& weight, const TensorView& out,
                       const Conv2dOptions& options = {});

@@ -66,10 +66,13 @@ void require_batch(Scope& s, const Conv2dProblem& problem, const Size& batch,
                    const UntypedTensor& tensor) {
   const bool counts_pixels = tensor.rank() == 3;
   const Size extent = tensor.extent(counts_pixels ? 1 : 0);
+  const i64 unit = counts_pixels ? problem.window.outputs() : 1;
   if (!extent.known()) {
-    const Size images = counts_pixels ? extent / problem.window.outputs() : extent;
-    s.require(images == batch, "x has {} images, but out or a tensor of the epilogue has {}", batch,
-              images);
+    s.require(extent / unit == batch, "x has {} images, but out or a tensor of the epilogue has {}",
+              batch, extent / unit);
+    s.require(extent <= problem.most_images * unit,
+              "x has {} images, but this convolution takes up to {}", batch,
+              Size{problem.most_images});
   }
 }
 
@@ -136,9 +139,7 @@ void Conv2d::kernel(Scope& s, const Problem& problem, const Config& config,
     throw InputError(detail::concat("conv2d cannot use this config: ", rule));
   }
   const Size batch = staged.x.extent(0);
-  const Size most_images = conv::longest_axis / problem.window.outputs();
-  s.require(batch <= most_images, "x has {} images, but this convolution takes up to {}", batch,
-            most_images);
+  conv::require_batch(s, problem, batch, staged.x);
   conv::require_batch(s, problem, batch, staged.out);
   const fused::StagedTerms terms = conv::staged_terms(s, problem, staged);
   std::visit([&](const auto& each) { conv::add_kernels(s, problem, each, staged, terms); }, config);

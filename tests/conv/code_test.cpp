@@ -1,4 +1,5 @@
 // What the convolutions compile to, by both compilers.
+#include <algorithm>
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_container_properties.hpp>
@@ -16,7 +17,8 @@ using namespace cubist;
 
 namespace {
 
-/// No spill, no serialised wgmma, each of `instructions`, and no workspace.
+/// The ordinary call's kernel has no spill, no serialised wgmma, each of `instructions`, and no
+/// workspace.
 void check_code(const Target& target, const Extents& image, const Extents& filter,
                 const Conv2dOptions& options, const std::vector<std::string>& instructions) {
   if (!testing::test_device().is_simulator()) {
@@ -25,7 +27,8 @@ void check_code(const Target& target, const Extents& image, const Extents& filte
   const TensorView x{nullptr, DType::f16, image};
   const TensorView weight{nullptr, DType::f16, filter};
   const TensorView out{nullptr, DType::f16, conv2d_extents(x, weight, options)};
-  const Program program = conv2d_program(target, Conv2dProblem::of(x, weight, out, options));
+  const Program program =
+      conv2d_call(x, weight, out, options).dynamic(op::Range::size_class).program(target);
   CHECK(program.plan.scratch.empty());
 
   const cuda::ClangOutput built = cuda::compile_with_clang(cuda::emit_cuda(program).text, target);
@@ -99,9 +102,40 @@ TEST_CASE("a batch norm's scales and bias in f32 do not spill") {
              {"HGMMA"});
 }
 
+TEST_CASE("a user's epilogue with a vector for each image does not spill") {
+  const auto shifted = [](const RegisterTile<f32>& sum, const RegisterTile<f32>& shift) {
+    return tanh(sum + shift);
+  };
+  const Epilogue<> epilogue{shifted, TensorView{nullptr, DType::f16, {16, 1, 1, 64}}};
+  check_code(sm_90a, {16, 64, 64, 64}, {64, 3, 3, 64}, {.padding = {1, 1}, .epilogue = epilogue},
+             {"IM2COL"});
+  check_code(sm_90a, {16, 64, 64, 3}, {64, 3, 3, 3}, {.padding = {1, 1}, .epilogue = epilogue},
+             {"HGMMA"});
+}
+
 TEST_CASE("small groups with more filters than channels do not spill") {
   check_code(sm_90a, {8, 14, 14, 384}, {768, 5, 5, 4}, {.padding = {2, 2}, .groups = 96}, {"FFMA"});
   check_code(sm_80, {1, 14, 14, 8}, {510, 5, 5, 4}, {.stride = {2, 2}, .groups = 2}, {"FFMA"});
+}
+
+TEST_CASE("a size class's halo and direct kernels are hardly longer than the exact ones") {
+  const auto check_layer = [](const Extents& image, const Extents& filter,
+                              const Conv2dOptions& options) {
+    const TensorView x{nullptr, DType::f16, image};
+    const TensorView weight{nullptr, DType::f16, filter};
+    const TensorView out{nullptr, DType::f16, conv2d_extents(x, weight, options)};
+    const auto lines_of = [](const op::AnyCall& call) {
+      return std::ranges::count(testing::disassemble(compile_to_cubin(call.program(sm_90a)).cubin),
+                                '\n');
+    };
+    const op::AnyCall call = conv2d_call(x, weight, out, options);
+    CHECK(100 * lines_of(call.dynamic(op::Range::size_class)) <= 105 * lines_of(call));
+  };
+  if (!testing::test_device().is_simulator()) {
+    SKIP("it needs the toolchain, not a GPU");
+  }
+  check_layer({64, 224, 224, 3}, {64, 7, 7, 3}, {.stride = {2, 2}, .padding = {3, 3}});
+  check_layer({64, 56, 56, 128}, {128, 3, 3, 1}, {.padding = {1, 1}, .groups = 128});
 }
 
 TEST_CASE("a depthwise filter moves 16 bytes at a time") {

@@ -293,7 +293,11 @@ TEST_CASE("conv2d reaches past 2^32 bytes") {
     const Placed x = Placed::integers(
         DType::f16, {{2, 3, 3, channels}, Extents{far, 3 * channels, channels, 1}});
     const Placed out{DType::f16, {{2, 1, 1, layer.filter[0]}, Extents{far, far, far, 1}}};
-    check(x, Placed::integers(DType::f16, {layer.filter}, 2), out, {.groups = layer.groups});
+    const Placed weight = Placed::integers(DType::f16, {layer.filter}, 2);
+    const Conv2dOptions options{.groups = layer.groups};
+    check(x, weight, out, options);
+    device().fill_bytes(out, 0xff);
+    check_result(x, weight, out, options, true, [&] { conv2d(device(), x, weight, out, options); });
   }
 }
 

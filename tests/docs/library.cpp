@@ -64,10 +64,15 @@ void attentions(const Device& device, View q, View k, View v, View bias, View ou
   kernel.launch({}, attention_arguments(q, k, v, out, options));
 }
 
-void convolutions(const Device& device, View x, View weight, View bias, View out,
+void convolutions(const Device& device, View x, View weight, View bias, View shifts, View out,
                   const Conv2dOptions& options) {
   conv2d(device, x, weight, out, {.stride = {2, 2}, .padding = {1, 1}});
   conv2d(device, x, weight, out, {.groups = 32, .bias = bias, .activation = Activation::relu});
+
+  const Program any_batch = conv2d_call(x, weight, out, options).dynamic().program(sm_90a);
+
+  const auto leaky = [](auto z, auto shift) { return max(z + shift, (z + shift) * 0.1F); };
+  conv2d(device, x, weight, out, {.padding = {1, 1}, .epilogue = Epilogue<>{leaky, shifts}});
 
   const auto problem = Conv2dProblem::of(x, weight, out, options);
   const Program program = conv2d_program(sm_90a, problem, PipelineConfig{.tile_columns = 128});

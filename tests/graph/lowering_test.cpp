@@ -301,8 +301,8 @@ TEST_CASE("pick_adaptive_block_n takes the widest tile that gives enough blocks"
 TEST_CASE("an SM count narrows the tiles of a small convolution, and not of a large one") {
   const LibraryLowering fixed{sm_90a};
   const LibraryLowering adaptive = fixed.with_sm_count(132);
-  CHECK(tile_of(fixed, 1, 7, 512) == "128x128");
-  CHECK(tile_of(fixed, 64, 56, 64) == "128x64");
+  CHECK(tile_of(fixed, 1, 7, 512).starts_with("128x128"));
+  CHECK(tile_of(fixed, 64, 56, 64).starts_with("128x64"));
   CHECK_THAT(tile_of(adaptive, 1, 7, 512), ContainsSubstring("x16 "));
   CHECK_THAT(tile_of(fixed.with_sm_count(16), 1, 7, 512), ContainsSubstring("x32"));
   CHECK_THAT(tile_of(adaptive, 64, 28, 128), ContainsSubstring("128"));
