@@ -1,5 +1,6 @@
 // The batch is dynamic: in the ordinary call within a size class, and in a shipped program for all.
 #include <array>
+#include <bit>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -166,5 +167,26 @@ TEST_CASE("a program for any batch refuses tensors whose batches differ") {
     const Batch one{layer, 1, 1};
     CHECK_THROWS_WITH(conv2d_call(one.x, one.weight, one.out, one.options).dynamic(),
                       ContainsSubstring("a typical N of at least 2"));
+  }
+}
+
+TEST_CASE("a size class takes the largest batch that the exact kernel does") {
+  // Asking for the workspace checks a launch, and touches no memory.
+  const Device simulator = Device::simulator();
+  const auto far = [](u64 place, const Extents& extents) {
+    return TensorView{std::bit_cast<void*>(place << 44), DType::f16, extents};
+  };
+  for (const Small& layer : std::span{smalls}.first(6)) {
+    for (const i64 images : {i64{3'000'000}, ((i64{1} << 31) - (1 << 16)) / (height * width)}) {
+      CAPTURE(layer.channels, layer.groups, images);
+      const Placement image = Batch::placement(layer, images);
+      const TensorView x = far(1, image.extents).as_strided(image.extents, *image.strides);
+      const TensorView weight = far(2, {layer.filters, 3, 3, layer.channels / layer.groups});
+      const TensorView out = far(3, {images, height, width, layer.filters});
+      Conv2dOptions options{.padding = {1, 1}, .groups = layer.groups, .residual = out};
+      const i64 for_class = conv2d_workspace_bytes(simulator, x, weight, out, options);
+      options.exact = true;
+      CHECK(conv2d_workspace_bytes(simulator, x, weight, out, options) == for_class);
+    }
   }
 }
