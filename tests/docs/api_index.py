@@ -67,6 +67,28 @@ SECTIONS = (
         "memory-kernels",
         ("kernels/memory",),
     ),
+    Section(
+        "Add + RMS norm",
+        "cubist.kernels.add_rms_norm",
+        "add_rms_norm",
+        "memory-kernels",
+        ("kernels/add_rms_norm",),
+    ),
+    Section("The whole library", "cubist.kernels", "kernels", "operations", ("kernels/kernels.cppm",)),
+    Section(
+        "Operations",
+        "cubist.operation",
+        "operation",
+        "operations",
+        ("dsl/operation", "modules/operation"),
+    ),
+    Section(
+        "A command of your own",
+        "cubist.command",
+        "command",
+        "command-line",
+        ("toolchain/cli/command.cppm",),
+    ),
     Section("Dispatch", "cubist.dispatch", "dispatch", "dispatch", ("modules/dispatch",)),
     Section(
         "Tuning the library", "cubist.kernels.tuning", "tuning", "dispatch", ("kernels/tuning",)
@@ -131,25 +153,27 @@ def members_of(name: str, head: str, body: str) -> Iterator[str]:
         *labels, declaration = ACCESS.split(member)
         is_public = labels[-1] == "public" if labels else is_public
         found = name_of(declaration)
-        if is_public and found and found != name and not INTERNAL_TYPE.search(declaration):
+        if is_public and found and found not in (name, "detail") and not INTERNAL_TYPE.search(declaration):
             yield found
 
 
-def exported(source: str) -> Iterator[tuple[str, str]]:
+def exported(source: str) -> Iterator[tuple[str, str, str]]:
+    """Each statement, after the namespace within `cubist` that it lies in, such as `op::`."""
     for namespace, inside in statements(NOT_CODE.sub("", source)):
-        if namespace == "export namespace cubist":
-            yield from statements(inside)
+        if nested := re.fullmatch(r"export namespace cubist(?:::(op|library[\w:]*))?", namespace):
+            prefix = f"{nested[1]}::" if nested[1] else ""
+            yield from ((prefix, *each) for each in statements(inside))
         elif namespace == "namespace cubist":
-            yield from (each for each in statements(inside) if each[0].startswith("export "))
+            yield from (("", *each) for each in statements(inside) if each[0].startswith("export "))
 
 
 def public_names(source: str) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
-    for head, body in exported(source):
+    for prefix, head, body in exported(source):
         has_members = re.search(r"\b(class|struct|namespace)\b", without_brackets(head))
         name = name_of(head)
         if name and name != "detail" and (body or not has_members):
-            members = names.setdefault(name, [])
+            members = names.setdefault(prefix + name, [])
             members += members_of(name, head, body) if has_members else []
     return names
 
