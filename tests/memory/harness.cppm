@@ -1,4 +1,5 @@
 module;
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -44,8 +45,15 @@ class Placed : public TensorView {
   i64 offset_;
 };
 
-/// Runs a job to a clean verdict. For a `target`, it does so on the simulator only.
+/// Runs the program of a job's size class to a clean verdict. For a `target`, it does so on the
+/// simulator only.
 void run(const MemoryJob& job, const MemoryTiling& tiling = {}, std::optional<Target> target = {});
+
+/// Holds the outputs among these host tensors to the job's own reference.
+void expect_right(const MemoryJob& job, const NamedTensors& on_host);
+
+/// The same for tensors on the device, after `launch`, or else after the job's ordinary run.
+void run_and_compare(const MemoryJob& job, const std::function<void()>& launch = {});
 
 void expect(const Placed& out, const reference::Exact& exact);
 
