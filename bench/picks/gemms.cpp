@@ -2,6 +2,7 @@
 module;
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <deque>
@@ -67,7 +68,7 @@ GemmDescription random_gemm(std::mt19937_64& engine, const Family& family) {
 
   const bool is_plain = &family == families.data();
   const i64 vector = family.stage == DType::e4m3 || family.fused == Fused::swiglu ? 16 : 8;
-  const i64 multiple = one_in(is_plain ? 2 : 4) ? vector : 128;
+  const i64 multiple = one_in(is_plain ? 4 : 1) && !one_in(4) ? 128 : vector;
   const f64 least_m = family.a == Major::mn ? 128 : std::array{1, 16, 64, 512}.at(engine() % 4);
   gemm.m = log_uniform(engine, least_m, 16384, family.a == Major::mn ? multiple : 1);
   gemm.m = gemm.m > 128 && one_in(3) ? ceil_div(gemm.m, 128) * 128 : gemm.m;
@@ -103,14 +104,21 @@ TensorView matrices(const Family& family, DType dtype, i64 batches, i64 rows, i6
           family.is_batched ? Extents{batches, rows, columns} : Extents{rows, columns}};
 }
 
+/// The library's kernels load only the rows that a small M has. These do so for a few bounds on it.
+std::optional<i64> most_rows(i64 m, const PipelineConfig& config) {
+  const auto bound = static_cast<i64>(std::bit_ceil<u64>(std::max<i64>(m, 8)));
+  const bool is_trimmed = !config.swapped && config.cluster_columns == 1 && bound < config.tile_rows;
+  return is_trimmed ? std::optional{bound} : std::nullopt;
+}
+
 template <MatmulPrecision MP>
-Program expand_as(const Target& target, const Family& family, const PipelineConfig& config) {
+Program expand_as(const Target& target, const Family& family, i64 m, const PipelineConfig& config) {
   using Input = InMatrices<typename MP::Input>;
   using Output = MP::Output;
   const auto kernel = [&](Scope& s, Input a, Input b, InMatrices<Output> addend,
                           OutMatrices<Output> out) {
     using Source = TileSource<typename MP::Stage>;
-    const Source lhs = Source::of(family.a == Major::k ? a : a.transposed());
+    const Source lhs = Source::of(family.a == Major::k ? a : a.transposed(), most_rows(m, config));
     const Source rhs = Source::of(family.b == Major::k ? b : b.transposed());
     Epilogue<> epilogue;
     if (family.fused == Fused::swiglu) {
@@ -131,12 +139,12 @@ Program expand_as(const Target& target, const Family& family, const PipelineConf
                 spec(family.output()));
 }
 
-Program program_of(const Target& target, const Family& family, const PipelineConfig& config) {
+Program program_of(const Target& target, const Family& family, i64 m, const PipelineConfig& config) {
   if (family.stage == DType::tf32) {
-    return expand_as<Precision<f32, f32, tf32>>(target, family, config);
+    return expand_as<Precision<f32, f32, tf32>>(target, family, m, config);
   }
-  return family.stage == DType::e4m3 ? expand_as<Precision<e4m3, bf16>>(target, family, config)
-                                     : expand_as<Precision<bf16>>(target, family, config);
+  return family.stage == DType::e4m3 ? expand_as<Precision<e4m3, bf16>>(target, family, m, config)
+                                     : expand_as<Precision<bf16>>(target, family, m, config);
 }
 
 Trial trial_of(const Target& target, const Family& family, const GemmDescription& gemm) {
@@ -151,8 +159,9 @@ Trial trial_of(const Target& target, const Family& family, const GemmDescription
   Trial trial{.gemm = gemm,
               .candidates = pipeline_candidates(target, gemm),
               .family = family.name,
-              .expand = [target, &family](
-                            const auto& config) { return program_of(target, family, config); },
+.name_program = [m = gemm.m](const PipelineConfig& config) { return detail::concat(describe(config), " rows ", most_rows(m, config).value_or(0)); },
+              .expand = [target, &family, m = gemm.m](
+                            const auto& config) { return program_of(target, family, m, config); },
               .layouts = {operand(family.a, gemm.m), operand(family.b, gemm.n),
                           result(family.fused == Fused::residual ? gemm.m : 1), result(gemm.m)},
               .arguments =

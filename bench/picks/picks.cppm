@@ -61,8 +61,9 @@ struct Trial {
   GemmDescription gemm;
   std::vector<PipelineConfig> candidates;
 
-  /// Trials of one family run the same program for a config.
+  /// Trials of one family share a program wherever they give it the same name.
   std::string family;
+  std::function<std::string(const PipelineConfig&)> name_program;
   std::function<Program(const PipelineConfig&)> expand;
 
   Tensors layouts;

@@ -67,7 +67,7 @@ class Kernels {
     }
     for (std::size_t i = 0; i < trials.size(); ++i) {
       for (std::size_t place = 0; place < std::min(wanted[i].size(), most_timed); ++place) {
-        Job& job = jobs_[{trials[i].family, describe(wanted[i][place])}];
+        Job& job = jobs_[{trials[i].family, trials[i].name_program(wanted[i][place])}];
         job.expand = [&trial = trials[i], config = wanted[i][place]] {
           return trial.expand(config);
         };
@@ -84,7 +84,7 @@ class Kernels {
   }
 
   [[nodiscard]] std::optional<Executable> find(const Trial& trial, const PipelineConfig& config) {
-    const auto found = jobs_.find({trial.family, describe(config)});
+    const auto found = jobs_.find({trial.family, trial.name_program(config)});
     const std::scoped_lock lock{mutex_};
     return found == jobs_.end() ? std::nullopt : found->second.kernel;
   }

@@ -1,5 +1,8 @@
 cubist_add_module(gemm_model
   INTERFACES gemm_model.cppm
-  SOURCES candidates.cpp estimate.cpp network.cpp
+  SOURCES candidates.cpp estimate.cpp network.cpp size_classes.cpp
   IMPORTS cubist::components
   USES range-v3::range-v3)
+
+# A pick runs these thousands of times, in a debug build too.
+set_source_files_properties(candidates.cpp estimate.cpp network.cpp PROPERTIES COMPILE_OPTIONS -O3)

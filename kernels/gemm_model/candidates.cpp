@@ -4,7 +4,6 @@ module;
 #include <array>
 #include <functional>
 #include <range/v3/view/cartesian_product.hpp>
-#include <utility>
 #include <vector>
 
 module cubist.kernels.gemm_model;
@@ -118,36 +117,6 @@ bool suits_stream_k(const Target& target, const GemmDescription& gemm,
          (!config.ping_pong || items > 2 * target.sm_count);
 }
 
-/// Whether each of the config's devices has something to gain on this many SMs. What it leaves out
-/// all but never won a ranking.
-bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
-  const bool multicasts = config.cluster_size() > config.cluster_layers;
-  const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
-  if (config.stream_k) {
-    return suits_stream_k(target, gemm, config);
-  }
-  if (config.splits > 1) {
-    return config.tile_rows <= 128 && !config.ping_pong && config.blocks_per_sm == 1 &&
-           (!multicasts || config.consumers == 2);
-  }
-  if (config.blocks_per_sm > 1) {
-    const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
-    return !multicasts && (is_small || gemm.a.is_im2col) &&
-           (config.cluster_layers == 1 || (waves <= 2 && config.swapped && config.tile_rows == 64));
-  }
-  if (config.cluster_layers > 1) {
-    return waves <= 1 && config.tile_rows < 256;
-  }
-  if (config.consumers == 1) {
-    // Nothing hides a lone consumer's epilogues.
-    return waves <= 1 || (config.tile_columns <= 64 && !multicasts);
-  }
-  if (config.tile_rows == 256) {
-    return config.cluster_rows == 1;
-  }
-  return !config.ping_pong || (waves > 1 && (config.tile_rows == 128 || !multicasts));
-}
-
 /// The most parts of K that still fit one wave; 1 if it has no room for more.
 int most_splits(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
   const i64 places = i64{target.sm_count} * config.blocks_per_sm;
@@ -208,18 +177,43 @@ void for_each_variant(const Target& target, const GemmDescription& gemm, Pipelin
 
 }  // namespace
 
-std::vector<PipelineConfig> pipeline_candidates(
-    const Target& target, const GemmDescription& gemm,
-    const std::function<bool(const PipelineConfig&)>& allows) {
-  if (!target.has(Feature::wgmma) || gemm.k == 0) {
-    return {};
+bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
+  // What this leaves out all but never won a ranking.
+  const bool multicasts = config.cluster_size() > config.cluster_layers;
+  const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
+  if (config.stream_k) {
+    return suits_stream_k(target, gemm, config);
   }
-  std::vector<std::pair<f64, PipelineConfig>> timed;
+  if (config.splits > 1) {
+ return waves <= 1 && config.tile_rows <= 128 && !config.ping_pong && config.blocks_per_sm == 1 &&
+           (!multicasts || config.consumers == 2);
+  }
+  if (config.blocks_per_sm > 1) {
+    const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
+    return !multicasts && (is_small || gemm.a.is_im2col) &&
+           (config.cluster_layers == 1 || (waves <= 2 && config.swapped && config.tile_rows == 64));
+  }
+  if (config.cluster_layers > 1) {
+    return waves <= 1 && config.tile_rows < 256;
+  }
+  if (config.consumers == 1) {
+    // Nothing hides a lone consumer's epilogues.
+    return waves <= 1 || (config.tile_columns <= 64 && !multicasts);
+  }
+  if (config.tile_rows == 256) {
+    return config.cluster_rows == 1;
+  }
+  return !config.ping_pong || (waves > 1 && (config.tile_rows == 128 || !multicasts));
+}
+
+std::vector<TimedConfig> timed_candidates(const Target& target, const GemmDescription& gemm,
+                                          const ConfigFilter& allows) {
+  std::vector<TimedConfig> timed;
   const auto consider = [&](const PipelineConfig& config) {
-    if (config.validate(target, gemm.stage, halves_of(gemm)) == nullptr &&
-        config.stage_count(target) >= fewest_stages && fits_shape(gemm, config) &&
-        fits_grid(target, gemm, config) && (!allows || allows(config))) {
-      timed.emplace_back(pipeline_time(target, gemm, config), config);
+    if (fits_grid(target, gemm, config) &&
+        config.validate(target, gemm.stage, halves_of(gemm)) == nullptr &&
+        config.stage_count(target) >= fewest_stages && (!allows || allows(config))) {
+      timed.push_back({pipeline_time(target, gemm, config), config});
     }
   };
   constexpr std::array either{false, true};
@@ -231,12 +225,23 @@ std::vector<PipelineConfig> pipeline_candidates(
     config.cluster_columns = cluster.columns;
     config.cluster_layers = cluster.layers;
     config.swapped = swapped;
-    for_each_variant(target, gemm, completed(target, gemm, config), consider);
+    if (fits_shape(gemm, config)) {
+      for_each_variant(target, gemm, completed(target, gemm, config), consider);
+    }
   }
+  std::ranges::stable_sort(timed, {}, &TimedConfig::time);
+  return timed;
+}
 
-  std::ranges::stable_sort(timed, {}, &std::pair<f64, PipelineConfig>::first);
+std::vector<PipelineConfig> pipeline_candidates(const Target& target, const GemmDescription& gemm,
+                                                const ConfigFilter& allows) {
+  if (!target.has(Feature::wgmma) || gemm.k == 0) {
+    return {};
+  }
+  const std::vector<TimedConfig> timed = gemm.is_size_class ? class_candidates(target, gemm, allows)
+                                                            : timed_candidates(target, gemm, allows);
   std::vector<PipelineConfig> configs(timed.size());
-  std::ranges::transform(timed, configs.begin(), &std::pair<f64, PipelineConfig>::second);
+  std::ranges::transform(timed, configs.begin(), &TimedConfig::config);
   return configs;
 }
 

@@ -82,7 +82,9 @@ struct Side {
     sharers = is_left ? config.cluster_columns : config.cluster_rows;
     clusters = real(ceil_div(extent, span));
     used = real(extent) / (clusters * span);
-    zero_rows = tile * (1 - used);
+    // A left tile that is not multicast loads no more rows than there are, in groups of 8.
+const bool is_trimmed = is_left && sharers == 1 && operand.major == Major::k && extent < tile;
+zero_rows = is_trimmed ? real(-extent & 7) : tile * (1 - used);
     if (operand.straddles_lines) {
       alignment = std::min(
           line_alignment((operand.major == Major::k ? gemm.k : extent) * size_of(gemm.stage)),
@@ -172,7 +174,7 @@ class PipelineModel {
                             log(right_.clusters),
                             flag(left_.clusters == 1),
                             flag(right_.clusters == 1),
-                            left_.used,
+                            left_.used, left_.zero_rows / config_.tile_rows,
                             right_.used,
                             log(1 + std::min(left_.bytes, right_.bytes) / (8 << 20)),
                             log(1 + std::max(left_.bytes, right_.bytes) / (8 << 20)),
@@ -342,11 +344,6 @@ i64 work_items(const GemmDescription& gemm, const PipelineConfig& config) {
 
 i64 step_count(const GemmDescription& gemm, const PipelineConfig& config) {
   return ceil_div(gemm.k * size_of(gemm.stage), config.step_bytes);
-}
-
-f64 analytic_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
-  const auto terms = PipelineModel{target, gemm, config}.terms();
-  return std::reduce(terms.begin(), terms.end());
 }
 
 f64 detail::dram_bytes_per_clock(const Target& target) {

@@ -21,6 +21,8 @@ struct GemmOperand {
 
   /// Whether its pitch is no multiple of 128 bytes, so that a tile's row lies in two lines of L2.
   bool straddles_lines = false;
+
+ friend bool operator==(const GemmOperand&, const GemmOperand&) = default;
 };
 
 /// All that the model knows of `batches` products of `m` x `k` by `k` x `n`.
@@ -41,16 +43,23 @@ struct GemmDescription {
   /// Whether the output and the epilogue's inputs all move in aligned vectors.
   bool is_aligned = true;
 
-  /// Whether `m` is only the largest of a size class. The pick then leans to a few common configs,
-  /// so that classes share their kernels.
+  /// Whether `m` is the top of a size class. Its candidates are then a few that serve the classes
+  /// around it too, so that those share their kernels.
   bool is_size_class = false;
+
+  friend bool operator==(const GemmDescription&, const GemmDescription&) = default;
 };
+
+/// The largest M of the size class that this one is in.
+i64 top_of_gemm_class(i64 m);
+
+using ConfigFilter = std::function<bool(const PipelineConfig&)>;
 
 /// The configs that are valid, that leave the epilogue its registers and that `allows` passes, the
 /// fastest first. There are none without wgmma, or if K is 0.
 std::vector<PipelineConfig> pipeline_candidates(
     const Target& target, const GemmDescription& gemm,
-    const std::function<bool(const PipelineConfig&)>& allows = {});
+    const ConfigFilter& allows = {});
 
 /// In clocks of an SM.
 f64 pipeline_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config);
@@ -81,7 +90,19 @@ i64 work_items(const GemmDescription& gemm, const PipelineConfig& config);
 /// Iterations of the main loop over all of K.
 i64 step_count(const GemmDescription& gemm, const PipelineConfig& config);
 
-/// The sum of the estimate's terms, at a fraction of the cost.
-f64 analytic_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config);
+/// Whether each of the config's devices has something to gain on this many SMs. The network has been
+/// fitted only where that holds.
+bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config);
+
+struct TimedConfig {
+  f64 time = 0;
+  PipelineConfig config;
+};
+
+/// All for exactly this GEMM, and the few for its size class. The fastest come first.
+std::vector<TimedConfig> timed_candidates(const Target& target, const GemmDescription& gemm,
+                                          const ConfigFilter& allows);
+std::vector<TimedConfig> class_candidates(const Target& target, const GemmDescription& gemm,
+                                          const ConfigFilter& allows);
 
 }  // namespace cubist

@@ -25,10 +25,10 @@ std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem&
   // than the launch gave it.
   const bool can_trap =
       problem.out.dtype == DType::i32 && (problem.has_alpha || has_epilogue_inputs(problem));
-  const auto leaves_registers = [&](const PipelineConfig& config) {
-    return !can_trap || (config.sum_registers() <= 64 && config.consumers < 3);
+  const auto leaves_registers = [](const PipelineConfig& config) {
+    return config.sum_registers() <= 64 && config.consumers < 3;
   };
-  return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
+  return pipeline_candidates(target, gemm_of(target, problem), can_trap ? leaves_registers : ConfigFilter{});
 }
 
 std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& problem) {
