@@ -185,8 +185,8 @@ bool fits_grid(const Target& target, const GemmDescription& gemm, const Pipeline
     return suits_stream_k(target, gemm, config);
   }
   if (config.splits > 1) {
- return waves <= 1 && config.tile_rows <= 128 && !config.ping_pong && config.blocks_per_sm == 1 &&
-           (!multicasts || config.consumers == 2);
+    return waves <= 1 && config.tile_rows <= 128 && !config.ping_pong &&
+           config.blocks_per_sm == 1 && (!multicasts || config.consumers == 2);
   }
   if (config.blocks_per_sm > 1) {
     const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
@@ -238,8 +238,9 @@ std::vector<PipelineConfig> pipeline_candidates(const Target& target, const Gemm
   if (!target.has(Feature::wgmma) || gemm.k == 0) {
     return {};
   }
-  const std::vector<TimedConfig> timed = gemm.is_size_class ? class_candidates(target, gemm, allows)
-                                                            : timed_candidates(target, gemm, allows);
+  const std::vector<TimedConfig> timed = gemm.is_size_class
+                                             ? class_candidates(target, gemm, allows)
+                                             : timed_candidates(target, gemm, allows);
   std::vector<PipelineConfig> configs(timed.size());
   std::ranges::transform(timed, configs.begin(), &TimedConfig::config);
   return configs;

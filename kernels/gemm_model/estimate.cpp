@@ -83,8 +83,8 @@ struct Side {
     clusters = real(ceil_div(extent, span));
     used = real(extent) / (clusters * span);
     // A left tile that is not multicast loads no more rows than there are, in groups of 8.
-const bool is_trimmed = is_left && sharers == 1 && operand.major == Major::k && extent < tile;
-zero_rows = is_trimmed ? real(-extent & 7) : tile * (1 - used);
+    const bool is_trimmed = is_left && sharers == 1 && operand.major == Major::k && extent < tile;
+    zero_rows = is_trimmed ? real(-extent & 7) : tile * (1 - used);
     if (operand.straddles_lines) {
       alignment = std::min(
           line_alignment((operand.major == Major::k ? gemm.k : extent) * size_of(gemm.stage)),
@@ -174,7 +174,8 @@ class PipelineModel {
                             log(right_.clusters),
                             flag(left_.clusters == 1),
                             flag(right_.clusters == 1),
-                            left_.used, left_.zero_rows / config_.tile_rows,
+                            left_.used,
+                            left_.zero_rows / config_.tile_rows,
                             right_.used,
                             log(1 + std::min(left_.bytes, right_.bytes) / (8 << 20)),
                             log(1 + std::max(left_.bytes, right_.bytes) / (8 << 20)),

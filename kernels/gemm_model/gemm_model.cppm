@@ -22,7 +22,7 @@ struct GemmOperand {
   /// Whether its pitch is no multiple of 128 bytes, so that a tile's row lies in two lines of L2.
   bool straddles_lines = false;
 
- friend bool operator==(const GemmOperand&, const GemmOperand&) = default;
+  friend bool operator==(const GemmOperand&, const GemmOperand&) = default;
 };
 
 /// All that the model knows of `batches` products of `m` x `k` by `k` x `n`.
@@ -57,9 +57,8 @@ using ConfigFilter = std::function<bool(const PipelineConfig&)>;
 
 /// The configs that are valid, that leave the epilogue its registers and that `allows` passes, the
 /// fastest first. There are none without wgmma, or if K is 0.
-std::vector<PipelineConfig> pipeline_candidates(
-    const Target& target, const GemmDescription& gemm,
-    const ConfigFilter& allows = {});
+std::vector<PipelineConfig> pipeline_candidates(const Target& target, const GemmDescription& gemm,
+                                                const ConfigFilter& allows = {});
 
 /// In clocks of an SM.
 f64 pipeline_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config);
@@ -90,8 +89,8 @@ i64 work_items(const GemmDescription& gemm, const PipelineConfig& config);
 /// Iterations of the main loop over all of K.
 i64 step_count(const GemmDescription& gemm, const PipelineConfig& config);
 
-/// Whether each of the config's devices has something to gain on this many SMs. The network has been
-/// fitted only where that holds.
+/// Whether each of the config's devices has something to gain on this many SMs. The network has
+/// been fitted only where that holds.
 bool fits_grid(const Target& target, const GemmDescription& gemm, const PipelineConfig& config);
 
 struct TimedConfig {

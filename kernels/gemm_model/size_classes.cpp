@@ -1,6 +1,6 @@
 // Size classes of M, and the configs that they share. Classes are fine, so that none wastes much of
-// a tile. To keep compiles few, all the classes of a wide range pick from one small palette: a greedy
-// set cover, in which each class has a config that is nearly its best.
+// a tile. To keep compiles few, all the classes of a wide range pick from one small palette: a
+// greedy set cover, in which each class has a config that is nearly its best.
 module;
 #include <algorithm>
 #include <bit>
@@ -135,7 +135,8 @@ class Cover {
   Choice chosen_;
 };
 
-Palette make_palette(const Target& target, const GemmDescription& gemm, const ConfigFilter& allows) {
+Palette make_palette(const Target& target, const GemmDescription& gemm,
+                     const ConfigFilter& allows) {
   const std::vector<Column> columns = contenders(target, gemm, allows, classes_around(gemm.m));
   return columns.empty() ? Palette{} : Cover{columns}.palette();
 }
@@ -154,7 +155,9 @@ Palette kept_palette(const Target& target, const GemmDescription& gemm) {
   const GemmDescription range = with_m(gemm, classes_around(gemm.m).back());
   {
     const std::scoped_lock lock{mutex};
-    const auto is_it = [&](const Kept& kept) { return kept.target == target && kept.range == range; };
+    const auto is_it = [&](const Kept& kept) {
+      return kept.target == target && kept.range == range;
+    };
     if (const auto found = std::ranges::find_if(all, is_it); found != all.end()) {
       return found->palette;
     }
