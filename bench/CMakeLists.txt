@@ -36,7 +36,10 @@ cubist_add_program(cubist-launch-cost SOURCES launch_cost.cpp
                    IMPORTS cubist::cuda cubist::matmul cubist_cuda_headers ${CMAKE_DL_LIBS})
 cubist_add_program(cubist-simulator-cost SOURCES simulator_cost.cpp
                    IMPORTS cubist::matmul cubist::reference)
-cubist_add_program(cubist-dispatch-cost SOURCES dispatch_cost.cpp IMPORTS cubist::tuning)
+cubist_add_program(cubist-dispatch-cost SOURCES dispatch_cost.cpp
+                   IMPORTS cubist::bench_picks cubist::kernels CLI11::CLI11
+                           nlohmann_json::nlohmann_json)
+set_source_files_properties(dispatch_cost.cpp PROPERTIES COMPILE_OPTIONS -O1)
 cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubist::cubist)
 cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
                    IMPORTS cubist::conv cubist::lowering cubist::reference)

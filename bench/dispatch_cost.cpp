@@ -1,6 +1,8 @@
 // cubist-dispatch-cost: what dispatch costs the host, and what picking without tuning costs a GPU.
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <cstdio>
@@ -8,28 +10,27 @@
 #include <ctime>
 #include <exception>
 #include <filesystem>
+#include <fstream>
 #include <functional>
+#include <future>
+#include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <random>
-#include <span>
+#include <stop_token>
 #include <string>
 #include <system_error>
-#include <variant>
+#include <thread>
 #include <vector>
 
-import cubist.kernels.tuning;
+import cubist.bench.picks;
+import cubist.kernels;
 
 namespace {
 
 using namespace cubist;
-
-constexpr u64 shapes_seed = 7;
-
-constexpr const char* usage =
-    "usage: cubist-dispatch-cost host|picks|rehearse\n"
-    "  host      the host's time for a warm dispatch; it needs no GPU\n"
-    "  picks     untuned picks against tuned winners, for 30 random GEMMs on a GPU\n"
-    "  rehearse  a little of both on the simulator, whose figures mean nothing\n";
+using namespace cubist::bench;
+using Json = nlohmann::ordered_json;
 
 /// Keeps this run from earlier tuning, and its own tuning from later runs.
 class EmptyCache {
@@ -51,172 +52,269 @@ class EmptyCache {
   std::string path_ = std::filesystem::temp_directory_path() / "cubist-dispatch-XXXXXX";
 };
 
-/// Of this thread, so that other processes count for little.
-f64 cpu_microseconds() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return (1e6 * static_cast<f64>(now.tv_sec)) + (1e-3 * static_cast<f64>(now.tv_nsec));
-}
-
-/// Asking for a workspace's size is a launch without the driver: it finds the kernel, and checks
-/// the arguments. `bound` does the same for a kernel that is already in hand.
-void time_on_host(const char* name, int batches, const std::function<i64()>& dispatched,
-                  const std::function<i64()>& bound) {
-  constexpr int calls = 1000;
-  std::array<std::vector<f64>, 2> times;
-  dispatched();
-  for (int batch = 0; batch < 2 * batches; ++batch) {
-    const std::function<i64()>& call = batch % 2 == 0 ? dispatched : bound;
-    const f64 start = cpu_microseconds();
-    for (int i = 0; i < calls; ++i) {
-      call();
-    }
-    times[batch % 2].push_back((cpu_microseconds() - start) / calls);
+void write_json(const std::string& path, const Json& json) {
+  if (!path.empty() && !(std::ofstream{path} << json.dump(1) << '\n')) {
+    throw InputError("cannot write " + path);
   }
-  std::ranges::for_each(times, std::ranges::sort);
-  const f64 whole = times[0][batches / 2];
-  const f64 checking = times[1][batches / 2];
-  std::printf("%-12s %10.2f %8.2f %8.2f\n", name, whole, checking, whole - checking);
 }
 
-void measure_host(int batches) {
+/// For one call, of this thread's time, so that other processes count for little.
+f64 cpu_microseconds(int calls, const std::function<i64()>& call) {
+  const auto now = [] {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (1e6 * static_cast<f64>(time.tv_sec)) + (1e-3 * static_cast<f64>(time.tv_nsec));
+  };
+  const f64 start = now();
+  for (int i = 0; i < calls; ++i) {
+    call();
+  }
+  return (now() - start) / calls;
+}
+
+/// Asks for a workspace's size, which is a launch without the driver.
+using SizedCall = std::function<std::function<i64()>(i64 size)>;
+
+constexpr i64 largest_size = 4000;
+
+/// Medians, of a call that repeats, and of calls of new sizes whose classes are loaded.
+Json time_on_host(const char* name, int samples, const SizedCall& call_of) {
+  std::vector<f64> warm(samples);
+  std::vector<f64> first;
+  const std::function<i64()> repeated = call_of(largest_size);
+  repeated();
+  std::ranges::generate(warm, [&] { return cpu_microseconds(1000, repeated); });
+  for (i64 size = largest_size - samples; size < largest_size; ++size) {
+    first.push_back(cpu_microseconds(1, call_of(size)));
+  }
+  std::printf("%-12s %8.2f %16.1f\n", name, median(warm), median(first));
+  return {{"call", name}, {"warm_us", median(warm)}, {"first_in_class_us", median(first)}};
+}
+
+Json measure_host(int samples) {
   const EmptyCache cache;
   const Device device = Device::simulator({.sm_count = 132});
-  std::printf("%-12s %10s %8s %8s  (us of CPU time)\n", "call", "dispatched", "in hand", "over");
+  const auto tensor = [&](const Extents& extents) {
+    return TensorView{device.allocate(DType::bf16, extents)};
+  };
+  const TensorView x = tensor({largest_size, 4096});
+  const TensorView y = tensor({largest_size, 4096});
+  const TensorView weight = tensor({4096, 4096});
+  const auto rows = [](const TensorView& all, i64 count) { return all.slice(0, 0, count); };
 
-  const Tensor a = device.allocate(DType::bf16, {4096, 4096});
-  const Tensor weight = device.allocate(DType::bf16, {4096, 4096});
-  const Tensor out = device.allocate(DType::bf16, {4096, 4096});
-  const TensorView b = weight.transposed();
-  const Program program = matmul_program(device.target(), MatmulProblem::of(a, b, out));
-  const Executable gemm = device.load(program);
-  const std::vector<KernelArgument> of_gemm = matmul_arguments(a, b, out);
-  const auto bound_gemm = [&] { return gemm.workspace_bytes(of_gemm); };
-  time_on_host(
-      "matmul", batches, [&] { return matmul_workspace_bytes(device, a, b, out); }, bound_gemm);
-
-  const TunedKernel own(device, "gemm", {Candidate{"only", [&] { return Program(program); }}});
-  time_on_host("TunedKernel", batches, [&] { return own.workspace_bytes(of_gemm); }, bound_gemm);
-
-  const Tensor x = device.allocate(DType::f16, {32, 56, 56, 64});
-  const Tensor filters = device.allocate(DType::f16, {64, 3, 3, 64});
-  const Tensor y = device.allocate(DType::f16, conv2d_extents(x, filters));
-  const Executable conv =
-      device.load(conv2d_program(device.target(), Conv2dProblem::of(x, filters, y)));
-  const std::vector<KernelArgument> of_conv = conv2d_arguments(x, filters, y);
-  time_on_host(
-      "conv2d", batches, [&] { return conv2d_workspace_bytes(device, x, filters, y); },
-      [&] { return conv.workspace_bytes(of_conv); });
+  const SizedCall multiply = [&](i64 m) {
+    return [&, a = rows(x, m), b = weight.transposed(), out = rows(y, m)] {
+      return matmul_workspace_bytes(device, a, b, out);
+    };
+  };
+  const SizedCall convolve = [&](i64 images) {
+    return [&, in = rows(x, images).reshaped({images, 8, 8, 64}),
+            filters = rows(weight, 9).reshaped({64, 3, 3, 64}),
+            out = rows(y, images).reshaped({images, 8, 8, 64})] {
+      return conv2d_workspace_bytes(device, in, filters, out, {.padding = {1, 1}});
+    };
+  };
+  const SizedCall attend = [&](i64 tokens) {
+    const auto heads = [&](const TensorView& all) {
+      return rows(all, tokens).reshaped({1, tokens, 32, 128}).permuted({0, 2, 1, 3});
+    };
+    return [&, q = heads(x), kv = heads(weight), out = heads(y)] {
+      return attention_workspace_bytes(device, q, kv, kv, out, {.causal = true});
+    };
+  };
+  const SizedCall normalise = [&](i64 tokens) {
+    return [&, in = rows(x, tokens), out = rows(y, tokens), scales = weight.select(0, 0)] {
+      return op::workspace_bytes<library::RmsNorm>(device, {.x = in, .out = out, .weight = scales});
+    };
+  };
+  std::printf("%-12s %8s %16s  (us of CPU time)\n", "call", "warm", "first in a class");
+  return Json::array(
+      {time_on_host("matmul", samples, multiply), time_on_host("conv2d", samples, convolve),
+       time_on_host("attention", samples, attend), time_on_host("rms_norm", samples, normalise)});
 }
+
+struct PickOptions {
+  u64 seed = 7;
+  int count = 60;
+  f64 largest = 16384;
+  int shortlist = 32;
+  i64 pool_size = i64{1} << 30;
+  std::string json;
+};
 
 /// bf16, with b stored as a linear layer's weight is.
 struct Gemm {
-  TensorView a;
-  TensorView b;
-  TensorView out;
+  Tensors layouts;
+  op::Call<MatmulConfig> call = matmul_call(layouts[0], layouts[1], layouts[2]);
+  op::Pick untuned;
 };
 
 /// Sizes are log-uniform up to `largest`, from 16 for M and from 1/64 of it for N and K, which are
-/// multiples of 8.
-Gemm random_gemm(std::mt19937_64& engine, f64 largest) {
-  const auto size = [&](f64 least, i64 multiple) {
-    const f64 fraction = static_cast<f64>(engine() >> 11) * 0x1p-53;
-    return ceil_div(std::llround(least * std::pow(largest / least, fraction)), multiple) * multiple;
-  };
-  const i64 m = size(16, 1);
-  const i64 n = size(largest / 64, 8);
-  const i64 k = size(largest / 64, 8);
-  return {.a = {nullptr, DType::bf16, {m, k}},
-          .b = TensorView(nullptr, DType::bf16, {n, k}).transposed(),
-          .out = {nullptr, DType::bf16, {m, n}}};
+/// multiples of 8. All picks are made before any tuning, which they would learn from.
+std::vector<Gemm> unseen_gemms(const Device& device, const PickOptions& options) {
+  std::mt19937_64 engine(options.seed);
+  std::vector<Gemm> gemms;
+  while (std::ssize(gemms) < options.count) {
+    const i64 m = log_uniform(engine, 16, options.largest, 1);
+    const i64 n = log_uniform(engine, options.largest / 64, options.largest, 8);
+    const i64 k = log_uniform(engine, options.largest / 64, options.largest, 8);
+    Gemm gemm{.layouts = {{nullptr, DType::bf16, {m, k}},
+                          TensorView(nullptr, DType::bf16, {n, k}).transposed(),
+                          {nullptr, DType::bf16, {m, n}}}};
+    gemm.untuned = gemm.call.pick(device);
+    if (!gemm.untuned.is_tuned) {
+      gemms.push_back(gemm);
+    }
+  }
+  return gemms;
 }
 
-/// The scores of one race, and then again those of the cost model's first choice and of the
-/// untuned pick; none if a table has seen the shape.
-TableEntry race_the_pick(const Device& device, const Gemm& gemm, TuningOptions options) {
-  const MatmulProblem problem = MatmulProblem::of(gemm.a, gemm.b, gemm.out);
-  const TableKey key = matmul_call(gemm.a, gemm.b, gemm.out).key(device);
-  if (table_for(device)->find(key) != nullptr) {
-    return {.key = key};
-  }
-  const std::string pick = describe(matmul_pick(device, problem));
-  const std::vector<MatmulConfig> configs = matmul_candidates(device.target(), problem);
-  int place = 0;
-  while (describe(configs.at(place)) != pick) {
-    ++place;
-  }
-  options.shortlist = std::max(options.shortlist.value_or(1), place + 1);
-  TableEntry entry = tune_matmul(device, gemm.a, gemm.b, gemm.out, {}, options);
-  for (const std::string& name : {describe(configs.front()), pick}) {
-    entry.scores.push_back(*std::ranges::find(entry.scores, name, &Score::name));
-  }
-  return entry;
-}
-
-/// Each shape has an empty cache and a process of its own, so a fault or a hang costs one
-/// candidate. Gives how many candidates failed.
-int measure_picks(const std::function<Device()>& open, u64 seed, int count, f64 largest,
-                  int shortlist) {
-  std::mt19937_64 engine(seed);
-  f64 logarithms = 0;
-  f64 model_logarithms = 0;
-  int failures = 0;
-  for (int done = 0; done < count;) {
-    const Gemm gemm = random_gemm(engine, largest);
-    const EmptyCache cache;
-    const TableEntry entry = tune_isolated(
-        [&](const TuningOptions& options) { return race_the_pick(open(), gemm, options); },
-        {.shortlist = shortlist});
-    if (entry.scores.empty()) {
-      continue;
-    }
-    if (done++ == 0) {
-      std::printf("%s\n%6s %6s %6s %10s %10s %6s %6s  pick -> winner\n", entry.key.card.c_str(),
-                  "M", "N", "K", "pick us", "winner us", "ratio", "model");
-    }
-    const Score& pick = entry.scores.back();
-    if (pick.standing != Standing::ranked) {
-      throw Error(detail::concat("the pick for ", gemm.a.describe(), " by ", gemm.b.describe(),
-                                 ", which is listed last, failed:\n", describe(entry)));
-    }
-    const Score& winner = *entry.winner();
-    const Score& of_model = entry.scores[entry.scores.size() - 2];
-    logarithms += std::log(winner.us / pick.us);
-    model_logarithms += std::log(winner.us / of_model.us);
-    std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f %6.3f  %s -> %s\n", gemm.a.extent(0),
-                gemm.b.extent(1), gemm.a.extent(1), pick.us, winner.us, winner.us / pick.us,
-                winner.us / of_model.us, pick.name.c_str(), winner.name.c_str());
-    for (const Score& score : entry.scores) {
-      if (score.standing != Standing::ranked) {
-        std::printf("       %s", describe(TableEntry{.scores = {score}}).c_str());
-        failures += score.standing == Standing::refused ? 0 : 1;
+/// Fills the cache on disk in the background, so that no core idles while the GPU times.
+class CompilingAhead {
+ public:
+  CompilingAhead(const Device& device, const std::vector<Gemm>& gemms, int shortlist) {
+    for (const Gemm& gemm : gemms) {
+      std::vector<Candidate> candidates = gemm.call.candidates(device.target());
+      candidates.resize(std::min<std::size_t>(candidates.size(), shortlist));
+      candidates.push_back({gemm.untuned.config, gemm.untuned.expand});
+      for (const Candidate& candidate : candidates) {
+        jobs_.emplace_back(
+            [device, candidate] { static_cast<void>(device.load(candidate.expand())); });
+        done_.push_back(jobs_.back().get_future());
       }
+      ends_.push_back(jobs_.size());
+    }
+    for (unsigned i = 0; i < std::max(std::thread::hardware_concurrency(), 1U); ++i) {
+      threads_.emplace_back([this](const std::stop_token& stop) {
+        for (std::size_t job = next_++; job < jobs_.size() && !stop.stop_requested();
+             job = next_++) {
+          jobs_[job]();
+        }
+      });
+    }
+  }
+
+  /// What failed here fails again before the judge, who reports it.
+  void wait_for(std::size_t gemm) const {
+    std::for_each_n(done_.begin(), ends_[gemm], std::mem_fn(&std::future<void>::wait));
+  }
+
+ private:
+  std::vector<std::packaged_task<void()>> jobs_;
+  std::vector<std::future<void>> done_;
+  std::vector<std::size_t> ends_;
+  std::atomic<std::size_t> next_ = 0;
+  std::vector<std::jthread> threads_;
+};
+
+/// Tunes, and then races the kernel that the call ran before against the call as it is now.
+Json race_the_pick(const Rig& rig, Timer& timer, const Gemm& gemm, int shortlist) {
+  const Executable untuned = rig.device.load(gemm.untuned.expand());
+  const TableEntry entry = gemm.call.tune(rig.device, {.shortlist = shortlist});
+  const auto before = [&](const Tensors& x) {
+    untuned.launch(timer.options(), matmul_arguments(x[0], x[1], x[2]));
+  };
+  const auto after = [&](const Tensors& x) {
+    matmul(rig.device, x[0], x[1], x[2],
+           {.stream = rig.stream, .workspace = timer.options().workspace});
+  };
+  after(timer.next_tensors(gemm.layouts));  // loads the winner outside the graph
+
+  const auto bytes = static_cast<f64>(gemm.layouts[0].size_bytes() + gemm.layouts[1].size_bytes());
+  const bool rehearses = rig.device.is_simulator();
+  const int calls =
+      rehearses ? 1 : std::max(sets_for(bytes), static_cast<int>(1000 / entry.winner()->us));
+  const auto times = timer.race(
+      {timer.capture(gemm.layouts, calls, before), timer.capture(gemm.layouts, calls, after)},
+      rehearses ? 1 : 21);
+
+  Json failed = Json::array();
+  for (const Score& score : entry.scores) {
+    if (score.standing != Standing::ranked && score.standing != Standing::refused) {
+      failed.push_back(describe(TableEntry{.scores = {score}}));
+    }
+  }
+  return {{"m", gemm.layouts[0].extent(0)},
+          {"n", gemm.layouts[1].extent(1)},
+          {"k", gemm.layouts[0].extent(1)},
+          {"pick", gemm.untuned.config},
+          {"winner", entry.winner()->name},
+          {"pick_us", median(times[0]) / calls},
+          {"winner_us", median(times[1]) / calls},
+          {"ratio", median(times[1]) / median(times[0])},
+          {"failed", failed}};
+}
+
+/// Gives whether every candidate was right.
+bool measure_picks(const std::function<Device()>& open, const PickOptions& options) {
+  const EmptyCache cache;
+  const Rig rig{.device = open()};
+  Timer timer{rig, options.pool_size};
+  const std::vector<Gemm> gemms = unseen_gemms(rig.device, options);
+  const CompilingAhead compiling{rig.device, gemms, options.shortlist};
+  std::printf("%s\n%6s %6s %6s %10s %10s %6s  pick -> winner\n", rig.device.name().c_str(), "M",
+              "N", "K", "pick us", "winner us", "ratio");
+
+  Json results{{"card", rig.device.name()}, {"seed", options.seed}};
+  f64 logarithms = 0;
+  f64 worst = INFINITY;
+  bool are_right = true;
+  for (std::size_t i = 0; i < gemms.size(); ++i) {
+    compiling.wait_for(i);
+    const Json row = race_the_pick(rig, timer, gemms[i], options.shortlist);
+    const f64 ratio = row["ratio"];
+    std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f  %s -> %s\n", i64{row["m"]}, i64{row["n"]},
+                i64{row["k"]}, f64{row["pick_us"]}, f64{row["winner_us"]}, ratio,
+                gemms[i].untuned.config.c_str(), row["winner"].get<std::string>().c_str());
+    for (const std::string failure : row["failed"]) {
+      std::printf("       %s", failure.c_str());
+      are_right = false;
     }
     std::fflush(stdout);
+    logarithms += std::log(ratio);
+    worst = std::min(worst, ratio);
+    results["mean"] = std::exp(logarithms / static_cast<f64>(i + 1));
+    results["worst"] = worst;
+    results["shapes"].push_back(row);
+    write_json(options.json, results);
   }
-  std::printf("geometric mean of %d: %.3f; by the cost model alone: %.3f\n", count,
-              std::exp(logarithms / count), std::exp(model_logarithms / count));
-  return failures;
+  std::printf("geometric mean of %zu: %.3f; worst: %.3f\n", gemms.size(), f64{results["mean"]},
+              worst);
+  return are_right;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string mode = argc == 2 ? argv[1] : "";
+  CLI::App app("What dispatch costs the host, and what picking without tuning costs a GPU.");
+  app.require_subcommand(1);
+  PickOptions options;
+  bool are_right = true;
+
+  CLI::App* host = app.add_subcommand("host", "The host's time for a dispatch; it needs no GPU");
+  host->add_option("--json", options.json, "Where to write the results");
+  host->callback([&] { write_json(options.json, measure_host(301)); });
+
+  CLI::App* picks = app.add_subcommand("picks", "Untuned against tuned calls of random GEMMs");
+  picks->add_option("--seed", options.seed, "Of the shapes")->capture_default_str();
+  picks->add_option("--count", options.count, "Of the shapes")
+      ->check(CLI::Range(1, 10000))
+      ->capture_default_str();
+  picks->add_option("--json", options.json, "Where to write the results, after each shape");
+  picks->callback([&] { are_right = measure_picks([] { return Device::cuda(); }, options); });
+
+  app.add_subcommand("rehearse", "A little of both on the simulator, whose figures mean nothing")
+      ->callback([&] {
+        measure_host(1);
+        are_right =
+            measure_picks([] { return Device::simulator(); },
+                          {.count = 2, .largest = 128, .shortlist = 2, .pool_size = 1 << 16});
+      });
   try {
-    int failures = 0;
-    if (mode == "host") {
-      measure_host(301);
-    } else if (mode == "picks") {
-      failures = measure_picks([] { return Device::cuda(); }, shapes_seed, 30, 16384, 32);
-    } else if (mode == "rehearse") {
-      measure_host(1);
-      failures = measure_picks([] { return Device::simulator(); }, shapes_seed, 2, 128, 2);
-    } else {
-      std::fputs(usage, stderr);
-      return 2;
-    }
-    return failures == 0 ? 0 : 1;
+    app.parse(argc, argv);
+    return are_right ? 0 : 1;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "cubist-dispatch-cost: %s\n", error.what());
     return 2;

@@ -107,7 +107,8 @@ TensorView matrices(const Family& family, DType dtype, i64 batches, i64 rows, i6
 /// The library's kernels load only the rows that a small M has. These do so for a few bounds on it.
 std::optional<i64> most_rows(i64 m, const PipelineConfig& config) {
   const auto bound = static_cast<i64>(std::bit_ceil<u64>(std::max<i64>(m, 8)));
-  const bool is_trimmed = !config.swapped && config.cluster_columns == 1 && bound < config.tile_rows;
+  const bool is_trimmed =
+      !config.swapped && config.cluster_columns == 1 && bound < config.tile_rows;
   return is_trimmed ? std::optional{bound} : std::nullopt;
 }
 
@@ -139,7 +140,8 @@ Program expand_as(const Target& target, const Family& family, i64 m, const Pipel
                 spec(family.output()));
 }
 
-Program program_of(const Target& target, const Family& family, i64 m, const PipelineConfig& config) {
+Program program_of(const Target& target, const Family& family, i64 m,
+                   const PipelineConfig& config) {
   if (family.stage == DType::tf32) {
     return expand_as<Precision<f32, f32, tf32>>(target, family, m, config);
   }
@@ -156,18 +158,22 @@ Trial trial_of(const Target& target, const Family& family, const GemmDescription
     const i64 columns = family.fused == Fused::swiglu ? gemm.n / 2 : gemm.n;
     return matrices(family, family.output(), gemm.batches, rows, columns);
   };
-  Trial trial{.gemm = gemm,
-              .candidates = pipeline_candidates(target, gemm),
-              .family = family.name,
-.name_program = [m = gemm.m](const PipelineConfig& config) { return detail::concat(describe(config), " rows ", most_rows(m, config).value_or(0)); },
-              .expand = [target, &family, m = gemm.m](
-                            const auto& config) { return program_of(target, family, m, config); },
-              .layouts = {operand(family.a, gemm.m), operand(family.b, gemm.n),
-                          result(family.fused == Fused::residual ? gemm.m : 1), result(gemm.m)},
-              .arguments =
-                  [](const auto& tensors) {
-                    return std::vector<KernelArgument>(tensors.begin(), tensors.end());
-                  }};
+  Trial trial{
+      .gemm = gemm,
+      .candidates = pipeline_candidates(target, gemm),
+      .family = family.name,
+      .name_program =
+          [m = gemm.m](const PipelineConfig& config) {
+            return detail::concat(describe(config), " rows ", most_rows(m, config).value_or(0));
+          },
+      .expand = [target, &family,
+                 m = gemm.m](const auto& config) { return program_of(target, family, m, config); },
+      .layouts = {operand(family.a, gemm.m), operand(family.b, gemm.n),
+                  result(family.fused == Fused::residual ? gemm.m : 1), result(gemm.m)},
+      .arguments =
+          [](const auto& tensors) {
+            return std::vector<KernelArgument>(tensors.begin(), tensors.end());
+          }};
   if (family.b == Major::k && family.fused == Fused::nothing && family.stage == DType::bf16) {
     trial.for_cublas = GemmShape{.batch = static_cast<int>(gemm.batches),
                                  .m = static_cast<int>(gemm.m),

@@ -24,6 +24,7 @@ struct Options {
   std::string workloads = "bench/workloads.json";
   u64 seed = 1;
   int gemms = 1000;
+  int convolutions = 40;
   f64 seconds = 180;
   std::string without;
 };
@@ -35,8 +36,12 @@ void measure(const Options& options) {
   }
   const Rig rig{.device = Device::cuda()};
   std::mt19937_64 engine{options.seed};
-  std::vector<Trial> trials = random_gemms(rig.device.target(), engine, options.gemms,
-                                           read_workloads(options.workloads, {}));
+  const Target& target = rig.device.target();
+  const std::vector<Workload> rows = read_workloads(options.workloads, {});
+  std::vector<Trial> trials = random_gemms(target, engine, options.gemms, rows);
+  // By then their programs are ready, and the deadline is still far.
+  const auto convolutions = random_convolutions(target, engine, options.convolutions, rows);
+  trials.insert(trials.begin() + (2 * options.gemms / 3), convolutions.begin(), convolutions.end());
   for (Trial& trial : trials) {
     std::erase_if(trial.candidates, [&](const PipelineConfig& config) {
       return !options.without.empty() &&
@@ -83,7 +88,10 @@ int main(int argc, char** argv) {
   CLI::App* measuring = app.add_subcommand("measure", "Writes rankings as it goes; needs a GPU");
   measuring->add_option("file", options.output, "Where to write them")->required();
   measuring->add_option("--seed", options.seed)->capture_default_str();
-  measuring->add_option("--gemms", options.gemms, "How many")->capture_default_str();
+  measuring->add_option("--gemms", options.gemms, "How many")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  measuring->add_option("--convolutions", options.convolutions, "How many")->capture_default_str();
   measuring->add_option("--seconds", options.seconds, "The deadline")->capture_default_str();
   measuring->add_option("--workloads", options.workloads, "Rows to keep away from")
       ->capture_default_str();
