@@ -24,6 +24,7 @@
 #include <vector>
 
 import cubist.bench.picks;
+import cubist.dispatch;
 import cubist.kernels;
 
 namespace {

@@ -8,6 +8,7 @@
 #include <exception>
 #include <fstream>
 #include <functional>
+#include <iterator>
 #include <random>
 #include <string>
 #include <vector>
@@ -24,7 +25,7 @@ struct Options {
   std::string workloads = "bench/workloads.json";
   u64 seed = 1;
   int gemms = 1000;
-  int convolutions = 40;
+  int convolutions = 250;
   f64 seconds = 180;
   std::string without;
 };
@@ -39,9 +40,9 @@ void measure(const Options& options) {
   const Target& target = rig.device.target();
   const std::vector<Workload> rows = read_workloads(options.workloads, {});
   std::vector<Trial> trials = random_gemms(target, engine, options.gemms, rows);
-  // By then their programs are ready, and the deadline is still far.
-  const auto convolutions = random_convolutions(target, engine, options.convolutions, rows);
-  trials.insert(trials.begin() + (2 * options.gemms / 3), convolutions.begin(), convolutions.end());
+  std::ranges::move(random_convolutions(target, engine, options.convolutions, rows),
+                    std::back_inserter(trials));
+  std::ranges::shuffle(trials, engine);
   for (Trial& trial : trials) {
     std::erase_if(trial.candidates, [&](const PipelineConfig& config) {
       return !options.without.empty() &&

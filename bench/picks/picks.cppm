@@ -79,7 +79,6 @@ i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple);
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,
                                 const std::vector<Workload>& avoided);
 
-/// Each has programs of its own, for a few of its candidates.
 std::vector<Trial> random_convolutions(const Target& target, std::mt19937_64& engine, int count,
                                        const std::vector<Workload>& avoided);
 
