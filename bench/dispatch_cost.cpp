@@ -134,7 +134,7 @@ Json measure_host(int samples) {
        time_on_host("attention", samples, attend), time_on_host("rms_norm", samples, normalise)});
 }
 
-struct PickOptions {
+struct Sampling {
   u64 seed = 7;
   int count = 60;
   f64 largest = 16384;
@@ -152,7 +152,7 @@ struct Gemm {
 
 /// Sizes are log-uniform up to `largest`, from 16 for M and from 1/64 of it for N and K, which are
 /// multiples of 8. All picks are made before any tuning, which they would learn from.
-std::vector<Gemm> unseen_gemms(const Device& device, const PickOptions& options) {
+std::vector<Gemm> unseen_gemms(const Device& device, const Sampling& options) {
   std::mt19937_64 engine(options.seed);
   std::vector<Gemm> gemms;
   while (std::ssize(gemms) < options.count) {
@@ -175,10 +175,10 @@ class CompilingAhead {
  public:
   CompilingAhead(const Device& device, const std::vector<Gemm>& gemms, int shortlist) {
     for (const Gemm& gemm : gemms) {
-      std::vector<Candidate> candidates = gemm.call.candidates(device.target());
+      auto candidates = gemm.call.candidates(device.target());
       candidates.resize(std::min<std::size_t>(candidates.size(), shortlist));
       candidates.push_back({gemm.untuned.config, gemm.untuned.expand});
-      for (const Candidate& candidate : candidates) {
+      for (const auto& candidate : candidates) {
         jobs_.emplace_back(
             [device, candidate] { static_cast<void>(device.load(candidate.expand())); });
         done_.push_back(jobs_.back().get_future());
@@ -247,7 +247,7 @@ Json race_the_pick(const Rig& rig, Timer& timer, const Gemm& gemm, int shortlist
 }
 
 /// Gives whether every candidate was right.
-bool measure_picks(const std::function<Device()>& open, const PickOptions& options) {
+bool measure_picks(const std::function<Device()>& open, const Sampling& options) {
   const EmptyCache cache;
   const Rig rig{.device = open()};
   Timer timer{rig, options.pool_size};
@@ -289,7 +289,7 @@ bool measure_picks(const std::function<Device()>& open, const PickOptions& optio
 int main(int argc, char** argv) {
   CLI::App app("What dispatch costs the host, and what picking without tuning costs a GPU.");
   app.require_subcommand(1);
-  PickOptions options;
+  Sampling options;
   bool are_right = true;
 
   CLI::App* host = app.add_subcommand("host", "The host's time for a dispatch; it needs no GPU");

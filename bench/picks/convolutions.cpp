@@ -134,9 +134,10 @@ Trial trial_of(const Target& target, const Family& family, const Layer& layer) {
       .expand = program,
       .layouts = {x, weight, layout({family.has_residual ? problem.pixels() : 1, layer.filters}),
                   layout({problem.pixels(), layer.filters})},
-      .arguments = [](const Tensors& tensors) {
-        return std::vector<KernelArgument>(tensors.begin(), tensors.end());
-      }};
+      .arguments =
+          [](const Tensors& tensors) {
+            return std::vector<KernelArgument>(tensors.begin(), tensors.end());
+          }};
   for (const Conv2dConfig& config : conv2d_candidates(target, problem)) {
     if (const auto* pipeline = std::get_if<PipelineConfig>(&config)) {
       trial.candidates.push_back(*pipeline);

@@ -82,9 +82,13 @@ GemmDescription random_gemm(std::mt19937_64& engine, const Family& family) {
   } else if (engine() % 5 < 2) {
     gemm.n = model_widths.at(engine() % model_widths.size());
     gemm.k = model_widths.at(engine() % (model_widths.size() - 2));
-  } else if (one_in(8)) {  // long along one axis only
+  } else if (one_in(4)) {  // deep, with few tiles
+    gemm.m = log_uniform(engine, 32, 1024, 32);
+    gemm.n = log_uniform(engine, 64, 1024, 64);
+    gemm.k = log_uniform(engine, 4096, 131072, multiple);
+  } else if (one_in(12)) {  // tall
+    gemm.m = log_uniform(engine, 8192, 131072, 128);
     gemm.n = log_uniform(engine, 32, 512, 32);
-    (one_in(2) ? gemm.k : gemm.m) = log_uniform(engine, 8192, 131072, 128);
   }
 
   const auto straddles = [&](i64 pitch) { return pitch * size_of(family.stage) % 128 != 0; };

@@ -11,7 +11,6 @@
 #include <iterator>
 #include <random>
 #include <string>
-#include <utility>
 #include <vector>
 
 import cubist.bench.picks;

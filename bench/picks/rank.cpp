@@ -71,7 +71,9 @@ class Kernels {
         job.expand = [&trial = trials[i], config = wanted[i][place]] {
           return trial.expand(config);
         };
-        job.demand += 1 / (static_cast<f64>(place + 4) * std::sqrt(sizes[trials[i].family]));
+        // Few trials share a count of splits, so those configs would otherwise never have a turn.
+        const f64 weight = wanted[i][place].splits > 1 ? 4 : 1;
+        job.demand += weight / (static_cast<f64>(place + 2) * std::sqrt(sizes[trials[i].family]));
       }
     }
     for (auto& entry : jobs_) {

@@ -186,7 +186,9 @@ bool fits_grid(const Target& target, const GemmDescription& gemm, const Pipeline
   }
   if (config.splits > 1) {
     return waves <= 1 && config.tile_rows <= 128 && !config.ping_pong &&
-           config.blocks_per_sm == 1 && (!multicasts || config.consumers == 2);
+           config.blocks_per_sm == 1 && !multicasts &&
+           (config.consumers == 1 || (config.tile_columns >= 96 && config.step_bytes == 128) ||
+            needs_promotion(gemm.stage));
   }
   if (config.blocks_per_sm > 1) {
     const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
