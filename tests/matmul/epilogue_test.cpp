@@ -33,6 +33,8 @@ std::vector<MatmulConfig> every_route() {
           PipelineConfig{.tile_columns = 64, .swapped = true},
           PipelineConfig{.tile_columns = 64, .cluster_layers = 2},
           PipelineConfig{.tile_columns = 128, .splits = 2},
+          PipelineConfig{.tile_columns = 64, .stream_k = true},
+          SmallConfig{.rows = 32, .columns = 32, .depth = 32},
           BufferedConfig{{.tile = {32, 32, 64}}, Loading::async_cyclic}};
 }
 

@@ -180,6 +180,16 @@ TEST_CASE("long fp8 sums keep terms that the tensor cores alone would drop") {
   CHECK(device.download<f32>(out).front() >= 65536 + (depth - 128) * 0.0625F);
 }
 
+TEST_CASE("stream-K is exact for integer sums, promoted ones and tf32, into unaligned rows") {
+  const DType dtype = GENERATE(DType::i8, DType::e4m3, DType::f32);
+  check_exact({.a = {70, 1400},
+               .b = {1400, 75},
+               .dtype = dtype,
+               .out_storage = Storage::unaligned_rows,
+               .tf32 = dtype == DType::f32,
+               .config = PipelineConfig{.tile_columns = 32, .stream_k = true}});
+}
+
 TEST_CASE("a split K gives the same bits under any schedule, in a workspace of the caller's") {
   const Tensor a = reference::random_normal(DType::bf16, {40, 2048}, 1);
   const Tensor b = reference::random_normal(DType::bf16, {2048, 64}, 2);
