@@ -37,7 +37,9 @@ std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem&
     return (!can_trap || (config.sum_registers() <= 64 && config.consumers < 3)) &&
            leaves_user_registers(problem, config.sum_registers());
   };
-  return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
+  const bool is_limited = can_trap || problem.epilogue.function;
+  return pipeline_candidates(target, gemm_of(target, problem),
+                             is_limited ? leaves_registers : ConfigFilter{});
 }
 
 std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& problem) {
