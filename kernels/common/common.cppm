@@ -3,6 +3,7 @@ module;
 #include <compare>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,6 +24,9 @@ class Beta {
   /// 0, unless it was given.
   constexpr operator f32() const { return value_; }
   [[nodiscard]] constexpr bool is_given() const { return is_given_; }
+  [[nodiscard]] constexpr std::optional<f64> if_given() const {
+    return is_given_ ? std::optional<f64>{value_} : std::nullopt;
+  }
 
  private:
   f32 value_ = 0;

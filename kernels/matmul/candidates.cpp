@@ -35,7 +35,8 @@ std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& 
   const auto inner_axis = [&](InputIdent ident) {
     const TensorForm form = by_depth(problem, ident);
     const int axis = form.extents.size() - (stage_major(problem, ident) == Major::k ? 1 : 2);
-    return std::pair{form.extents[axis], form.strides[axis]};
+    const i64 unit = form.is_dynamic(axis) ? form.dynamic_extents[axis] : form.extents[axis];
+    return std::pair{unit, form.strides[axis]};
   };
   const auto [a_extent, a_stride] = inner_axis(InputIdent::lhs);
   const auto [b_extent, b_stride] = inner_axis(InputIdent::rhs);
@@ -63,7 +64,7 @@ int most_sums(const MatmulProblem& problem, const BufferedConfig& config, DType 
   if (config.is_synchronous() || needs_promotion(type)) {
     return 32;
   }
-  return type == DType::f32 || !has_aligned_epilogue(problem) || problem.any_m ? 64 : 128;
+  return type == DType::f32 || !has_aligned_epilogue(problem) ? 64 : 128;
 }
 
 void add_buffered(const Target& target, const MatmulProblem& problem,
@@ -90,23 +91,6 @@ void add_buffered(const Target& target, const MatmulProblem& problem,
   }
 }
 
-std::string described(const PipelineConfig& config) {
-  const auto if_more = [](int count, const char* label) {
-    return count > 1 ? concat(" ", label, " ", count) : "";
-  };
-  const bool multicasts = config.cluster_rows * config.cluster_columns > 1;
-  return concat(
-      config.tile_rows, "x", config.tile_columns, config.swapped ? " swapped" : "",
-      config.consumers == 1 ? " solo" : "", config.consumers == 3 ? " trio" : "",
-      config.ping_pong ? " ping-pong" : "",
-      multicasts ? concat(" cluster ", config.cluster_rows, "x", config.cluster_columns) : "",
-      if_more(config.cluster_layers, "layers"), if_more(config.splits, "splits"),
-      if_more(config.blocks_per_sm, "per-sm"), if_more(config.step_bytes / 128, "step"),
-      config.stages != 0 ? concat(" stages ", config.stages) : "",
-      config.band != PipelineConfig{}.band ? concat(" band ", config.band) : "",
-      config.defers_stores ? " deferred" : "");
-}
-
 std::string described(const BufferedConfig& config) {
   constexpr std::array names{"async-cyclic", "async-slices", "tma", "sync-cyclic", "sync-strided"};
   return concat(stage_extent(config, InputIdent::lhs), "x", stage_extent(config, InputIdent::rhs),
@@ -117,7 +101,14 @@ std::string described(const BufferedConfig& config) {
 }  // namespace
 
 std::string describe(const MatmulConfig& config) {
-  return std::visit([](const auto& either) { return described(either); }, config);
+  const auto name = [](const auto& either) {
+    if constexpr (requires { described(either); }) {
+      return described(either);
+    } else {
+      return describe(either);
+    }
+  };
+  return std::visit(name, config);
 }
 
 std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulProblem& problem) {

@@ -91,7 +91,6 @@ f64 time_of(const Target& target, const MatmulProblem& problem, const BufferedCo
 }  // namespace
 
 GemmDescription gemm_of(const Target& target, const MatmulProblem& problem) {
-  const int matrices = int{problem.c.has_value()} + int{problem.residual.has_value()};
   const bool has_vectors = problem.bias || problem.row_scales || problem.column_scales;
   return {.m = problem.m(),
           .n = problem.n(),
@@ -101,10 +100,13 @@ GemmDescription gemm_of(const Target& target, const MatmulProblem& problem) {
           .output = problem.out.dtype,
           .a = operand_of(problem, InputIdent::lhs),
           .b = operand_of(problem, InputIdent::rhs),
-          .matrix_inputs = matrices,
+          .matrix_inputs = epilogue_matrices(problem),
           .vector_inputs = has_vectors ? 1 : 0,
-          .activation = problem.activation,
-          .is_aligned = has_aligned_epilogue(problem)};
+          .activation = halves_of(problem) > 1         ? Activation::swiglu
+                        : has_costly_epilogue(problem) ? Activation::gelu
+                                                       : problem.activation,
+          .is_aligned = has_aligned_epilogue(problem),
+          .is_size_class = problem.most_m > 0};
 }
 
 f64 detail::modelled_time(const Target& target, const MatmulProblem& problem,
