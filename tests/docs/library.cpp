@@ -49,10 +49,15 @@ void masked_gemm(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, In<u8, 2> keep, TmaOut<
 void attentions(const Device& device, View q, View k, View v, View bias, View out) {
   attention(device, q, k, v, out, {.causal = true});
 
+  const Program any_length =
+      attention_call(q, k, v, out, {.causal = true}).dynamic().program(sm_90a);
+
   const auto capped_window = [](const Value<f32>& score, const ScorePosition& at) {
     const auto biased = 30 * tanh(score / 30) + at.data({at.head, at.query, at.key});
     return select(at.position - at.key < 1024, biased, -infinity);
   };
+  attention(device, q, k, v, out, {.causal = true, .score_data = bias, .score = capped_window});
+
   const AttentionOptions options{.causal = true, .score_data = bias};
   const auto problem = AttentionProblem::of(q, k, v, out, options);
   const Executable kernel = device.load(attention_program(device.target(), problem, capped_window));

@@ -21,10 +21,11 @@ struct Case {
   i64 keys = 312;
   bool causal = false;
   int sm_count = 2;
+  bool is_dynamic = false;  ///< whether it is the program of the size class
 };
 
 Subject attention_subject(const Case& given, const AttentionTiling& tiling) {
-  constexpr i64 depth = 64;
+  constexpr i64 head_dim = 64;
   const AttentionOptions options{.causal = given.causal};
   Subject subject{.sm_count = given.sm_count,
                   .arguments =
@@ -37,16 +38,16 @@ Subject attention_subject(const Case& given, const AttentionTiling& tiling) {
                             .q = views[0], .k = views[1], .v = views[2], .causal = options.causal};
                         return reference::check_attention(exact, views[3]).passed();
                       }};
-  const Extents of_queries{1, given.heads, given.queries, depth};
-  const Extents of_keys{1, 2, given.keys, depth};
+  const Extents of_queries{1, given.heads, given.queries, head_dim};
+  const Extents of_keys{1, 2, given.keys, head_dim};
   for (const Extents& extents : {of_queries, of_keys, of_keys, of_queries}) {
     subject.tensors.push_back(
         reference::random_normal(DType::bf16, extents, subject.tensors.size()));
   }
   const std::vector<TensorView> views = views_of(subject.tensors);
-  subject.program = attention_program(
-      given.target, AttentionProblem::of(views[0], views[1], views[2], views[3], options), {},
-      tiling);
+  const auto call = attention_call(views[0], views[1], views[2], views[3], options);
+  subject.program =
+      (given.is_dynamic ? call.dynamic(op::Range::size_class) : call).program(given.target, tiling);
   return subject;
 }
 
@@ -57,12 +58,12 @@ void enrol_attention(Enrol enrol) {
     enrol("attention-" + name, [&] { return attention_subject(given, tiling); });
   };
   add("prefill", {.keys = 64, .query_stages = 2}, {.heads = 10});
-  add("prefill-causal", {.keys = 64, .teams = 1}, {.causal = true});
+  add("prefill-causal", {.keys = 64, .teams = 1}, {.keys = 376, .causal = true, .is_dynamic = true});
   add("prefill-sm80", {.keys = 64, .takes_turns = false}, {.target = sm_80});
   add("decode-cluster", {.decodes = true, .keys = 64, .cluster = 2},
       {.heads = 8, .queries = 1, .keys = 760, .sm_count = 4});
   add("decode-splits", {.decodes = true, .keys = 64, .splits = 2},
-      {.heads = 8, .queries = 1, .keys = 760});
+      {.heads = 8, .queries = 1, .keys = 760, .is_dynamic = true});
 }
 
 }  // namespace mutation
