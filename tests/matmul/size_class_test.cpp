@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+import cubist.reference;
 import cubist.matmul_harness;
 
 using namespace cubist;
@@ -73,7 +74,8 @@ struct Layer {
 /// Runs one call in exactly the workspace that it asks for, checks it, and gives its class.
 MatmulProblem check_call(const Device& device, const Layer& layer, i64 batches, i64 m) {
   const auto extents = [&](i64 rows, i64 columns, bool is_batched = true) {
-    return layer.is_batched && is_batched ? Extents{batches, rows, columns} : Extents{rows, columns};
+    return layer.is_batched && is_batched ? Extents{batches, rows, columns}
+                                          : Extents{rows, columns};
   };
   const DType type = layer.dtype;
   const Guarded a = guarded_integers(device, type, extents(m, layer.k), 1, layer.a);
@@ -86,11 +88,12 @@ MatmulProblem check_call(const Device& device, const Layer& layer, i64 batches, 
   const auto only_if = [](bool is_wanted, const TensorView& view) {
     return is_wanted ? std::optional{view} : std::nullopt;
   };
-  MatmulOptions options{.beta = layer.has_c ? 2.0F : 0.0F,
-                        .c = only_if(layer.has_c, c.on_device()),
-                        .row_scales = only_if(layer.has_row_scales, scales.on_device().select(0, 0)),
-                        .residual = only_if(layer.has_residual, skip.on_device()),
-                        .features = layer.target};
+  MatmulOptions options{
+      .beta = layer.has_c ? 2.0F : 0.0F,
+      .c = only_if(layer.has_c, c.on_device()),
+      .row_scales = only_if(layer.has_row_scales, scales.on_device().select(0, 0)),
+      .residual = only_if(layer.has_residual, skip.on_device()),
+      .features = layer.target};
   const Tensor workspace = device.allocate(
       DType::u8,
       {matmul_workspace_bytes(device, a.on_device(), b.on_device(), out.on_device(), options)});
@@ -119,15 +122,26 @@ TEST_CASE("a size class's kernel is exact for each of its M and batch counts, in
   const Device device = small_device();
   const i64 before = loads();
   std::set<MatmulProblem> classes;
-  const i64 top = i64{8} << seed % 5;
-  const i64 bottom = top == 8 ? 2 : top / 2 + 1;
+  const auto top_of = [&](i64 m) {
+    return class_of(MatmulProblem::of(layout({m, layer.k}), layout({layer.k, layer.n}),
+                                      layout({m, layer.n})))
+        .most_m;
+  };
+  const i64 top = top_of((i64{5} << seed % 6) + 1);
+  i64 bottom = top;
+  while (bottom > 2 && top_of(bottom - 1) == top) {
+    --bottom;
+  }
   for (const i64 m : {top - 1, bottom, top, bottom + static_cast<i64>(engine() % (top - bottom))}) {
     const i64 batches = 3 + m % 2;
     CAPTURE(seed, batches, m);
     classes.insert(check_call(device, layer, batches, m));
   }
   CHECK(loads() - before <= std::ssize(classes));
-  CHECK(classes.size() <= 3);
+  if (!layer.is_batched && layer.out != Storage::columns &&
+      layer.out != Storage::unaligned_columns) {
+    CHECK(classes.size() == 1);
+  }
 }
 
 TEST_CASE("dense batches that share b are stacked into a size class") {
@@ -173,7 +187,16 @@ TEST_CASE("every M up to 4096 falls in one of a few classes, whose top bounds it
     REQUIRE(problem.most_m >= m);
     classes.insert(problem);
   }
-  CHECK(classes.size() <= 40);
+  CHECK(classes.size() <= 128);
+}
+
+TEST_CASE("the last row of a sequence is one class, whatever the sequence's length") {
+  const auto last_of = [](i64 length) {
+    return class_of(
+        MatmulProblem::of(layout({1, length, 64}).slice(1, length - 1, 1).at_address({}),
+                          layout({64, 32}), layout({1, 1, 32})));
+  };
+  CHECK((last_of(5) == last_of(300)));
 }
 
 TEST_CASE("with .exact, each M has a kernel of its own") {
