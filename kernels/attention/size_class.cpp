@@ -41,7 +41,7 @@ Typical tops_of_class(const AttentionProblem& problem) {
     return {batch, op::class_top(shape.queries, 2),
             std::max(op::class_top(shape.keys), too_few_to_split)};
   }
-  const i64 queries = round_up(op::class_top(shape.queries, fine_classes), attend::team_rows);
+  const i64 queries = round_up(op::class_top(shape.queries, 2 * fine_classes), attend::team_rows);
   const i64 earlier = shape.keys - shape.queries;
   if (problem.causal && earlier >= 0) {
     return {batch, queries,
