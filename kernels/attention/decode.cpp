@@ -21,6 +21,7 @@ namespace cubist::attend {
 namespace {
 
 constexpr int warps = 4;
+constexpr int prefetched_steps = 1;
 
 /// Which rows a block takes. A row is a query of one of the heads that share `key_head`.
 struct Rows {
@@ -179,6 +180,18 @@ void load_keys(Scope& s, const Staged& x, const Rows& rows, const KeyRange& rang
   }
 }
 
+/// Brings the first step into L2 while the previous kernel ends. That also keeps the arithmetic on
+/// dynamic extents off the path to the first load.
+template <class T>
+void prefetch_keys(Scope& s, const Staged& x, const Rows& rows, const KeyRange& range,
+                   const Ring<T, T>& ring) {
+  for (const auto step : s.range(min(range.steps(), prefetched_steps))) {
+    for (const In<T, 4>& from : {x.k.as<T, 4>(), x.v.as<T, 4>()}) {
+      prefetch(ring.template model<0>(), from.at(rows.batch, rows.key_head, range.place(step), 0));
+    }
+  }
+}
+
 /// A probability of 0 would not stop a NaN that lies past the sequence's end.
 template <class T>
 void clear_rows_from(Scope& s, const SharedTile<T>& values, const Value<i32>& first) {
@@ -274,11 +287,19 @@ void attend_in_splits(Scope& s, const Plan& plan, const std::optional<Partials>&
   const Ring<T, T> ring{s, tiling.stages, tile, tile};
   const BlockMerge merge{s, warps, shape.packed_rows(), shape.width()};
 
-  s.wait_for_previous_kernel();
-  s.release_next_kernel();
+  // Unless a tensor says where the keys are, the roles start before the previous kernel ends (PDL).
+  const bool starts_early = !plan.problem.lengths && !plan.problem.page_table;
+  const auto wait_if = [&](bool now) {
+    if (now) {
+      s.wait_for_previous_kernel();
+      s.release_next_kernel();
+    }
+  };
+  wait_if(!starts_early);
   const KeyRange range{plan, length_of(s, plan, rows.batch), split};
 
   const auto compute = [&] {
+    wait_if(starts_early);
     attend_to_keys(s, plan, rows, range, ring, merge.of_warps());
     merge.run([&](const Partial& merged) {
       if (in_workspace) {
@@ -288,7 +309,13 @@ void attend_in_splits(Scope& s, const Plan& plan, const std::optional<Partials>&
       }
     });
   };
-  const auto load = [&] { load_keys(s, plan.x, rows, range, ring, tiling.streams); };
+  const auto load = [&] {
+    if (starts_early) {
+      prefetch_keys(s, plan.x, rows, range, ring);
+    }
+    wait_if(starts_early);
+    load_keys(s, plan.x, rows, range, ring, tiling.streams);
+  };
   roles(s, producer(load).with_warps(loads_by_tma(s.target(), plan.problem) ? 1 : 4),
         consumers(warps, compute).with_warps(1));
 }

@@ -14,12 +14,11 @@ namespace {
 
 constexpr int folded_columns = 8;
 
-/// Combines the groups of eight columns, within each thread. That makes four short chains of
-/// dependent instructions, where reducing its two rows directly makes two long ones.
-Tile fold_columns(const Tile& tile, FunctionRef<Tile(const Tile&, const Tile&)> combine) {
+/// Adds up the groups of eight columns, within each thread.
+Tile fold_columns(const Tile& tile) {
   Tile folded = tile.columns(0, folded_columns);
   for (int column = folded_columns; column < tile.columns(); column += folded_columns) {
-    folded = combine(folded, tile.columns(column, folded_columns));
+    folded = folded + tile.columns(column, folded_columns);
   }
   return folded;
 }
@@ -58,8 +57,7 @@ OnlineSoftmax::OnlineSoftmax(int rows, const Value<f32>& scale, int rescale_thre
       totals_(Tile::filled(rows, folded_columns, 0), "totals") {}
 
 Tile OnlineSoftmax::update(const Tile& scores, Accumulator<f32>& probabilities) {
-  const Tile top =
-      row_max(fold_columns(scores, [](const Tile& a, const Tile& b) { return max(a, b); }));
+  const Tile top = row_max(scores);
   const Tile scaled = top * scale_;
   const Tile wanted = select(abs(scaled) < huge_max, scaled, top);
   const Tile old_max = running_max_.read();
@@ -67,7 +65,7 @@ Tile OnlineSoftmax::update(const Tile& scores, Accumulator<f32>& probabilities) 
   const Tile factor = fast::exp2(old_max - new_max);
   const Tile fresh = fast::exp2(fma(scores, select(abs(new_max) < huge_max, scale_, 1), -new_max));
   running_max_ = new_max;
-  totals_ = fma(totals_, factor, fold_columns(fresh, std::plus{}));
+  totals_ = fma(totals_, factor, fold_columns(fresh));
   probabilities = fresh;
   return factor;
 }

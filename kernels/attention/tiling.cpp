@@ -81,7 +81,8 @@ AttentionTiling prefill_with(const Target& target, const AttentionProblem& probl
         shape.group() % 2 == 0 || ceil_div(shape.queries, 64 * tiling.teams) % 2 == 0;
     tiling.cluster = pairs_up && !problem.causal ? 2 : 1;
   }
-  tiling.query_stages = tiling.holds_queries ? 1 : 2;
+  // Narrow heads make short tiles, which gain from a second stage even with queries in registers.
+  tiling.query_stages = tiling.holds_queries && width > 64 ? 1 : 2;
   const auto fits = [&] { return prefill_bytes(target, shape, tiling) <= target.shared_bytes; };
   if (!fits()) {
     tiling.query_stages = 1;
