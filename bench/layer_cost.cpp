@@ -115,13 +115,15 @@ f64 seconds_since(Clock::time_point start) {
   return std::chrono::duration<f64>(Clock::now() - start).count();
 }
 
-/// In MiB: what the process holds of the heap, and of memory in all.
-std::array<f64, 2> memory_in_use() {
+/// In MiB: the heap in use; the process's own resident memory; and that with the pages of files,
+/// such as NVRTC's code.
+std::array<f64, 3> memory_in_use() {
   const auto heap = mallinfo();
-  std::array<i64, 2> pages{};
-  std::ifstream{"/proc/self/statm"} >> pages[0] >> pages[1];
-  return {(static_cast<f64>(heap.uordblks) + heap.hblkhd) / 0x1p20,
-          static_cast<f64>(pages[1] * sysconf(_SC_PAGESIZE)) / 0x1p20};
+  std::array<f64, 3> pages{};
+  std::ifstream{"/proc/self/statm"} >> pages[0] >> pages[1] >> pages[2];
+  const f64 page = static_cast<f64>(sysconf(_SC_PAGESIZE)) / 0x1p20;
+  return {(static_cast<f64>(heap.uordblks) + heap.hblkhd) / 0x1p20, (pages[1] - pages[2]) * page,
+          pages[1] * page};
 }
 
 /// The host's time for each call of each token count, none of which it has seen before.
@@ -140,27 +142,31 @@ Json first_calls(const bench::Rig& rig, const std::vector<Step>& layer) {
   return {{"median", quantile(us, 0.5)}, {"percentile_99", quantile(us, 0.99)}};
 }
 
-/// The exact kernels' time over the size classes', in alternating replays of a graph.
-f64 speed_ratio(const bench::Rig& rig, const std::vector<Step>& steps, i64 tokens, int repeats) {
-  constexpr int rounds = 12;
-  std::vector<std::function<void()>> replays;
+/// The exact kernels' time over the size classes', in alternating replays of a graph. A card's
+/// clock swings under load, so the totals are compared, over a time that spans many swings.
+f64 speed_ratio(const bench::Rig& rig, const std::vector<Step>& steps, i64 tokens, f64 seconds) {
+  constexpr std::size_t least_calls = 4;
+  std::vector<std::function<void()>> round;
   for (const bool exact : {false, true, true, false}) {
     const auto graph = rig.device.capture(rig.stream, [&] {
-      for (int i = 0; i < repeats; ++i) {
+      for (std::size_t calls = 0; calls < least_calls; calls += steps.size()) {
         std::ranges::for_each(steps, [&](const Step& step) { step.run(tokens, exact); });
       }
     });
-    replays.emplace_back([&rig, graph] { graph(rig.stream); });
+    round.emplace_back([&rig, graph] { graph(rig.stream); });
   }
-  for (int i = 4; i < 2 * rounds; ++i) {
-    replays.push_back(replays[i % 4]);
+  const std::vector<f64> first = rig.device.time_each(rig.stream, round);
+  const f64 rounds = std::clamp(seconds * 1e6 / (4 * first.back()), 4.0, 200.0);
+  std::vector<std::function<void()>> replays;
+  for (int i = 0; i <= rounds; ++i) {
+    replays.insert(replays.end(), round.begin(), round.end());
   }
   const std::vector<f64> times = rig.device.time_each(rig.stream, replays);
-  std::array<std::vector<f64>, 2> sides;
-  for (std::size_t i = 4; i < times.size(); ++i) {
-    sides.at(i % 4 == 1 || i % 4 == 2 ? 1 : 0).push_back(times[i]);
+  std::array<f64, 2> totals{};
+  for (std::size_t i = round.size(); i < times.size(); ++i) {
+    totals.at(i % 4 == 1 || i % 4 == 2 ? 1 : 0) += times[i];
   }
-  return quantile(sides[1], 0.5) / quantile(sides[0], 0.5);
+  return totals[1] / totals[0];
 }
 
 /// One token count from each of so many equal parts of the range.
@@ -176,9 +182,9 @@ Json speeds(const bench::Rig& rig, const std::vector<Step>& layer, int samples, 
   Json rows = Json::array();
   std::map<std::string, f64> logs;
   for (const i64 tokens : counts) {
-    Json row{{"tokens", tokens}, {"layer", speed_ratio(rig, layer, tokens, 1)}};
+    Json row{{"tokens", tokens}, {"layer", speed_ratio(rig, layer, tokens, 0.3)}};
     for (const Step& step : layer) {
-      row[step.name] = speed_ratio(rig, {step}, tokens, 3);
+      row[step.name] = speed_ratio(rig, {step}, tokens, 0.02);
     }
     for (const auto& [name, ratio] : row.items()) {
       logs[name] += std::log(ratio.get<f64>());
@@ -209,7 +215,8 @@ Json measure(const Device& device, bool fuses, int samples, u64 seed) {
   const std::array after = memory_in_use();
   result["compiles"] = op::cache_statistics().loads;
   result["heap_mib"] = after[0] - before[0];
-  result["resident_mib"] = after[1] - before[1];
+  result["private_mib"] = after[1] - before[1];
+  result["resident_mib"] = after[2] - before[2];
   if (!device.is_simulator()) {
     result["speed"] = speeds(rig, layer, samples, seed);
   }

@@ -113,7 +113,8 @@ std::shared_ptr<CachedKernel> load_kernel(const KernelRequest& request, Expanded
   {
     const std::scoped_lock lock(kernel->loading);
     if (!kernel->executable) {
-      kernel->executable = request.device.load(std::move(expanded.program));
+      kernel->executable =
+          request.device.load(std::move(expanded.program), {.keeps_operations = false});
       is_new = true;
     }
   }

@@ -72,6 +72,16 @@ class LoadedProgram {
         ir::resident_clusters(program_.kernels.at(kernel), capacity_.sm_count, fitting);
   }
 
+  void drop_operations() {
+    for (ir::Kernel& kernel : program_.kernels) {
+      kernel = {.name = kernel.name,
+                .block_size = kernel.block_size,
+                .cluster_size = kernel.cluster_size,
+                .blocks_per_sm = kernel.blocks_per_sm};
+    }
+    program_.locations = {};
+  }
+
  private:
   Program program_;
   ir::Capacity capacity_;

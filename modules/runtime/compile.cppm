@@ -33,6 +33,10 @@ struct CompileOptions {
 
   /// What a GPU loads in place of NVRTC's cubin: one that another compiler made of the same CUDA.
   std::vector<std::byte> cubin;
+
+  /// Without it, a GPU's `Executable::program` has the plan but not the kernels' operations, which
+  /// take most of its memory.
+  bool keeps_operations = true;
 };
 
 struct CompiledProgram {

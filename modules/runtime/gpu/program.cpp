@@ -103,7 +103,7 @@ u64 new_program_id() {
 class GpuProgram final : public LoadedProgram {
  public:
   GpuProgram(const Gpu& gpu, Program loaded, const cuda::DeviceSource& source,
-             const CompiledProgram& compiled)
+             const CompiledProgram& compiled, bool keeps_operations)
       : LoadedProgram(std::move(loaded), gpu.target.sm_count),
         gpu_(gpu),
         driver_(gpu.driver),
@@ -130,6 +130,9 @@ class GpuProgram final : public LoadedProgram {
     first_recipe_id_ = reserve_recipe_ids(map_count_);
     if (!source.fault_sites.empty()) {
       faults_.emplace(gpu, source);
+    }
+    if (!keeps_operations) {
+      drop_operations();
     }
   }
 
@@ -290,7 +293,8 @@ Executable load_on_gpu(const Gpu& gpu, Program program, const CompileOptions& op
   for (const std::string& warning : compiled.warnings) {
     warn_once(concat(program.name, ": ", warning));
   }
-  return Executable(std::make_shared<GpuProgram>(gpu, std::move(program), source, compiled));
+  return Executable(std::make_shared<GpuProgram>(gpu, std::move(program), source, compiled,
+                                                 options.keeps_operations));
 }
 
 }  // namespace cubist::detail
