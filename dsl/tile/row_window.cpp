@@ -140,6 +140,10 @@ Bundle tile_of_elements(const std::shared_ptr<const WindowState>& window,
 
 }  // namespace
 
+Index detail::zero_like(const Index& column) {
+  return is_wide(column) ? Index{Value<i64>{0}} : Index{0};
+}
+
 Bundle detail::window_tile(const std::shared_ptr<const WindowState>& window, Bundle values) {
   const auto numbers = [window] {
     return tile_of_elements(window, [&](const Segment& segment, int element) {
@@ -258,7 +262,7 @@ RegisterTile<bool> RowWindow::contains(Here here) const {
   const CallSite site{here};
   return RegisterTile<bool>{tile_of_elements(state_, [&](const Segment& segment, int element) {
     std::vector<Index> at = state_->rows[segment.row].indices;
-    at.emplace_back(0);
+    at.push_back(detail::zero_like(state_->column));
     return state_->lead.contains(at) & state_->has(segment, element);
   })};
 }

@@ -274,7 +274,8 @@ class Accessor {
   }
 
   [[nodiscard]] Value<bool> has_row(const Segment& segment) const {
-    return detail::both(window_.rows[segment.row].held, tensor_.contains(at(segment, 0)));
+    return detail::both(window_.rows[segment.row].held,
+                        tensor_.contains(at(segment, detail::zero_like(window_.column))));
   }
 
   [[nodiscard]] Value<bool> is_whole(const Segment& segment) const {

@@ -54,4 +54,7 @@ struct WindowState {
 /// A tile of the window, from this thread's registers.
 Bundle window_tile(const std::shared_ptr<const WindowState>& window, Bundle values);
 
+/// Column 0, in 64 bits if `column` has them: a dynamic length may then pass 2^31.
+Index zero_like(const Index& column);
+
 }  // namespace cubist::detail

@@ -245,3 +245,47 @@ TEST_CASE("2^30 rows or elements have a size class with 64-bit indices") {
     CHECK(has_limit(random_job(Distribution::uniform, {}, layout({count}))) == is_narrow);
   }
 }
+
+TEST_CASE("no size class refuses a launch past 2^31 elements, rows or bytes") {
+  const i64 n = GENERATE((i64{1} << 30) - 1, i64{1} << 30, i64{3'300'000'001}, i64{1} << 33);
+  CAPTURE(n);
+  // Asking for the workspace checks a launch's sizes and touches no memory, so any addresses do.
+  const Tensor origin = Device::simulator().allocate(DType::u8, {16});
+  i64 count = 0;
+  const auto placed = [&](const Extents& extents, DType dtype = DType::bf16) {
+    return TensorView{static_cast<std::byte*>(origin.data()) + (++count << 42), dtype, extents};
+  };
+  const TensorView vector = placed({n});
+  const TensorView tall = placed({n, 2});
+  const TensorView wide = placed({2, n});
+  const TensorView sliced = placed({2, n + 1, 2}).slice(1, 0, n);
+  const TensorView square = placed({n >> 16, 65'537});
+  std::vector<MemoryJob> jobs{
+      gelu_job(vector, vector),
+      map_job(add, {tall, placed({2})}, tall),
+      map_job(add, {wide, vector}, wide),
+      convert_job(tall.transposed(), wide),
+      convert_job(wide.transposed(), tall),
+      convert_job(placed({n, 40}).transposed(), placed({40, n})),
+      convert_job(placed({40, n}).transposed(), placed({n, 40})),
+      convert_job(square.transposed(), placed(square.transposed().extents())),
+      random_job(Distribution::uniform, {}, vector),
+      random_job(Distribution::uniform, {}, sliced),
+      reduce_job(Reduction::argmax, vector, placed({}, DType::i64)),
+      scan_job(Reduction::sum, vector, vector),
+      pool_job(Pooling::max, placed({n, 2, 2, 1}), placed({n, 1, 1, 1}))};
+  for (const TensorView& x : {tall, sliced, square}) {
+    jobs.push_back(rms_norm_job(x, x));
+  }
+  for (const TensorView& x : {tall, wide, square}) {
+    for (const int axis : {0, 1}) {
+      jobs.push_back(reduce_job(Reduction::mean, x, placed({x.extent(1 - axis)}), axis));
+      jobs.push_back(scan_job(Reduction::max, x, x, {.axis = axis}));
+    }
+  }
+  const Device cpu = Device::simulator();
+  for (const MemoryJob& job : jobs) {
+    INFO(job.formula() << " for " << job.operands().front().view.describe());
+    CHECK_NOTHROW(job.workspace_bytes(cpu));
+  }
+}
