@@ -118,16 +118,22 @@ void cap_registers(Scope& s, const Normaliser& norm, const NormSchedule& schedul
   const auto& [weight, bias, eps] = tensors.affine;
   const int affine_bytes =
       (weight ? size_of(weight->dtype()) : 0) + (bias ? size_of(bias->dtype()) : 0);
-  // Single elements, and a weight's vectors that must be shifted, would spill.
-  if (tiling.window.vector < 4 ||
-      (!tiling.is_aligned && affine_bytes > 0 && schedule.shared_bytes == 0)) {
+  // Single elements would spill, and so would a weight's vectors that must be shifted. Those get a
+  // looser cap where it keeps a dynamic row count's 64-bit offsets from costing a block, and where
+  // no registers go to row masks, other inputs or the correction of f16's mean.
+  const bool shifts = !tiling.is_aligned && affine_bytes > 0 && schedule.shared_bytes == 0;
+  const bool takes_looser_cap = !tensors.outputs.front().extent(0).known() &&
+                                tiling.window.threads_across >= warp_size && !tensors.combine &&
+                                tensors.inputs.front().dtype() != DType::f16;
+  if (tiling.window.vector < 4 || (shifts && !takes_looser_cap)) {
     return;
   }
   const i64 elements = ceil_div(schedule.shared_bytes != 0 ? schedule.batch : schedule.part,
                                 tiling.window.threads_across);
   const i64 others = std::max(norm.spare_registers(), 24 + affine_bytes / 3 * 8) +
                      8 * (std::ssize(tensors.inputs) - 1);
-  const i64 registers = ceil_div(elements + others + (tiling.is_aligned ? 0 : 16), 8) * 8;
+  const i64 registers =
+      ceil_div(elements + others + (tiling.is_aligned ? 0 : (shifts ? 32 : 16)), 8) * 8;
   const i64 blocks = std::min({Target::registers_per_sm / (registers * tiling.threads),
                                s.target().shared_bytes / (schedule.shared_bytes + shared_overhead),
                                i64{s.target().threads_per_sm / std::max(tiling.threads, 128)}});

@@ -122,7 +122,10 @@ void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
   }
   const auto partials = s.workspace<u32>("partials", words, rows, splits);
   s.kernel("reduce_splits", [&] {
-    begin_kernel(s, blocks * splits, tiling.threads);
+    // No PDL: these blocks are one wave that leaves room on each SM. Started beside the previous
+    // kernel's, they would pile up on the SMs that happen to be free.
+    s.grid(blocks * splits, tiling.threads);
+    s.release_next_kernel();
     const auto [split, down] = divided(s.block_index(), blocks);
     const Partial totals =
         reduce_tiles(s, reducer, tiling, x, down, split * count, count, schedule.columns);
