@@ -71,14 +71,15 @@ class StreamK : public TileScheduler<Sum> {
               TileScheduler<Sum>::Finish finish) const override {
     Scope& s = Scope::current();
     const Part part = part_of(item);
-    Var<bool> is_complete{part.end - part.first == steps_, "is_complete"};
-    s.if_(!is_complete, [&] {
+    s.if_(part.end - part.first < steps_, [&] {
       const Sharers sharers{.first = quotient(part.origin, run_),
                             .last = quotient(part.origin + (steps_ - 1), run_)};
-      is_complete = arrive(sharers, sums);
-      s.if_(is_complete, [&] { add_parts(sharers, sums); });
+      // On to the next item. A flag instead would be live while the parts' loads fill the
+      // registers.
+      s.if_(!arrive(sharers, sums), [&] { s.continue_(); });
+      add_parts(sharers, sums);
     });
-    s.if_(is_complete, [&] { finish(sums.read()); });
+    finish(sums.read());
   }
 
  private:
