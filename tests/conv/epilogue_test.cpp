@@ -14,6 +14,7 @@
 
 import cubist.reference;
 import conv.harness;
+import cubist.dispatch;
 
 using namespace cubist;
 using namespace cubist::testing;
@@ -122,4 +123,21 @@ TEST_CASE("a user's gate halves the channels") {
   CHECK_THROWS_WITH(
       conv2d_extents(x, {nullptr, DType::f16, layers[1].filter}, {.groups = 2, .epilogue = gate}),
       ContainsSubstring("a gate needs one group"));
+}
+
+TEST_CASE("a convolution with a user's mask of booleans is tuned against the reference") {
+  const auto masked = [](const Tile& sum, const Tile& keep, const Tile& gain) {
+    return select(keep > 0, tanh(sum * gain), 0);
+  };
+  for (const Layer& layer : layers) {
+    const TensorView x{nullptr, DType::f16, layer.image};
+    const TensorView weight{nullptr, DType::f16, layer.filter};
+    const TensorView out{nullptr, DType::f16, {2, 5, 7, layer.filter[0]}};
+    const Epilogue<> epilogue{masked, TensorView{nullptr, DType::boolean, {2, 5, 7, 1}},
+                              TensorView{nullptr, DType::f32, {1}}};
+    const TableEntry entry = tune_conv2d(
+        device(), x, weight, out, {.groups = layer.groups, .epilogue = epilogue}, {.shortlist = 1});
+    INFO(describe(entry));
+    CHECK(entry.scores.at(0).standing == Standing::ranked);
+  }
 }
