@@ -130,12 +130,14 @@ Trial trial_of(const Target& target, const Family& family, const Layer& layer) {
   Trial trial{
       .gemm = detail::conv2d_gemm(problem),
       .family = family.name,
+      .name_program = [](const PipelineConfig& config) { return describe(config); },
       .expand = program,
       .layouts = {x, weight, layout({family.has_residual ? problem.pixels() : 1, layer.filters}),
                   layout({problem.pixels(), layer.filters})},
-      .arguments = [](const Tensors& tensors) {
-        return std::vector<KernelArgument>(tensors.begin(), tensors.end());
-      }};
+      .arguments =
+          [](const Tensors& tensors) {
+            return std::vector<KernelArgument>(tensors.begin(), tensors.end());
+          }};
   for (const Conv2dConfig& config : conv2d_candidates(target, problem)) {
     if (const auto* pipeline = std::get_if<PipelineConfig>(&config)) {
       trial.candidates.push_back(*pipeline);

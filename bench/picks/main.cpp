@@ -8,9 +8,9 @@
 #include <exception>
 #include <fstream>
 #include <functional>
+#include <iterator>
 #include <random>
 #include <string>
-#include <utility>
 #include <vector>
 
 import cubist.bench.picks;
@@ -25,7 +25,7 @@ struct Options {
   std::string workloads = "bench/workloads.json";
   u64 seed = 1;
   int gemms = 1000;
-  int convolutions = 0;
+  int convolutions = 250;
   f64 seconds = 180;
   std::string without;
 };
@@ -37,12 +37,12 @@ void measure(const Options& options) {
   }
   const Rig rig{.device = Device::cuda()};
   std::mt19937_64 engine{options.seed};
-  const std::vector<Workload> avoided = read_workloads(options.workloads, {});
-  std::vector<Trial> trials = random_gemms(rig.device.target(), engine, options.gemms, avoided);
-  for (Trial& trial :
-       random_convolutions(rig.device.target(), engine, options.convolutions, avoided)) {
-    trials.push_back(std::move(trial));
-  }
+  const Target& target = rig.device.target();
+  const std::vector<Workload> rows = read_workloads(options.workloads, {});
+  std::vector<Trial> trials = random_gemms(target, engine, options.gemms, rows);
+  std::ranges::move(random_convolutions(target, engine, options.convolutions, rows),
+                    std::back_inserter(trials));
+  std::ranges::shuffle(trials, engine);
   for (Trial& trial : trials) {
     std::erase_if(trial.candidates, [&](const PipelineConfig& config) {
       return !options.without.empty() &&
@@ -89,7 +89,9 @@ int main(int argc, char** argv) {
   CLI::App* measuring = app.add_subcommand("measure", "Writes rankings as it goes; needs a GPU");
   measuring->add_option("file", options.output, "Where to write them")->required();
   measuring->add_option("--seed", options.seed)->capture_default_str();
-  measuring->add_option("--gemms", options.gemms, "How many")->capture_default_str();
+  measuring->add_option("--gemms", options.gemms, "How many")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
   measuring->add_option("--convolutions", options.convolutions, "How many")->capture_default_str();
   measuring->add_option("--seconds", options.seconds, "The deadline")->capture_default_str();
   measuring->add_option("--workloads", options.workloads, "Rows to keep away from")

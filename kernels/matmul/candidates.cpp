@@ -3,6 +3,7 @@ module;
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <iterator>
 #include <optional>
 #include <range/v3/view/cartesian_product.hpp>
 #include <string>
@@ -36,7 +37,9 @@ std::vector<PipelineConfig> pipelined(const Target& target, const MatmulProblem&
     return (!can_trap || (config.sum_registers() <= 64 && config.consumers < 3)) &&
            leaves_user_registers(problem, config.sum_registers());
   };
-  return pipeline_candidates(target, gemm_of(target, problem), leaves_registers);
+  const bool is_limited = can_trap || problem.epilogue.function;
+  return pipeline_candidates(target, gemm_of(target, problem),
+                             is_limited ? leaves_registers : ConfigFilter{});
 }
 
 std::vector<Loading> loading_choices(const Target& target, const MatmulProblem& problem) {
@@ -126,6 +129,7 @@ std::vector<MatmulConfig> matmul_candidates(const Target& target, const MatmulPr
   };
   std::vector<MatmulConfig> others;
   add_buffered(target, problem, others);
+  std::ranges::copy(small_candidates(problem), std::back_inserter(others));
   std::ranges::stable_sort(others, {}, time);
 
   // The pipelined ones keep their order, which weighs more than their time.
