@@ -4,4 +4,4 @@ cubist_add_kernel_module(conv_harness
 
 cubist_add_test(conv
   SOURCES batch_test.cpp code_test.cpp conv_test.cpp epilogue_test.cpp table_test.cpp
-  IMPORTS cubist::clang_cuda cubist::conv_harness cubist::cuda)
+  IMPORTS cubist::clang_cuda cubist::conv_harness cubist::cuda cubist::tuning)

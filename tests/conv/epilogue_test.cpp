@@ -14,7 +14,7 @@
 
 import cubist.reference;
 import conv.harness;
-import cubist.dispatch;
+import cubist.kernels.tuning;
 
 using namespace cubist;
 using namespace cubist::testing;

@@ -65,7 +65,7 @@ void enrol_convolutions(Enrol enrol) {
   add("halo", {.x = {1, 48, 120, 3}, .weight = {64, 7, 7, 3}, .stride = 2},
       HaloConfig{.blocks_per_sm = 1});
   add("depthwise", {.x = {1, 8, 8, 16}, .weight = {16, 3, 3, 1}});
-  add("packed-any-batch",
+  add("gathered-any-batch",
       {.target = sm_80, .x = {2, 6, 6, 12}, .weight = {16, 3, 3, 12}, .has_dynamic_batch = true});
 }
 
