@@ -1,10 +1,12 @@
 // Any batch and any lengths: size classes in the ordinary call, and programs for every size.
 #include <algorithm>
+#include <bit>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <random>
@@ -229,4 +231,32 @@ TEST_CASE("a program for any size refuses operands that disagree, and takes no q
   CHECK_THROWS_WITH(kernel(x, x, first(x, 7), y, 0.5F), ContainsSubstring("extent 2 of v is 7"));
   CHECK_THROWS_WITH(kernel(x, first(x, 0), first(x, 0), y, 0.5F), ContainsSubstring("k is empty"));
   CHECK_NOTHROW(kernel(first(x, 0), x, x, first(y, 0), 0.5F));
+}
+
+TEST_CASE("size classes take tensors past 2^31 elements, up to attention's own limits") {
+  constexpr i64 most = i64{1} << 30;
+  const auto [batch, queries, keys] = GENERATE_COPY(table<i64, i64, i64>({{1, most / 2, most},
+                                                                          {3, 1, most - 1},
+                                                                          {most / 2, 1, 6},
+                                                                          {most / 64, 31, 77},
+                                                                          {5, 3, most}}));
+  const Target target = GENERATE(sm_90a, sm_80);
+  CAPTURE(batch, queries, keys, name_of(target));
+  const Device device = Device::simulator({}, target);
+  // Asking for the workspace makes every check of a launch, and touches no memory.
+  std::uintptr_t address = 0;
+  const auto placed = [&](const TensorView& layout) {
+    address += std::uintptr_t{1} << 42;
+    return layout.at_address(std::bit_cast<void*>(address));
+  };
+  const TensorView q = placed(llama(batch, 2, queries));
+  const TensorView out = placed(q);
+  const TensorView pages = placed(llama(most / 8, 1, 32));
+  AttentionOptions options{.causal = batch < 4,
+                           .log_sum_exp = placed({nullptr, DType::f32, {batch, 2, queries}})};
+  options.page_table = placed({nullptr, DType::i32, {batch, ceil_div(keys, 128)}});
+  CHECK_NOTHROW(attention_workspace_bytes(device, q, pages, pages, out, options));
+  options.page_table.reset();
+  const TensorView k = placed(llama(batch, 1, keys));
+  CHECK_NOTHROW(attention_workspace_bytes(device, q, k, k, out, options));
 }
