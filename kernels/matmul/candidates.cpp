@@ -72,7 +72,9 @@ int most_sums(const MatmulProblem& problem, const BufferedConfig& config, DType 
   if (config.is_synchronous() || needs_promotion(type)) {
     return 32;
   }
-  return type == DType::f32 || !has_aligned_epilogue(problem) ? 64 : 128;
+  // With four warps a thread masks eight rows of a dynamic M, on which Clang's build spills.
+  const bool masks_many_rows = problem.any_m && config.warp_rows * config.warp_columns < 8;
+  return type == DType::f32 || !has_aligned_epilogue(problem) || masks_many_rows ? 64 : 128;
 }
 
 void add_buffered(const Target& target, const MatmulProblem& problem,
