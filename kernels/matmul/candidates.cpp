@@ -72,8 +72,11 @@ int most_sums(const MatmulProblem& problem, const BufferedConfig& config, DType 
   if (config.is_synchronous() || needs_promotion(type)) {
     return 32;
   }
-  // With four warps a thread masks eight rows of a dynamic M, on which Clang's build spills.
-  const bool masks_many_rows = problem.any_m && config.warp_rows * config.warp_columns < 8;
+  // With four warps a thread masks eight rows of a dynamic M. That spills if a's pitch is dynamic
+  // too, and in Clang's build of a program for any M.
+  const bool masks_many_rows =
+      config.warp_rows * config.warp_columns < 8 &&
+      (problem.any_m || (problem.has_dynamic_m() && config.lhs_major == Major::mn));
   return type == DType::f32 || !has_aligned_epilogue(problem) || masks_many_rows ? 64 : 128;
 }
 
