@@ -58,7 +58,8 @@ void enrol_attention(Enrol enrol) {
     enrol("attention-" + name, [&] { return attention_subject(given, tiling); });
   };
   add("prefill", {.keys = 64, .query_stages = 2}, {.heads = 10});
-  add("prefill-causal", {.keys = 64, .teams = 1}, {.keys = 376, .causal = true, .is_dynamic = true});
+  add("prefill-causal", {.keys = 64, .teams = 1},
+      {.keys = 376, .causal = true, .is_dynamic = true});
   add("prefill-sm80", {.keys = 64, .takes_turns = false}, {.target = sm_80});
   add("decode-cluster", {.decodes = true, .keys = 64, .cluster = 2},
       {.heads = 8, .queries = 1, .keys = 760, .sm_count = 4});
