@@ -65,8 +65,9 @@ std::vector<SmallConfig> small_candidates(const MatmulProblem& problem) {
   const bool is_packed = has_aligned_operands(problem) && problem.a.dtype != DType::f32;
   const int unit = is_float(problem.a.dtype) ? 16 : 32;
   const int depth = even_part(k, is_packed ? 64 : unit, unit);
-  const int widest =
-      is_packed && !has_epilogue_inputs(problem) && halves_of(problem) == 1 ? 64 : 32;
+  const bool is_plain =
+      has_aligned_epilogue(problem) && !has_epilogue_inputs(problem) && halves_of(problem) == 1;
+  const int widest = is_packed && is_plain ? 64 : 32;
   std::vector<SmallConfig> all{{.rows = 16, .columns = even_part(n, widest, 8), .depth = depth}};
   if (m > 16) {
     all.push_back({.rows = 32, .columns = all.front().columns, .depth = depth});
