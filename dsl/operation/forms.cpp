@@ -7,6 +7,7 @@ module;
 #include <initializer_list>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -158,14 +159,12 @@ i64 op::class_top(i64 extent, int classes_per_doubling) {
 }
 
 void op::detail::make_dynamic(const char* name, Range range, int axis,
-                              const std::vector<TensorForm*>& forms) {
-  for (TensorForm* const form : forms) {
-    if (form != nullptr) {
-      const int own = axis_in(*form, axis);
-      const i64 extent = form->extents[own];
-      *form = form->with_dynamic(own, range == Range::any ? extent : class_top(extent));
-      form->axis_names[own] = form->is_dynamic(own) ? name : nullptr;
-    }
+                              std::span<TensorForm> forms) {
+  for (TensorForm& form : forms) {
+    const int own = axis_in(form, axis);
+    const i64 extent = form.extents[own];
+    form = form.with_dynamic(own, range == Range::any ? extent : class_top(extent));
+    form.axis_names[own] = form.is_dynamic(own) ? name : nullptr;
   }
 }
 

@@ -3,6 +3,7 @@ module;
 #include <compare>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -60,23 +61,28 @@ i64 class_top(i64 extent, int classes_per_doubling = 1);
 
 namespace detail {
 
-inline TensorForm* if_present(TensorForm& form) {
-  return &form;
+inline std::span<TensorForm> all_of(TensorForm& form) {
+  return {&form, 1};
 }
 
-inline TensorForm* if_present(std::optional<TensorForm>& form) {
-  return form ? &*form : nullptr;
+inline std::span<TensorForm> all_of(std::optional<TensorForm>& form) {
+  return form ? all_of(*form) : std::span<TensorForm>{};
 }
 
-void make_dynamic(const char* name, Range range, int axis, const std::vector<TensorForm*>& forms);
+inline std::span<TensorForm> all_of(std::vector<TensorForm>& forms) {
+  return forms;
+}
+
+void make_dynamic(const char* name, Range range, int axis, std::span<TensorForm> forms);
 
 }  // namespace detail
 
-/// Makes one axis of these forms, or optional forms, dynamic, with a size class for each doubling.
-/// `name` is a literal, such as "rows": a launch is refused unless all extents of that name agree.
+/// Makes one axis of these forms, optional forms or lists dynamic, with a size class for each
+/// doubling. `name` is a literal, such as "rows": a launch is refused unless all extents of that
+/// name agree.
 template <class... Forms>
 void make_dynamic(const char* name, Range range, int axis, Forms&... forms) {
-  detail::make_dynamic(name, range, axis, {detail::if_present(forms)...});
+  (detail::make_dynamic(name, range, axis, detail::all_of(forms)), ...);
 }
 
 /// A `TableKey::layout` of those that are present.

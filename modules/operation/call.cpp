@@ -17,6 +17,12 @@ namespace {
 
 using detail::concat;
 
+/// Null for a tensor, and for a number that is not set.
+const KernelArgument* number_in(const detail::Slot& slot) {
+  const auto* const number = std::get_if<std::optional<KernelArgument>*>(&slot.member);
+  return number != nullptr && **number ? &(*number)->value() : nullptr;
+}
+
 Pick pick_of(const detail::Choice& choice, const Target& target) {
   return {.config = choice.config.name,
           .is_tuned = choice.is_tuned,
@@ -44,10 +50,16 @@ AnyCall::AnyCall(detail::ProblemPointer problem,
       invocation_(std::move(invocation)),
       operands_(detail::operands_in(given)) {
   arguments_.reserve(checked.size());
-  for (const detail::Slot& slot : checked) {
-    if (const auto* number = std::get_if<std::optional<KernelArgument>*>(&slot.member);
-        number != nullptr && **number) {
-      arguments_.push_back(***number);
+  for (std::size_t place = 0; const detail::Slot& slot : checked) {
+    const KernelArgument* const number = number_in(slot);
+    if (const KernelArgument* const own = number_in(given[place++]);
+        own != nullptr && (number == nullptr || number->scalar_bits != own->scalar_bits)) {
+      throw InputError(
+          concat(operation().name, " sets the number '", slot.name,
+                 "' itself; leave it out of the operands, and give it in the settings"));
+    }
+    if (number != nullptr) {
+      arguments_.push_back(*number);
       sources_.push_back(-1);
     }
     detail::for_each_view(slot, [&](const TensorView& view, Access /*access*/, int position) {

@@ -98,7 +98,7 @@ Expanded pick_and_expand(const KernelRequest& request) {
   return {request.problem->program(request.target, choice.config), generation};
 }
 
-std::shared_ptr<CachedKernel> load_kernel(const KernelRequest& request, Expanded expanded) {
+Loaded load_kernel(const KernelRequest& request, Expanded expanded) {
   Cache& cache = Cache::instance();
   const std::string code = describe(expanded.program);
   const CodeKey key{request.device.id(), cubist::detail::checksum(code),
@@ -128,7 +128,7 @@ std::shared_ptr<CachedKernel> load_kernel(const KernelRequest& request, Expanded
   cache.picks[request] = {expanded.generation, kernel};
   cache.loads += is_new ? 1 : 0;
   evicted = cache.evict();
-  return kernel;
+  return {kernel, is_new};
 }
 
 void pin(const std::shared_ptr<CachedKernel>& kernel) {

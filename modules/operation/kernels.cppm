@@ -44,7 +44,13 @@ struct Expanded {
 };
 
 Expanded pick_and_expand(const KernelRequest& request);
-std::shared_ptr<CachedKernel> load_kernel(const KernelRequest& request, Expanded expanded);
+
+struct Loaded {
+  std::shared_ptr<CachedKernel> kernel;
+  bool is_new = false;  ///< unless another problem has the same code
+};
+
+Loaded load_kernel(const KernelRequest& request, Expanded expanded);
 
 /// Keeps it for ever: a CUDA graph holds its functions, and may be replayed at any time.
 void pin(const std::shared_ptr<CachedKernel>& kernel);

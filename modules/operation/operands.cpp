@@ -19,6 +19,11 @@ void OutputView::infer(DType dtype, const Extents& extents) {
     inference->layout = TensorView{nullptr, inference->requested.value_or(dtype), extents};
     *this = *inference->layout;
   } else if (this->extents() != extents) {
+    if (describe() == TensorView{}.describe()) {
+      throw InputError(detail::concat("the output '", name,
+                                      "' was left out; pass a tensor with the shape [",
+                                      detail::join(extents), "]"));
+    }
     throw InputError(detail::concat(name, " is ", describe(), ", but the result has the shape [",
                                     detail::join(extents), "]"));
   }

@@ -49,7 +49,7 @@ std::shared_ptr<CachedKernel> kernel_for(const AnyCall& call, const Device& devi
   }
   const KernelRequest request = request_for(call, device, options);
   const std::shared_ptr<CachedKernel> kernel = loaded_kernel(request);
-  return kernel != nullptr ? kernel : load_kernel(request, pick_and_expand(request));
+  return kernel != nullptr ? kernel : load_kernel(request, pick_and_expand(request)).kernel;
 }
 
 void note_for_warming(const AnyCall& call, const Device& device, const RunOptions& options) {
@@ -196,11 +196,13 @@ class Recall {
   bool is_memorable_ = false;
 };
 
-void load_in_parallel(Noted& noted, const WarmOptions& options) {
+/// Gives the number of kernels that were new.
+i64 load_in_parallel(Noted& noted, const WarmOptions& options) {
   const int total = static_cast<int>(noted.size());
   std::mutex mutex;
   auto next = noted.begin();
   int done = 0;
+  std::atomic<i64> loaded = 0;
   const auto take = [&](int finished) {
     const std::scoped_lock lock(mutex);
     done += finished;
@@ -214,8 +216,9 @@ void load_in_parallel(Noted& noted, const WarmOptions& options) {
       auto& [request, expanded] = *each;
       if (const std::shared_ptr<CachedKernel> kernel = loaded_kernel(request)) {
         kernel->touch();
-      } else {
-        load_kernel(request, expanded ? std::move(*expanded) : pick_and_expand(request));
+      } else if (load_kernel(request, expanded ? std::move(*expanded) : pick_and_expand(request))
+                     .is_new) {
+        ++loaded;
       }
     }
   };
@@ -228,6 +231,7 @@ void load_in_parallel(Noted& noted, const WarmOptions& options) {
   for (std::future<void>& helper : helpers) {
     helper.get();
   }
+  return loaded;
 }
 
 }  // namespace
@@ -315,10 +319,8 @@ i64 warm(i64 first, i64 last, const std::function<void(i64)>& calls, const WarmO
       }
     }
   }
-  const i64 before = cache_statistics().loads;
-  load_in_parallel(noted, options);
+  const i64 loaded = load_in_parallel(noted, options);
   malloc_trim(0);  // each compiling thread leaves tens of megabytes in its arena
-  const i64 loaded = cache_statistics().loads - before;
   if (loaded > cache_limit()) {
     cubist::detail::warn_once(concat("warm loaded ", loaded, " kernels, but the cache keeps ",
                                      cache_limit(), "; raise that with op::set_cache_limit"));

@@ -251,6 +251,10 @@ TEST_CASE("what an operation cannot take is refused by name") {
   refusal({{{"x", x}, {"total", x}}}, "total is f32[4, 8], but the result has the shape [4]");
   refusal({.tensors = {{"x", x}}, .out_dtype = DType::f16}, "the result is of f32");
   refusal({{{"x", x}, {"out", x.as_strided({4, 8}, {4, 1})}}}, "overlap");
+  const TensorView total{nullptr, DType::f32, {4}};
+  CHECK_THROWS_WITH(op::call<Shift>({x, x}), ContainsSubstring("'total' was left out"));
+  CHECK_THROWS_WITH(op::call<Shift>({x, x, total, 2.0F}),
+                    ContainsSubstring("give it in the settings"));
   CHECK_THROWS_WITH(shift.example({}, {}, DType::f32), ContainsSubstring("needs its rows"));
   CHECK_THROWS_WITH(shift.example({}, {{"rows", i64{1}}, {"columns", i64{257}}}, DType::f32),
                     ContainsSubstring("from 1 to 256, not 257"));

@@ -1,4 +1,5 @@
 #include <catch2/catch_test_macros.hpp>
+#include <optional>
 #include <random>
 #include <set>
 #include <vector>
@@ -55,4 +56,13 @@ TEST_CASE("a dynamic form takes the view that it was made from, and knows its al
       }
     }
   }
+}
+
+TEST_CASE("make_dynamic takes forms, optional forms and lists") {
+  TensorForm form = TensorForm::of({nullptr, DType::f32, {5, 8}});
+  std::optional<TensorForm> absent;
+  std::vector<TensorForm> list{form, form};
+  op::make_dynamic("rows", op::Range::size_class, 0, form, absent, list);
+  CHECK((form.is_dynamic(0) && form.extents == Extents{8, 8}));
+  CHECK((!absent && list == std::vector{form, form}));
 }
