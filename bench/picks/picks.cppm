@@ -61,8 +61,9 @@ struct Trial {
   GemmDescription gemm;
   std::vector<PipelineConfig> candidates;
 
-  /// Trials of one family run the same program for a config.
+  /// Trials of one family share a program wherever they give it the same name.
   std::string family;
+  std::function<std::string(const PipelineConfig&)> name_program;
   std::function<Program(const PipelineConfig&)> expand;
 
   Tensors layouts;
@@ -77,6 +78,9 @@ i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple);
 /// Their programs leave M, N and K to the launch. None is close to one of `avoided`.
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,
                                 const std::vector<Workload>& avoided);
+
+std::vector<Trial> random_convolutions(const Target& target, std::mt19937_64& engine, int count,
+                                       const std::vector<Workload>& avoided);
 
 /// One trial's times, in microseconds.
 struct Ranking {
