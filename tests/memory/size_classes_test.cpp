@@ -8,6 +8,7 @@
 #include <optional>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 import cubist.reference;
@@ -80,6 +81,68 @@ TEST_CASE("every token count takes one of a few programs") {
         }) == 2);
   CHECK(loads_for([&](i64 n) { return convert_job(hidden(n).transposed(), layout({4096, n})); }) <=
         16);
+}
+
+TEST_CASE("tokens that merge with the last axis, or lie before it, take a few programs") {
+  const auto dense = [](i64 tokens) { return layout({4, tokens, 256}); };
+  const auto cached = [&](i64 tokens) { return dense(5000).slice(1, 0, tokens); };
+  const auto rows = [](i64 tokens) { return layout({tokens, 256}); };
+  CHECK(loads_for([&](i64 n) { return convert_job(dense(n), cached(n)); }) <= 5);
+  CHECK(loads_for([&](i64 n) { return gelu_job(cached(n), dense(n)); }) <= 5);
+  CHECK(loads_for([&](i64 n) { return map_job(add, {dense(n), rows(n)}, dense(n)); }) <= 5);
+  CHECK(loads_for([&](i64 n) { return random_job(Distribution::normal, {}, cached(n)); }) <= 2);
+  CHECK(loads_for([&](i64 n) { return reduce_job(Reduction::sum, dense(n), rows(n), 0); }) <= 2);
+  CHECK(loads_for([&](i64 n) { return reduce_job(Reduction::mean, dense(n), rows(4), 1); }) <= 8);
+  for (const int axis : {0, 1}) {
+    CHECK(loads_for([&](i64 n) {
+            return scan_job(Reduction::sum, dense(n), dense(n), {.axis = axis});
+          }) <= 9);
+  }
+}
+
+TEST_CASE("tokens that merge with the last axis, or lie before it, give the right values") {
+  // Whole vectors, half vectors, and rows that start anywhere.
+  const auto [width, most] = GENERATE(table<i64, i64>({{64, 600}, {12, 300}, {3, 900}}));
+  CAPTURE(width);
+  std::mt19937_64 engine(width);
+  for (const i64 tokens : counts_to(most, 1)) {
+    for (const i64 n : {tokens, 3 + tokens % 29}) {
+      const auto batch = static_cast<i64>(2 + engine() % 4);
+      CAPTURE(batch, n);
+      const Extents extents{batch, n, width};
+      const Extents in_cache{(most + 2) * width, width, 1};
+      const Placed x = Placed::normal(DType::f16, {extents}, n);
+      const Placed cache{DType::f16, {extents, in_cache}};
+      const Placed out{DType::f32, {extents}};
+      run_and_compare(convert_job(x, cache));
+      run_and_compare(gelu_job(cache, out));
+      run_and_compare(map_job(add, {x, Placed::normal(DType::f16, {{n, width}}, 2)}, out));
+      run_and_compare(reduce_job(Reduction::sum, cache, Placed{DType::f16, {{n, width}}}, 0));
+      run_and_compare(reduce_job(Reduction::mean, x, Placed{DType::f32, {{batch, width}}}, 1));
+      run_and_compare(scan_job(Reduction::sum, x, out, {.axis = static_cast<int>(batch % 2)}));
+      run_and_compare(random_job(Distribution::uniform, {}, cache));
+    }
+  }
+}
+
+TEST_CASE("a shipped program takes views of its own rank where a job's axes would merge") {
+  const auto shipped = [](const MemoryJob& job) {
+    return device().load(job.dynamic().program(device().target()));
+  };
+  const Executable sum = shipped(map_job(add, {layout({8, 16}), layout({16})}, layout({8, 16})));
+  const Placed row = Placed::normal(DType::bf16, {{1, 16}});
+  const Placed bias = Placed::normal(DType::bf16, {{16}}, 2);
+  const Placed total{DType::bf16, {{1, 16}}};
+  run_and_compare(map_job(add, {row, bias}, total),
+                  [&] { sum(row, bias.broadcast_to({1, 16}), total); });
+
+  const TensorView typical = layout({2, 9, 16}).slice(1, 0, 4);
+  const Executable norm = shipped(rms_norm_job(typical, typical));
+  for (const i64 tokens : {1, 5, 9}) {
+    const Placed x = Placed::normal(DType::bf16, {{2, tokens, 16}, Extents{144, 16, 1}});
+    const Placed out{DType::bf16, {{2, tokens, 16}, Extents{144, 16, 1}}};
+    run_and_compare(rms_norm_job(x, out), [&] { norm(x, out, 1e-5F); });
+  }
 }
 
 TEST_CASE("a call compiles for its very row count only if it is asked to") {
@@ -280,6 +343,17 @@ TEST_CASE("no size class refuses a launch past 2^31 elements, rows or bytes") {
   for (const TensorView& x : {tall, wide, square}) {
     for (const int axis : {0, 1}) {
       jobs.push_back(reduce_job(Reduction::mean, x, placed({x.extent(1 - axis)}), axis));
+      jobs.push_back(scan_job(Reduction::max, x, x, {.axis = axis}));
+    }
+  }
+  // The tokens merge with the last axis, and it is they, the batch or both together that are many.
+  for (const auto& [batch, tokens] : {std::pair{i64{2}, n}, {n, 2}, {n >> 16, 32'769}}) {
+    const TensorView x = placed({batch, tokens, 2});
+    const TensorView cache = placed({batch, tokens + 1, 2}).slice(1, 0, tokens);
+    jobs.push_back(convert_job(x, cache));
+    jobs.push_back(map_job(add, {x, placed({tokens, 2})}, x));
+    for (const int axis : {0, 1}) {
+      jobs.push_back(reduce_job(Reduction::sum, x, placed({x.extent(1 - axis), 2}), axis));
       jobs.push_back(scan_job(Reduction::max, x, x, {.axis = axis}));
     }
   }

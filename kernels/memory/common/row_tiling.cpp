@@ -142,7 +142,8 @@ RowTiling RowTiling::along_or_down(const FormList& forms, bool in_order) {
   if (lead.extent(-2) > 1 && (rows_are_closer || lead.extent(-1) == 1)) {
     const int aligned = aligned_width({forms.front().transposed()}, std::min(full_width(forms), 8));
     tiling.window.column_major = true;
-    tiling.window.vector = static_cast<int>(std::gcd(aligned, lead.extent(-2)));
+    const int promised = forms.front().dynamic_extents[lead.rank() - 2];
+    tiling.window.vector = std::gcd(aligned, given_or(promised, lead.extent(-2) % aligned));
     tiling.is_aligned = true;
   }
   return tiling;

@@ -100,6 +100,25 @@ void make_rows_dynamic(const std::vector<TensorForm*>& forms, int axes, op::Rang
   }
 }
 
+void make_tiled_rows_dynamic(const std::vector<TensorForm*>& forms, const RowTiling& tiling,
+                             bool is_fixed, op::Range range, RowClasses classes) {
+  const int last = forms.front()->extents.size() - 2;
+  const i64 extent = forms.front()->extents[last];
+  if (is_fixed && extent == 1) {
+    return;
+  }
+  if (tiling.window.column_major && !is_fixed) {
+    // Past this many rows, every SM has a block without splitting any.
+    constexpr int most = many_blocks * 256;
+    const i64 typical =
+        tiling.typical_rows < narrow_extent ? power_of_two(extent, 2, most) : narrow_extent;
+    for (TensorForm* form : forms) {
+      *form = form->with_dynamic(last, typical, tiling.window.vector);
+    }
+  }
+  make_rows_dynamic(forms, tiling.window.column_major ? last : last + 1, range, classes);
+}
+
 void make_length_dynamic(const std::vector<TensorForm*>& forms, op::Range range, i64 typical) {
   if (range == op::Range::any && forms.front()->extents.size() == 1) {
     widen_first_axis(forms);

@@ -5,6 +5,7 @@ module;
 module cubist.kernels.memory:size_classes;
 
 import cubist.operation;
+import :row_tiling;
 
 namespace cubist::memory {
 
@@ -22,6 +23,11 @@ constexpr i64 many_blocks = 256;
 /// and its rows decide the class; 2^30 or more have one of their own, with 64-bit indices.
 void make_rows_dynamic(const std::vector<TensorForm*>& forms, int axes, op::Range range,
                        RowClasses classes = {});
+
+/// The same for all the rows of a reduction or a scan that has this `tiling`. Where vectors run
+/// down the columns, their axis stays static if it `is_fixed`, and else stays whole vectors.
+void make_tiled_rows_dynamic(const std::vector<TensorForm*>& forms, const RowTiling& tiling,
+                             bool is_fixed, op::Range range, RowClasses classes = {});
 
 /// A length that every schedule cuts into many full tiles.
 constexpr i64 many_tiles = i64{1} << 24;

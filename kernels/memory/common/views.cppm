@@ -35,6 +35,12 @@ ViewList merged(const ViewList& views);
 /// The same, after sorting the axes by the first view's strides.
 ViewList sorted_and_merged(const ViewList& views);
 
+/// Whether an extent that sorting and merging have made is that of the last axis as it was given.
+/// Only that one is taken to stay the same from call to call.
+inline bool is_row_length(i64 extent, const TensorView& given) {
+  return given.rank() > 0 && extent == given.extent(-1);
+}
+
 /// `outer`, followed by that axis of `source`.
 TensorView with_axis_of(const TensorView& outer, const TensorView& source, int axis);
 

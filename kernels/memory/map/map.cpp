@@ -13,6 +13,7 @@ module cubist.kernels.memory;
 
 import cubist.reference;
 import :map_kernel;
+import :row_tiling;
 import :size_classes;
 import :views;
 
@@ -35,8 +36,10 @@ std::optional<int> closer_axis(const TensorView& view) {
 }
 
 /// Sorts and merges the axes by the output's strides. If an input's elements are closest along
-/// another axis than the last, that one becomes the last but one.
-void lay_out(TensorView& out, std::span<TensorView> inputs) {
+/// another axis than the last, that one becomes the last but one. Gives whether the last axis is
+/// still a row of the output as it was given.
+bool lay_out(TensorView& out, std::span<TensorView> inputs) {
+  const TensorView given = out;
   ViewList views{out};
   views.insert(views.end(), inputs.begin(), inputs.end());
   views = memory::sorted_and_merged(views);
@@ -50,6 +53,7 @@ void lay_out(TensorView& out, std::span<TensorView> inputs) {
         other ? memory::with_axis_of(memory::without_axis(view, *other), view, *other).transposed()
               : view;
   }
+  return out.rank() > 1 && memory::is_row_length(out.extent(-1), given);
 }
 
 /// For views with the same extents.
@@ -82,8 +86,11 @@ void check_operands(const char* name, op::OutputView& out, std::span<TensorView>
   }
 }
 
+/// A row up to this long shares a block with others, so each doubling is a size class.
+constexpr int longest_short_row = 2048;
+
 /// The output comes first.
-void make_dynamic(const std::vector<TensorForm*>& forms, op::Range range) {
+void make_dynamic(const std::vector<TensorForm*>& forms, bool has_fixed_length, op::Range range) {
   const int rank = forms.front()->extents.size();
   const auto is_transposed = [](const TensorForm* form) { return memory::is_transposed(*form); };
   if (rank == 1) {
@@ -91,6 +98,13 @@ void make_dynamic(const std::vector<TensorForm*>& forms, op::Range range) {
   } else if (std::ranges::any_of(forms, is_transposed)) {
     memory::make_transpose_dynamic(forms, range);
   } else {
+    if (!has_fixed_length) {
+      const i64 length = forms.front()->extents[rank - 1];
+      memory::make_length_dynamic(forms, range,
+                                  length > longest_short_row
+                                      ? memory::many_tiles
+                                      : memory::power_of_two(length, 2, longest_short_row));
+    }
     memory::make_rows_dynamic(forms, rank - 1, range);
   }
 }
@@ -147,11 +161,13 @@ Map::Problem Map::check(Operands<op::Views>& x, const Settings& settings) {
     distinct.push_back(input);
   }
   x.x = distinct;
-  lay_out(x.out, x.x);
+  const bool has_fixed_length = lay_out(x.out, x.x);
 
   const auto apply = [&](std::span<const UntypedLine> each) { return function.apply(each); };
-  Problem problem{
-      op::forms_of(x), sources, {function, memory::code_of(types, x.out.dtype(), apply)}};
+  Problem problem{op::forms_of(x),
+                  sources,
+                  {function, memory::code_of(types, x.out.dtype(), apply)},
+                  has_fixed_length};
   problem.out.in_place_with = in_place ? cubist::detail::concat("x", *in_place) : "";
   return problem;
 }
@@ -161,7 +177,7 @@ Map::Problem Map::dynamic(Problem problem, op::Range range) {
   for (TensorForm& input : problem.x) {
     forms.push_back(&input);
   }
-  make_dynamic(forms, range);
+  make_dynamic(forms, problem.has_fixed_length, range);
   return problem;
 }
 
@@ -236,15 +252,15 @@ auto UnaryMap<Function>::check(Operands<op::Views>& x, const Settings& /*setting
   if (is_gelu) {
     memory::check_float(name, "out", x.out);
   }
-  lay_out(x.out, {&x.x, 1});
-  Problem problem = op::forms_of(x);
+  const bool has_fixed_length = lay_out(x.out, {&x.x, 1});
+  Problem problem{op::forms_of(x), has_fixed_length};
   problem.out.in_place_with = memory::is_in_place(x.x, x.out) ? "x" : "";
   return problem;
 }
 
 template <Unary Function>
 auto UnaryMap<Function>::dynamic(Problem problem, op::Range range) -> Problem {
-  make_dynamic({&problem.out, &problem.x}, range);
+  make_dynamic({&problem.out, &problem.x}, problem.has_fixed_length, range);
   return problem;
 }
 

@@ -31,6 +31,7 @@ struct Map {
   struct Problem : Operands<op::Forms> {
     std::vector<int> sources;  ///< for each of the function's parameters, its place in `x`
     op::UserFunction<Elementwise> user;
+    bool has_fixed_length = false;  ///< whether the last axis is the one that was given as the last
 
     friend std::strong_ordering operator<=>(const Problem&, const Problem&) = default;
     friend bool operator==(const Problem&, const Problem&) = default;
@@ -47,6 +48,13 @@ struct Map {
 
 enum class Unary : u8 { convert, gelu };
 
+struct UnaryProblem : UnaryOperands<op::Forms> {
+  bool has_fixed_length = false;  ///< as in `Map::Problem`
+
+  friend std::strong_ordering operator<=>(const UnaryProblem&, const UnaryProblem&) = default;
+  friend bool operator==(const UnaryProblem&, const UnaryProblem&) = default;
+};
+
 /// A map by one of the library's own functions.
 template <Unary Function>
 struct UnaryMap {
@@ -58,7 +66,7 @@ struct UnaryMap {
   using Operands = UnaryOperands<As>;
   using Settings = op::NoSettings;
   using Sizes = MatrixSizes;
-  using Problem = Operands<op::Forms>;
+  using Problem = UnaryProblem;
   using Config = MemoryTiling;
 
   static Problem check(Operands<op::Views>& x, const Settings& settings);

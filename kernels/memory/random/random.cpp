@@ -65,16 +65,17 @@ FillRandom::Problem FillRandom::check(Operands<op::Views>& x, const Settings& se
   }
   x.seed = settings.seed;
   x.sequence = settings.sequence;
-  x.out = memory::merged({x.out}).front();
-  return {op::forms_of(x), settings.distribution};
+  const TensorView given = x.out;
+  x.out = memory::merged({given}).front();
+  return {op::forms_of(x), settings.distribution,
+          x.out.rank() > 1 && memory::is_row_length(x.out.extent(-1), given)};
 }
 
 FillRandom::Problem FillRandom::dynamic(Problem problem, op::Range range) {
-  if (problem.out.extents.size() == 1) {
+  if (!problem.has_fixed_length) {
     memory::make_length_dynamic({&problem.out}, range);
-  } else {
-    memory::make_rows_dynamic({&problem.out}, 1, range);
   }
+  memory::make_rows_dynamic({&problem.out}, problem.out.extents.size() - 1, range);
   return problem;
 }
 

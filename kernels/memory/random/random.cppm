@@ -58,6 +58,7 @@ struct FillRandom {
 
   struct Problem : Operands<op::Forms> {
     Distribution distribution = Distribution::uniform;
+    bool has_fixed_length = false;  ///< whether the last axis is the one that was given as the last
 
     friend std::strong_ordering operator<=>(const Problem&, const Problem&) = default;
     friend bool operator==(const Problem&, const Problem&) = default;

@@ -142,20 +142,18 @@ void split_rows(Scope& s, const Reducer& reducer, const Schedule& schedule, cons
 
 namespace cubist::library {
 
-/// Where vectors run down the columns, the axis that they run along stays static.
 Reduce::Problem Reduce::dynamic(Problem problem, op::Range range) {
   using namespace memory;
   if (has_varying_length(problem)) {
-    const i64 tile = Schedule::of(problem.x.with_dynamic(-1, many_tiles), {}).columns;
-    const bool is_long = problem.x.view().extent(-1) > (fewest_to_split - 1) * tile;
-    make_length_dynamic({&problem.x}, range, is_long ? many_tiles : tile);
-    return problem;
+    const int tile = Schedule::of(problem.x.with_dynamic(-1, many_tiles), {}).columns;
+    const bool is_long = problem.x.view().extent(-1) > i64{fewest_to_split - 1} * tile;
+    make_length_dynamic({&problem.x}, range,
+                        is_long ? many_tiles : typical_short_length(problem, tile));
   }
   const Schedule schedule = Schedule::of(problem.x, {});
-  const bool runs_down = schedule.tiling.window.column_major;
   const RowClasses of_long_rows{.fewest = 2, .most = many_blocks};
-  make_rows_dynamic({&problem.x, &problem.out}, problem.out.extents.size() - (runs_down ? 1 : 0),
-                    range, schedule.has_long_rows() ? of_long_rows : RowClasses{});
+  make_tiled_rows_dynamic({&problem.x, &problem.out}, schedule.tiling, problem.has_fixed_rows,
+                          range, schedule.has_long_rows() ? of_long_rows : RowClasses{});
   return problem;
 }
 

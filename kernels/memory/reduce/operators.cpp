@@ -115,12 +115,17 @@ void check_operator(const char* call, const library::ReduceSettings& settings, c
   }
 }
 
-library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x, int rank,
+library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x,
+                                  const TensorView& given,
                                   const library::ReduceSettings& settings) {
-  const bool is_leading =
-      rank == 1 || (x.x.extent(0) > 1 && x.x.stride(0) != 0 && x.x.stride(0) < x.x.stride(-1));
+  const bool is_vector = given.rank() == 1;
+  const bool is_last = axis_of(given, settings.axis) == given.rank() - 1;
+  const bool is_outermost =
+      is_vector || (x.x.extent(0) > 1 && x.x.stride(0) != 0 && x.x.stride(0) < x.x.stride(-1));
+  const bool has_fixed_length = is_last && !is_outermost;
+  const bool has_fixed_rows = is_vector || (!is_last && is_row_length(x.x.extent(-2), given));
   if (!settings.function) {
-    return {op::forms_of(x), settings.reduction, {}, is_leading};
+    return {op::forms_of(x), settings.reduction, {}, has_fixed_length, has_fixed_rows};
   }
   const Operator& function = *settings.function;
   const DType type = function.dtype();
@@ -130,7 +135,8 @@ library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x, in
   return {op::forms_of(x),
           Reduction::sum,
           {function, code_of({type, type}, type, with_identity)},
-          is_leading};
+          has_fixed_length,
+          has_fixed_rows};
 }
 
 }  // namespace cubist::memory

@@ -40,9 +40,9 @@ DType result_type(const library::ReduceSettings& settings, DType elements);
 void check_operator(const char* call, const library::ReduceSettings& settings, const TensorView& x,
                     const TensorView& out);
 
-/// `x` has the axis last, and `rank` is the one that it was given with.
-library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x, int rank,
-                                  const library::ReduceSettings& settings);
+/// `x` has the axis last, and `given` is its input as the caller gave it.
+library::ReduceProblem problem_of(const library::UnaryOperands<op::Views>& x,
+                                  const TensorView& given, const library::ReduceSettings& settings);
 
 /// Gives the reductions of no element, of the first, of the first two, and so on to all.
 using ExactScan = std::function<std::vector<op::Exact>(const std::vector<f64>& elements)>;

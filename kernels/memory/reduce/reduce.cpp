@@ -44,10 +44,10 @@ Reduce::Problem Reduce::check(Operands<op::Views>& x, const Settings& settings) 
   }
   const ViewList outer =
       sorted_and_merged({others, keeps ? without_axis(x.out, axis) : TensorView{x.out}});
-  const int rank = x.x.rank();
+  const TensorView given = x.x;
   x.x = with_axis_of(outer[0], x.x, axis);
   x.out = outer[1];
-  return problem_of(x, rank, settings);
+  return problem_of(x, given, settings);
 }
 
 op::Reference Reduce::reference(const Operands<op::Views>& x, const Settings& settings) {

@@ -31,9 +31,11 @@ struct ReduceProblem : UnaryOperands<op::Forms> {
   Reduction reduction = Reduction::sum;
   op::UserFunction<Operator> user;
 
-  /// Whether the axis is the outermost in memory, such as the tokens of [tokens, features] or the
-  /// only axis of a vector. Then its length is the extent that varies.
-  bool is_leading = false;
+  /// Only the axis that was given as the last is taken to stay the same from call to call. It may
+  /// be the last of `x`, unless it is outermost in memory, or the last but one, or merged with
+  /// others. A vector has one fixed row.
+  bool has_fixed_length = false;
+  bool has_fixed_rows = false;
 
   friend std::strong_ordering operator<=>(const ReduceProblem&, const ReduceProblem&) = default;
   friend bool operator==(const ReduceProblem&, const ReduceProblem&) = default;

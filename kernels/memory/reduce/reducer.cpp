@@ -237,7 +237,12 @@ Reducer guarded(const Operator& op, DType out) {
 
 bool has_varying_length(const library::ReduceProblem& problem) {
   const i64 length = problem.x.view().extent(-1);
-  return problem.is_leading && length > 1 && length < narrow_extent;
+  return !problem.has_fixed_length && length > 1 && length < narrow_extent;
+}
+
+i64 typical_short_length(const library::ReduceProblem& problem, int tile) {
+  const bool has_varying_rows = !problem.has_fixed_rows || problem.x.extents.size() > 2;
+  return has_varying_rows ? power_of_two(problem.x.view().extent(-1), 2, tile) : tile;
 }
 
 Reducer Reducer::of(const library::ReduceProblem& problem, const Size& length) {

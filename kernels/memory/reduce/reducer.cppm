@@ -45,7 +45,11 @@ struct Reducer {
   void store(const RowWindow& window, const UntypedTensor& out, const Partial& totals) const;
 };
 
-/// Whether a call leaves the length of its axis to the launch, rather than its rows.
+/// Whether a call leaves the length of its axis to the launch.
 bool has_varying_length(const library::ReduceProblem& problem);
+
+/// The typical value of such a length, where the kernel is made for one `tile`. Beside rows that
+/// vary, it may be as short as a few experts in a large tensor, so each doubling has a class.
+i64 typical_short_length(const library::ReduceProblem& problem, int tile);
 
 }  // namespace cubist::memory

@@ -158,15 +158,12 @@ Scan::Problem Scan::dynamic(Problem problem, op::Range range) {
     const auto [tiling, tile] = Schedule::of(longest, {});
     const i64 group = i64{tile} * tiling.window.threads_across;
     const i64 length = problem.x.view().extent(-1);
-    if (range == op::Range::any || length > group) {
-      return longest;
-    }
-    make_length_dynamic({&problem.x, &problem.out}, range, length > tile ? group : tile);
-    return problem;
+    const i64 typical = length > tile ? group : typical_short_length(problem, tile);
+    make_length_dynamic({&problem.x, &problem.out}, range,
+                        range == op::Range::any || length > group ? many_tiles : typical);
   }
-  const bool runs_down = Schedule::of(problem, {}).tiling.window.column_major;
-  make_rows_dynamic({&problem.x, &problem.out}, problem.x.extents.size() - (runs_down ? 2 : 1),
-                    range);
+  make_tiled_rows_dynamic({&problem.x, &problem.out}, Schedule::of(problem, {}).tiling,
+                          problem.has_fixed_rows, range);
   return problem;
 }
 

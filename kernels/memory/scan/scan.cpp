@@ -35,9 +35,9 @@ Scan::Problem Scan::check(Operands<op::Views>& x, const Settings& settings) {
   if (!settings.function && gives_positions(settings.reduction) && settings.exclusive) {
     reject("an exclusive scan has no position to give its first element; make it inclusive");
   }
-  const int rank = x.x.rank();
+  const TensorView given = x.x;
   reshape_to_rows({&x.x, &x.out}, axis);
-  Problem problem{problem_of(x, rank, reduction), settings.exclusive};
+  Problem problem{problem_of(x, given, reduction), settings.exclusive};
   problem.out.in_place_with = is_in_place(x.x, x.out) ? "x" : "";
   return problem;
 }
