@@ -80,6 +80,8 @@ TEST_CASE("a user's command refuses what is missing, and what would have no effe
       {run + "--with out", "negated"},
       {run + "--extents any", "no dynamic form"},
       {run + "--config fast", "such as 'threads 64'"},
+      {run + "--config threads~0", "--config: 'threads 0' gives no kernel"},
+      {"emit blend --length 8 --config threads~0", "--config: 'threads 0' gives no kernel"},
       {"run blend --length 0 --config fast", "the result is empty"}};
   for (const auto& [line, cause] : causes) {
     const Result result = shell.cubist(line);

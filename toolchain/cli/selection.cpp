@@ -29,7 +29,14 @@ op::Pick named_config(const op::AnyCall& call, const Target& target, const std::
       found != candidates.end()) {
     pick.expand = found->expand;
   } else if (const std::optional<op::detail::AnyConfig> config = problem->parse(target, name)) {
-    pick.expand = [=] { return problem->program(target, *config); };
+    // Unlike a candidate, this config is the user's own, and so is the fault if it cannot expand.
+    pick.expand = [=] {
+      try {
+        return problem->program(target, *config);
+      } catch (const ExpansionError& error) {
+        throw InputError(concat("--config: '", name, "' gives no kernel: ", error.what()));
+      }
+    };
   } else {
     throw InputError(concat("--config: '", name, "' is no config of this problem; give a name ",
                             "as tune prints it, such as '", call.pick(target).config, "'"));
