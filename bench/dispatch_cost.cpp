@@ -73,65 +73,93 @@ f64 cpu_microseconds(int calls, const std::function<i64()>& call) {
   return (now() - start) / calls;
 }
 
-/// Asks for a workspace's size, which is a launch without the driver.
-using SizedCall = std::function<std::function<i64()>(i64 size)>;
+/// Asking for a workspace's size is a launch without the driver.
+struct HostCall {
+  std::function<i64()> ask;
+  op::AnyCall checked;
+};
 
-constexpr i64 largest_size = 4000;
+/// The call of a size that reads rows of `x` and writes those of `y`.
+using MakeCall = std::function<HostCall(const TensorView& x, const TensorView& y)>;
 
-/// Medians, of a call that repeats, and of calls of new sizes whose classes are loaded.
-Json time_on_host(const char* name, int samples, const SizedCall& call_of) {
-  std::vector<f64> warm(samples);
-  std::vector<f64> first;
-  const std::function<i64()> repeated = call_of(largest_size);
-  repeated();
-  std::ranges::generate(warm, [&] { return cpu_microseconds(1000, repeated); });
-  for (i64 size = largest_size - samples; size < largest_size; ++size) {
-    first.push_back(cpu_microseconds(1, call_of(size)));
+/// Medians: of a call that repeats; of two in turn that differ in their addresses, so that each
+/// binds its arguments; of the same with the kernel in hand; and of calls of new sizes in classes
+/// that are loaded.
+Json time_on_host(const char* name, const Device& device, int samples, const MakeCall& make) {
+  constexpr i64 rows = 4000;
+  const Tensor x = device.allocate(DType::bf16, {rows, 4096});
+  const Tensor y = device.allocate(DType::bf16, {rows, 4096});
+  const HostCall one = make(x, y);
+  const HostCall other = make(y, x);
+  const Executable kernel = device.load(one.checked.pick(device).expand());
+  const auto time = [&](const std::function<i64()>& first, const std::function<i64()>& second) {
+    first();
+    std::vector<f64> times(samples);
+    std::ranges::generate(
+        times, [&] { return cpu_microseconds(500, [&] { return first() + second(); }); });
+    return median(times) / 2;
+  };
+  const auto in_hand = [&](const HostCall& call) {
+    return [&, arguments = call.checked.arguments()] { return kernel.workspace_bytes(arguments); };
+  };
+  const f64 repeated = time(one.ask, one.ask);
+  const f64 moved = time(one.ask, other.ask);
+  const f64 bound = time(in_hand(one), in_hand(other));
+  std::vector<f64> firsts;
+  for (i64 size = rows - samples; size < rows; ++size) {
+    firsts.push_back(cpu_microseconds(1, make(x.slice(0, 0, size), y.slice(0, 0, size)).ask));
   }
-  std::printf("%-12s %8.2f %16.1f\n", name, median(warm), median(first));
-  return {{"call", name}, {"warm_us", median(warm)}, {"first_in_class_us", median(first)}};
+  std::printf("%-10s %9.2f %9.2f %9.2f %9.1f\n", name, repeated, moved, bound, median(firsts));
+  return {{"call", name},
+          {"repeated_us", repeated},
+          {"moved_us", moved},
+          {"in_hand_us", bound},
+          {"first_in_class_us", median(firsts)}};
 }
 
 Json measure_host(int samples) {
   const EmptyCache cache;
   const Device device = Device::simulator({.sm_count = 132});
-  const auto tensor = [&](const Extents& extents) {
-    return TensorView{device.allocate(DType::bf16, extents)};
-  };
-  const TensorView x = tensor({largest_size, 4096});
-  const TensorView y = tensor({largest_size, 4096});
-  const TensorView weight = tensor({4096, 4096});
-  const auto rows = [](const TensorView& all, i64 count) { return all.slice(0, 0, count); };
+  const Tensor weight = device.allocate(DType::bf16, {4096, 4096});
 
-  const SizedCall multiply = [&](i64 m) {
-    return [&, a = rows(x, m), b = weight.transposed(), out = rows(y, m)] {
-      return matmul_workspace_bytes(device, a, b, out);
-    };
+  const MakeCall multiply = [&](const TensorView& a, const TensorView& out) {
+    const TensorView b = weight.transposed();
+    return HostCall{[=, &device] { return matmul_workspace_bytes(device, a, b, out); },
+                    matmul_call(a, b, out)};
   };
-  const SizedCall convolve = [&](i64 images) {
-    return [&, in = rows(x, images).reshaped({images, 8, 8, 64}),
-            filters = rows(weight, 9).reshaped({64, 3, 3, 64}),
-            out = rows(y, images).reshaped({images, 8, 8, 64})] {
-      return conv2d_workspace_bytes(device, in, filters, out, {.padding = {1, 1}});
-    };
+  const MakeCall convolve = [&](const TensorView& x, const TensorView& y) {
+    const TensorView in = x.reshaped({x.extent(0), 8, 8, 64});
+    const TensorView filters = weight.slice(0, 0, 9).reshaped({64, 3, 3, 64});
+    const TensorView out = y.reshaped(in.extents());
+    const Conv2dOptions options{.padding = {1, 1}};
+    return HostCall{
+        [=, &device] { return conv2d_workspace_bytes(device, in, filters, out, options); },
+        conv2d_call(in, filters, out, options)};
   };
-  const SizedCall attend = [&](i64 tokens) {
-    const auto heads = [&](const TensorView& all) {
-      return rows(all, tokens).reshaped({1, tokens, 32, 128}).permuted({0, 2, 1, 3});
+  const MakeCall attend = [&](const TensorView& x, const TensorView& y) {
+    const auto heads = [&](const TensorView& tokens) {
+      return tokens.reshaped({1, x.extent(0), 32, 128}).permuted({0, 2, 1, 3});
     };
-    return [&, q = heads(x), kv = heads(weight), out = heads(y)] {
-      return attention_workspace_bytes(device, q, kv, kv, out, {.causal = true});
-    };
+    const TensorView q = heads(x);
+    const TensorView kv = heads(weight.slice(0, 0, x.extent(0)));
+    const TensorView out = heads(y);
+    const AttentionOptions options{.causal = true};
+    return HostCall{
+        [=, &device] { return attention_workspace_bytes(device, q, kv, kv, out, options); },
+        attention_call(q, kv, kv, out, options)};
   };
-  const SizedCall normalise = [&](i64 tokens) {
-    return [&, in = rows(x, tokens), out = rows(y, tokens), scales = weight.select(0, 0)] {
-      return op::workspace_bytes<library::RmsNorm>(device, {.x = in, .out = out, .weight = scales});
-    };
+  const MakeCall normalise = [&](const TensorView& x, const TensorView& y) {
+    const op::ViewsOf<library::RmsNorm> operands{.x = x, .out = y, .weight = weight.select(0, 0)};
+    return HostCall{
+        [=, &device] { return op::workspace_bytes<library::RmsNorm>(device, operands); },
+        op::call<library::RmsNorm>(operands)};
   };
-  std::printf("%-12s %8s %16s  (us of CPU time)\n", "call", "warm", "first in a class");
-  return Json::array(
-      {time_on_host("matmul", samples, multiply), time_on_host("conv2d", samples, convolve),
-       time_on_host("attention", samples, attend), time_on_host("rms_norm", samples, normalise)});
+  std::printf("%-10s %9s %9s %9s %9s  (us of CPU time)\n", "call", "repeated", "moved", "in hand",
+              "first");
+  return Json::array({time_on_host("matmul", device, samples, multiply),
+                      time_on_host("conv2d", device, samples, convolve),
+                      time_on_host("attention", device, samples, attend),
+                      time_on_host("rms_norm", device, samples, normalise)});
 }
 
 struct Sampling {

@@ -20,6 +20,15 @@ namespace {
 /// What a class may lose against its own best config, by the model.
 constexpr f64 tolerance = 0.04;
 
+/// The classes up to this M have two palettes, and those beyond it one for every two doublings.
+constexpr i64 most_served_m = 4096;
+
+/// How many times a class's loss counts. Powers of two are called the most; and past the token
+/// counts of a server, a few configs serve all classes well.
+f64 weight_of(i64 top) {
+  return top > most_served_m || (top >= 128 && std::has_single_bit(static_cast<u64>(top))) ? 3 : 1;
+}
+
 using Palette = std::vector<PipelineConfig>;
 
 /// A config, and what it loses in each class of a range.
@@ -34,7 +43,7 @@ std::vector<i64> classes_around(i64 m) {
   i64 top = 128;
   while (top < m) {
     bottom = top;
-    top = std::max<i64>(4 * top, 4096);
+    top = std::max<i64>(4 * top, most_served_m);
   }
   std::vector<i64> tops{top_of_gemm_class(bottom + 1)};
   while (tops.back() < top) {
@@ -48,13 +57,15 @@ GemmDescription with_m(GemmDescription gemm, i64 m) {
   return gemm;
 }
 
-/// The best few configs of a sample of the classes.
+/// The best few configs of each class; or, where neighbours have many tiles alike, of every third.
 std::vector<Column> contenders(const Target& target, const GemmDescription& gemm,
                                const ConfigFilter& allows, const std::vector<i64>& tops) {
-  constexpr std::size_t from_each = 6;
-  constexpr std::size_t samples = 32;
+  constexpr std::size_t from_each = 4;
   std::vector<Column> columns;
-  for (std::size_t i = 0; i < tops.size(); i += std::max<std::size_t>(tops.size() / samples, 1)) {
+  for (std::size_t i = 0; i < tops.size(); ++i) {
+    if (tops[i] > 1024 && (tops.size() - 1 - i) % 3 != 0) {
+      continue;
+    }
     const std::vector<TimedConfig> timed = timed_candidates(target, with_m(gemm, tops[i]), allows);
     for (std::size_t place = 0; place < std::min(timed.size(), from_each); ++place) {
       if (std::ranges::find(columns, timed[place].config, &Column::config) == columns.end()) {
@@ -72,7 +83,7 @@ std::vector<Column> contenders(const Target& target, const GemmDescription& gemm
       best = std::min(best, column.losses.back());
     }
     for (Column& column : columns) {
-      column.losses.back() = (column.losses.back() / best) - 1;
+      column.losses.back() = weight_of(m) * ((column.losses.back() / best) - 1);
     }
   }
   return columns;
