@@ -66,7 +66,7 @@ def read_problems(program: Path, path: Path) -> list[Problem]:
 class Network:
     """A perceptron with ReLUs, on features that are clamped to the range that it was fitted on."""
 
-    def __init__(self, problems: list[Problem], random: Any) -> None:
+    def __init__(self, problems: list[Problem], random: np.random.Generator) -> None:
         features = np.concatenate([problem.features for problem in problems])
         self.least, self.most = features.min(0), features.max(0)
         self.mean, self.spread = features.mean(0), np.maximum(features.std(0), 0.25)
@@ -176,7 +176,7 @@ def main() -> None:
     parser.add_argument("rankings", nargs="+", type=Path, help="files of `cubist-rank measure`")
     parser.add_argument("--program", type=Path, default=ROOT / "build/bin/cubist-rank")
     parser.add_argument("--output", type=Path, default=ROOT / "kernels/gemm_model/weights.inc")
-    parser.add_argument("--steps", type=int, default=12000)
+    parser.add_argument("--steps", type=int, default=8000)
     arguments = parser.parse_args()
 
     problems = [p for path in arguments.rankings for p in read_problems(arguments.program, path)]

@@ -172,9 +172,9 @@ class Ranker {
     const f64 rounds = std::clamp((seconds - seconds_since(start)) * 1e6 / round_us, 7.0, 40.0);
     const auto fine = timer_.race(again, static_cast<int>(rounds));
     // The clock has moved since the coarse pass.
-    std::vector<f64> drifts;
+    std::vector<f64> drifts(best.size());
     for (std::size_t i = 0; i < best.size(); ++i) {
-      drifts.push_back(median(fine[i]) / calls / ranking.times[best[i]].second);
+      drifts[i] = median(fine[i]) / calls / ranking.times[best[i]].second;
     }
     for (auto& [config, time] : ranking.times) {
       time *= median(drifts);

@@ -117,7 +117,6 @@ class PipelineModel {
         stages_(config.stage_count(target)),
         steps_(real(ceil_div(step_count(gemm, config), config.splits * config.cluster_layers))),
         dram_rate_(detail::dram_bytes_per_clock(target)),
-        sm_count_(target.sm_count),
         // Larger clusters do not divide every GPC.
         fill_(std::max(real(work_items(gemm, config)), 1.0) / target.sm_count *
               (config.cluster_size() > 2 ? 1.1 : 1)),
@@ -163,7 +162,6 @@ class PipelineModel {
                             parts[3] / total,
                             parts[4] / total,
                             parts[5] / total,
-                            log(dram_rate_ / sm_count_),
                             log(steps_),
                             1 / std::max(steps_, 1.0),
                             log(fill_),
@@ -330,7 +328,6 @@ class PipelineModel {
   int stages_;
   f64 steps_;  ///< of one work item
   f64 dram_rate_;
-  f64 sm_count_;
   f64 fill_;  ///< work items for each SM
   f64 whole_waves_;
   f64 waves_;

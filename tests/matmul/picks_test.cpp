@@ -6,7 +6,6 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <map>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -69,19 +68,15 @@ i64 programs_of(const Target& target, const Linear& linear) {
   return std::ssize(programs);
 }
 
-/// On the card that has the most. An M of 1 has a program of its own anyway.
-i64 shipped_entries_of(const std::array<Linear, 4>& layer) {
+/// An M of 1 has a program of its own anyway.
+i64 shipped_entries_of(const std::string& card, const std::array<Linear, 4>& layer) {
   const DispatchTable table = DispatchTable::load("modules/dispatch/shipped.json");
-  std::map<std::string, i64> counts;
-  i64 most = 0;
-  for (const TableEntry& entry : table.entries()) {
+  return std::ranges::count_if(table.entries(), [&](const TableEntry& entry) {
     const std::vector<i64>& shape = entry.key.shape;
     const auto is_it = [&](const Linear& one) { return one.n == shape[2] && one.k == shape[3]; };
-    if (shape[1] > 1 && shape[1] <= most_tokens && std::ranges::any_of(layer, is_it)) {
-      most = std::max(most, ++counts[entry.key.card]);
-    }
-  }
-  return most;
+    return entry.key.card.starts_with(card) && shape[1] > 1 && shape[1] <= most_tokens &&
+           std::ranges::any_of(layer, is_it);
+  });
 }
 
 f64 analytic_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
@@ -95,7 +90,8 @@ TEST_CASE("a Llama-3-8B layer's matmuls compile at most 122 programs for all tok
   const Target target = hopper(GENERATE(h100_bandwidth, h200_bandwidth));
   CAPTURE(target.memory_bandwidth);
   const auto layer = llama_layer(Activation::linear);
-  i64 others = shipped_entries_of(layer);
+  const bool is_h100 = target.memory_bandwidth == h100_bandwidth;
+  i64 others = shipped_entries_of(is_h100 ? "NVIDIA H100" : "NVIDIA H200", layer);
   for (const Linear& linear : {layer[0], layer[1], layer[3]}) {
     others += programs_of(target, linear);
   }
