@@ -54,20 +54,30 @@ void masked_gemm(Scope& s, TmaIn<bf16> a, TmaIn<bf16> b, In<u8, 2> keep, TmaOut<
 void attentions(const Device& device, View q, View k, View v, View bias, View out) {
   attention(device, q, k, v, out, {.causal = true});
 
+  const Program any_length =
+      attention_call(q, k, v, out, {.causal = true}).dynamic().program(sm_90a);
+
   const auto capped_window = [](const Value<f32>& score, const ScorePosition& at) {
     const auto biased = 30 * tanh(score / 30) + at.data({at.head, at.query, at.key});
     return select(at.position - at.key < 1024, biased, -infinity);
   };
+  attention(device, q, k, v, out, {.causal = true, .score_data = bias, .score = capped_window});
+
   const AttentionOptions options{.causal = true, .score_data = bias};
   const auto problem = AttentionProblem::of(q, k, v, out, options);
   const Executable kernel = device.load(attention_program(device.target(), problem, capped_window));
   kernel.launch({}, attention_arguments(q, k, v, out, options));
 }
 
-void convolutions(const Device& device, View x, View weight, View bias, View out,
+void convolutions(const Device& device, View x, View weight, View bias, View shifts, View out,
                   const Conv2dOptions& options) {
   conv2d(device, x, weight, out, {.stride = {2, 2}, .padding = {1, 1}});
   conv2d(device, x, weight, out, {.groups = 32, .bias = bias, .activation = Activation::relu});
+
+  const Program any_batch = conv2d_call(x, weight, out, options).dynamic().program(sm_90a);
+
+  const auto leaky = [](auto z, auto shift) { return max(z + shift, (z + shift) * 0.1F); };
+  conv2d(device, x, weight, out, {.padding = {1, 1}, .epilogue = Epilogue<>{leaky, shifts}});
 
   const auto problem = Conv2dProblem::of(x, weight, out, options);
   const Program program = conv2d_program(sm_90a, problem, PipelineConfig{.tile_columns = 128});
