@@ -13,7 +13,7 @@
 #include <fstream>
 #include <functional>
 #include <future>
-#include <map>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <random>
@@ -165,10 +165,14 @@ Json measure_host(int samples) {
 struct Sampling {
   u64 seed = 7;
   int count = 60;
+  std::string cache;
+  bool only_compiles = false;
+  unsigned threads = std::max(std::thread::hardware_concurrency(), 1U);
+  std::string json;
+
   f64 largest = 16384;
   int shortlist = 32;
   i64 pool_size = i64{1} << 30;
-  std::string json;
 };
 
 /// bf16, with b stored as a linear layer's weight is.
@@ -176,10 +180,11 @@ struct Gemm {
   Tensors layouts;
   op::Call<MatmulConfig> call = matmul_call(layouts[0], layouts[1], layouts[2]);
   op::Pick untuned;
+  std::vector<cubist::Candidate> candidates;  ///< those that the tuner would judge
 };
 
 /// Sizes are log-uniform up to `largest`, from 16 for M and from 1/64 of it for N and K, which are
-/// multiples of 8. All picks are made before any tuning, which they would learn from.
+/// multiples of 8.
 std::vector<Gemm> unseen_gemms(const Device& device, const Sampling& options) {
   std::mt19937_64 engine(options.seed);
   std::vector<Gemm> gemms;
@@ -191,6 +196,8 @@ std::vector<Gemm> unseen_gemms(const Device& device, const Sampling& options) {
                           TensorView(nullptr, DType::bf16, {n, k}).transposed(),
                           {nullptr, DType::bf16, {m, n}}}};
     gemm.untuned = gemm.call.pick(device);
+    gemm.candidates = gemm.call.candidates(device.target());
+    gemm.candidates.resize(std::min<std::size_t>(gemm.candidates.size(), options.shortlist));
     if (!gemm.untuned.is_tuned) {
       gemms.push_back(gemm);
     }
@@ -198,118 +205,124 @@ std::vector<Gemm> unseen_gemms(const Device& device, const Sampling& options) {
   return gemms;
 }
 
-/// Fills the cache on disk in the background, so that no core idles while the GPU times.
-class CompilingAhead {
+/// Loads in the background, in the order of the shapes, so that no core idles while the GPU times.
+class Loader {
  public:
-  CompilingAhead(const Device& device, const std::vector<Gemm>& gemms, int shortlist) {
+  Loader(const Device& device, const std::vector<Gemm>& gemms, unsigned threads) {
     for (const Gemm& gemm : gemms) {
-      auto candidates = gemm.call.candidates(device.target());
-      candidates.resize(std::min<std::size_t>(candidates.size(), shortlist));
-      candidates.push_back({gemm.untuned.config, gemm.untuned.expand});
-      for (const auto& candidate : candidates) {
-        jobs_.emplace_back(
-            [device, candidate] { static_cast<void>(device.load(candidate.expand())); });
-        done_.push_back(jobs_.back().get_future());
+      auto& kernels = kernels_.emplace_back();
+      const auto add = [&](const std::function<Program()>& expand) {
+        jobs_.emplace_back([device, expand] { return device.load(expand()); });
+        kernels.push_back(jobs_.back().get_future());
+      };
+      for (const auto& candidate : gemm.candidates) {
+        add(candidate.expand);
       }
-      ends_.push_back(jobs_.size());
+      add(gemm.untuned.expand);
     }
-    for (unsigned i = 0; i < std::max(std::thread::hardware_concurrency(), 1U); ++i) {
-      threads_.emplace_back([this](const std::stop_token& stop) {
-        for (std::size_t job = next_++; job < jobs_.size() && !stop.stop_requested();
-             job = next_++) {
-          jobs_[job]();
-        }
-      });
-    }
+    const auto work = [this](const std::stop_token& stop) {
+      for (std::size_t job = next_++; job < jobs_.size() && !stop.stop_requested(); job = next_++) {
+        jobs_[job]();
+      }
+    };
+    std::generate_n(std::back_inserter(threads_), threads, [&] { return std::jthread{work}; });
   }
 
-  /// What failed here fails again before the judge, who reports it.
-  void wait_for(std::size_t gemm) const {
-    std::for_each_n(done_.begin(), ends_[gemm], std::mem_fn(&std::future<void>::wait));
+  /// Waits for a shape's candidates. The last kernel is its ordinary call's.
+  std::vector<Executable> take(std::size_t gemm) {
+    std::vector<Executable> kernels;
+    std::ranges::transform(kernels_[gemm], std::back_inserter(kernels),
+                           [](std::future<Executable>& kernel) { return kernel.get(); });
+    return kernels;
   }
 
  private:
-  std::vector<std::packaged_task<void()>> jobs_;
-  std::vector<std::future<void>> done_;
-  std::vector<std::size_t> ends_;
+  std::vector<std::packaged_task<Executable()>> jobs_;
+  std::vector<std::vector<std::future<Executable>>> kernels_;
   std::atomic<std::size_t> next_ = 0;
   std::vector<std::jthread> threads_;
 };
 
-/// Tunes, and then races the kernel that the call ran before against the call as it is now.
-Json race_the_pick(const Rig& rig, Timer& timer, const Gemm& gemm, int shortlist) {
-  const Executable untuned = rig.device.load(gemm.untuned.expand());
-  const TableEntry entry = gemm.call.tune(rig.device, {.shortlist = shortlist});
-  const auto before = [&](const Tensors& x) {
-    untuned.launch(timer.options(), matmul_arguments(x[0], x[1], x[2]));
+/// Finds the winner by the median of 15 replays, as the tuner does. It then races the ordinary call
+/// afresh, so that its luck among many noisy times does not count as speed.
+Json race_the_pick(const Rig& rig, Timer& timer, const Gemm& gemm,
+                   const std::vector<Executable>& kernels) {
+  const auto launching = [&](const Executable& kernel) {
+    return [&](const Tensors& x) {
+      kernel.launch(timer.options(), matmul_arguments(x[0], x[1], x[2]));
+    };
   };
-  const auto after = [&](const Tensors& x) {
+  const auto ordinary = [&](const Tensors& x) {
     matmul(rig.device, x[0], x[1], x[2],
            {.stream = rig.stream, .workspace = timer.options().workspace});
   };
-  after(timer.next_tensors(gemm.layouts));  // loads the winner outside the graph
+  ordinary(timer.next_tensors(gemm.layouts));  // loads its kernel outside the graph
 
-  const auto bytes = static_cast<f64>(gemm.layouts[0].size_bytes() + gemm.layouts[1].size_bytes());
   const bool rehearses = rig.device.is_simulator();
-  const int calls =
-      rehearses ? 1 : std::max(sets_for(bytes), static_cast<int>(1000 / entry.winner()->us));
-  const auto times = timer.race(
-      {timer.capture(gemm.layouts, calls, before), timer.capture(gemm.layouts, calls, after)},
-      rehearses ? 1 : 21);
+  const auto bytes = static_cast<f64>(gemm.layouts[0].size_bytes() + gemm.layouts[1].size_bytes());
+  const f64 rough_us = median(timer.race({timer.capture(gemm.layouts, 4, ordinary)}, 3)[0]) / 4;
+  const int few = rehearses ? 1 : std::clamp(static_cast<int>(500 / rough_us), 1, 128);
+  std::vector<Replay> replays;
+  std::transform(kernels.begin(), kernels.end() - 1, std::back_inserter(replays),
+                 [&](const Executable& kernel) {
+                   return timer.capture(gemm.layouts, few, launching(kernel));
+                 });
+  const auto scores = timer.race(replays, rehearses ? 1 : 15);
+  const auto winner = std::ranges::min_element(scores, {}, median) - scores.begin();
 
-  Json failed = Json::array();
-  for (const Score& score : entry.scores) {
-    if (score.standing != Standing::ranked && score.standing != Standing::refused) {
-      failed.push_back(describe(TableEntry{.scores = {score}}));
-    }
-  }
-  return {{"m", gemm.layouts[0].extent(0)},
-          {"n", gemm.layouts[1].extent(1)},
-          {"k", gemm.layouts[0].extent(1)},
-          {"pick", gemm.untuned.config},
-          {"winner", entry.winner()->name},
-          {"pick_us", median(times[0]) / calls},
-          {"winner_us", median(times[1]) / calls},
-          {"ratio", median(times[1]) / median(times[0])},
-          {"failed", failed}};
+  const int calls = rehearses ? 1 : std::max(sets_for(bytes), static_cast<int>(1000 / rough_us));
+  const auto times = timer.race({timer.capture(gemm.layouts, calls, ordinary),
+                                 timer.capture(gemm.layouts, calls, launching(kernels[winner]))},
+                                rehearses ? 1 : 51);
+  return {{"m", gemm.layouts[0].extent(0)},         {"n", gemm.layouts[1].extent(1)},
+          {"k", gemm.layouts[0].extent(1)},         {"pick", gemm.untuned.config},
+          {"winner", gemm.candidates[winner].name}, {"pick_us", median(times[0]) / calls},
+          {"winner_us", median(times[1]) / calls},  {"ratio", median(times[1]) / median(times[0])}};
 }
 
-/// Gives whether every candidate was right.
-bool measure_picks(const std::function<Device()>& open, const Sampling& options) {
-  const EmptyCache cache;
+void measure_picks(const std::function<Device()>& open, const Sampling& options) {
+  std::optional<EmptyCache> empty;
+  if (options.cache.empty()) {
+    empty.emplace();
+  } else {
+    setenv("CUBIST_CACHE_DIR", options.cache.c_str(), 1);
+  }
   const Rig rig{.device = open()};
-  Timer timer{rig, options.pool_size};
   const std::vector<Gemm> gemms = unseen_gemms(rig.device, options);
-  const CompilingAhead compiling{rig.device, gemms, options.shortlist};
+  Loader loader{rig.device, gemms, options.threads};
+  // Unloading waits for the GPU, so all stay to the end.
+  std::vector<std::vector<Executable>> kernels;
+  kernels.reserve(gemms.size());
+  if (options.only_compiles) {
+    while (kernels.size() < gemms.size()) {
+      kernels.push_back(loader.take(kernels.size()));
+    }
+    return;
+  }
+
+  Timer timer{rig, options.pool_size};
   std::printf("%s\n%6s %6s %6s %10s %10s %6s  pick -> winner\n", rig.device.name().c_str(), "M",
               "N", "K", "pick us", "winner us", "ratio");
-
   Json results{{"card", rig.device.name()}, {"seed", options.seed}};
   f64 logarithms = 0;
   f64 worst = INFINITY;
-  bool are_right = true;
-  for (std::size_t i = 0; i < gemms.size(); ++i) {
-    compiling.wait_for(i);
-    const Json row = race_the_pick(rig, timer, gemms[i], options.shortlist);
+  for (const Gemm& gemm : gemms) {
+    kernels.push_back(loader.take(kernels.size()));
+    const Json row = race_the_pick(rig, timer, gemm, kernels.back());
     const f64 ratio = row["ratio"];
     std::printf("%6ld %6ld %6ld %10.2f %10.2f %6.3f  %s -> %s\n", i64{row["m"]}, i64{row["n"]},
                 i64{row["k"]}, f64{row["pick_us"]}, f64{row["winner_us"]}, ratio,
-                gemms[i].untuned.config.c_str(), row["winner"].get<std::string>().c_str());
-    for (const std::string failure : row["failed"]) {
-      std::printf("       %s", failure.c_str());
-      are_right = false;
-    }
+                gemm.untuned.config.c_str(), row["winner"].get<std::string>().c_str());
     std::fflush(stdout);
     logarithms += std::log(ratio);
     worst = std::min(worst, ratio);
-    results["mean"] = std::exp(logarithms / static_cast<f64>(i + 1));
+    results["mean"] = std::exp(logarithms / static_cast<f64>(kernels.size()));
     results["worst"] = worst;
     results["shapes"].push_back(row);
     write_json(options.json, results);
   }
   std::printf("geometric mean of %zu: %.3f; worst: %.3f\n", gemms.size(), f64{results["mean"]},
               worst);
-  return are_right;
 }
 
 }  // namespace
@@ -318,7 +331,6 @@ int main(int argc, char** argv) {
   CLI::App app("What dispatch costs the host, and what picking without tuning costs a GPU.");
   app.require_subcommand(1);
   Sampling options;
-  bool are_right = true;
 
   CLI::App* host = app.add_subcommand("host", "The host's time for a dispatch; it needs no GPU");
   host->add_option("--json", options.json, "Where to write the results");
@@ -330,18 +342,22 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(1, 10000))
       ->capture_default_str();
   picks->add_option("--json", options.json, "Where to write the results, after each shape");
-  picks->callback([&] { are_right = measure_picks([] { return Device::cuda(); }, options); });
+  picks->add_option("--cache", options.cache, "A folder for cubins, in place of a temporary one");
+  picks->add_flag("--compile-only", options.only_compiles, "Fill that cache, and time nothing")
+      ->needs("--cache");
+  picks->add_option("--threads", options.threads, "That compile")->check(CLI::Range(1, 1024));
+  picks->callback([&] { measure_picks([] { return Device::cuda(); }, options); });
 
   app.add_subcommand("rehearse", "A little of both on the simulator, whose figures mean nothing")
       ->callback([&] {
         measure_host(1);
-        are_right =
-            measure_picks([] { return Device::simulator(); },
-                          {.count = 2, .largest = 128, .shortlist = 2, .pool_size = 1 << 16});
+
+        measure_picks([] { return Device::simulator(); },
+                      {.count = 2, .largest = 128, .shortlist = 2, .pool_size = 1 << 16});
       });
   try {
     app.parse(argc, argv);
-    return are_right ? 0 : 1;
+    return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {

@@ -193,7 +193,8 @@ bool fits_grid(const Target& target, const GemmDescription& gemm, const Pipeline
   if (config.blocks_per_sm > 1) {
     const bool is_small = config.tile_rows == 64 || config.tile_columns <= 64;
     return !multicasts && (is_small || gemm.a.is_im2col) &&
-           (config.cluster_layers == 1 || (waves <= 2 && config.swapped && config.tile_rows == 64));
+           (config.cluster_layers == 1 ||
+            (waves <= 2 && config.cluster_layers < 8 && config.swapped && config.tile_rows == 64));
   }
   if (config.cluster_layers > 1) {
     return waves <= 1 && config.tile_rows < 256;

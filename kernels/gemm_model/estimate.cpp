@@ -42,6 +42,14 @@ f64 real(i64 count) {
   return static_cast<f64>(count);
 }
 
+/// Of the SMs, since larger clusters do not divide every GPC.
+f64 usable_share(int cluster_size) {
+  if (cluster_size <= 2) {
+    return 1;
+  }
+  return cluster_size <= 4 ? 0.91 : 0.85;
+}
+
 /// The largest power of two up to a line of L2 that divides a pitch.
 f64 line_alignment(i64 bytes) {
   return real(std::gcd(bytes, i64{128}));
@@ -64,7 +72,7 @@ struct Side {
   f64 rows = 0;          ///< of a tile, that exist
   f64 zero_rows = 0;     ///< that TMA fills in
   f64 clusters = 0;      ///< along its axis
-  f64 used = 0;          ///< the share of those clusters' rows that exist
+  f64 used = 0;          ///< the share of the rows that they load that exist
   int sharers = 1;       ///< blocks that split each load
   f64 alignment = 128;   ///< of its rows, in bytes, if they are dense
   f64 misalignment = 1;  ///< what its rows cost L2
@@ -81,9 +89,9 @@ struct Side {
     rows = real(std::min<i64>(extent, tile));
     sharers = is_left ? config.cluster_columns : config.cluster_rows;
     clusters = real(ceil_div(extent, span));
-    used = real(extent) / (clusters * span);
     // A left tile that is not multicast loads no more rows than there are, in groups of 8.
     const bool is_trimmed = is_left && sharers == 1 && operand.major == Major::k && extent < tile;
+    used = is_trimmed ? 1 : real(extent) / (clusters * span);
     zero_rows = is_trimmed ? real(-extent & 7) : tile * (1 - used);
     if (operand.straddles_lines) {
       alignment = std::min(
@@ -117,9 +125,8 @@ class PipelineModel {
         stages_(config.stage_count(target)),
         steps_(real(ceil_div(step_count(gemm, config), config.splits * config.cluster_layers))),
         dram_rate_(detail::dram_bytes_per_clock(target)),
-        // Larger clusters do not divide every GPC.
-        fill_(std::max(real(work_items(gemm, config)), 1.0) / target.sm_count *
-              (config.cluster_size() > 2 ? 1.1 : 1)),
+        fill_(std::max(real(work_items(gemm, config)), 1.0) /
+              (target.sm_count * usable_share(config.cluster_size()))),
         whole_waves_(config.stream_k ? fill_ : std::ceil(fill_)),
         // The SMs that a last wave leaves idle give their power to the others.
         waves_(whole_waves_ <= 1 ? whole_waves_
@@ -175,7 +182,6 @@ class PipelineModel {
                             flag(left_.clusters == 1),
                             flag(right_.clusters == 1),
                             left_.used,
-                            left_.zero_rows / config_.tile_rows,
                             right_.used,
                             log(1 + std::min(left_.bytes, right_.bytes) / (8 << 20)),
                             log(1 + std::max(left_.bytes, right_.bytes) / (8 << 20)),
@@ -214,7 +220,6 @@ class PipelineModel {
                             log(line_alignment(gemm_.n * size_of(gemm_.output))),
                             log(left_.alignment),
                             log(right_.alignment),
-                            left_.rows / (left_.rows + right_.rows),
                             log(multiplying()),
                             log(multiplying() / loading()),
                             flag(gemm_.batches > 1),

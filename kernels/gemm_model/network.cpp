@@ -37,6 +37,17 @@ std::array<f32, Count> relu(std::array<f32, Count> values) {
   return values;
 }
 
+/// A long, compute-bound kernel runs at the card's power limit, where traffic from L2 costs clock
+/// speed. Rankings cannot show that, since their configs share one clock. So this is not fitted,
+/// and is only large enough to break near ties.
+f64 power_factor(const GemmDescription& gemm, const PipelineConfig& config, f64 time) {
+  constexpr f64 clocks_to_throttle = 200'000;
+  const f64 traffic = (64.0 / (config.tile_rows * config.cluster_rows)) +
+                      (64.0 / (config.tile_columns * config.cluster_columns));
+  const bool is_compute_bound = std::min(gemm.m, gemm.n) >= 512;
+  return is_compute_bound ? 1 + (0.02 * traffic * std::min(time / clocks_to_throttle, 1.0)) : 1;
+}
+
 }  // namespace
 
 f64 pipeline_time(const Target& target, const GemmDescription& gemm, const PipelineConfig& config) {
@@ -51,7 +62,7 @@ f64 pipeline_time(const Target& target, const GemmDescription& gemm, const Pipel
   for (std::size_t i = 0; i < std::min(outputs.size(), terms.size()); ++i) {
     time += terms[i] * std::exp(most_log_factor * std::tanh(outputs[i]));
   }
-  return time;
+  return time * power_factor(gemm, config, time);
 }
 
 }  // namespace cubist

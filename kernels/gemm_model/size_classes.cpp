@@ -4,6 +4,7 @@
 module;
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -17,16 +18,20 @@ module cubist.kernels.gemm_model;
 namespace cubist {
 namespace {
 
-/// What a class may lose against its own best config, by the model.
+/// What a class of a large weight may lose against its own best config, by the model.
 constexpr f64 tolerance = 0.04;
 
 /// The classes up to this M have two palettes, and those beyond it one for every two doublings.
 constexpr i64 most_served_m = 4096;
 
 /// How many times a class's loss counts. Powers of two are called the most; and past the token
-/// counts of a server, a few configs serve all classes well.
-f64 weight_of(i64 top) {
-  return top > most_served_m || (top >= 128 && std::has_single_bit(static_cast<u64>(top))) ? 3 : 1;
+/// counts of a server, a few configs serve all classes well. Small weights trade more kernels for
+/// less loss.
+f64 weight_of(const GemmDescription& top) {
+  if (top.m > most_served_m || (top.m >= 128 && std::has_single_bit(static_cast<u64>(top.m)))) {
+    return 3;
+  }
+  return std::clamp(4096 / std::sqrt(static_cast<f64>(top.n) * static_cast<f64>(top.k)), 1.0, 2.0);
 }
 
 using Palette = std::vector<PipelineConfig>;
@@ -83,7 +88,7 @@ std::vector<Column> contenders(const Target& target, const GemmDescription& gemm
       best = std::min(best, column.losses.back());
     }
     for (Column& column : columns) {
-      column.losses.back() = weight_of(m) * ((column.losses.back() / best) - 1);
+      column.losses.back() = weight_of(top) * ((column.losses.back() / best) - 1);
     }
   }
   return columns;
@@ -101,9 +106,13 @@ class Cover {
       others.erase(others.begin() + static_cast<std::ptrdiff_t>(i));
       if (is_whole(others)) {
         chosen_ = others;
-      } else {
-        chosen_[i++] = best_beside(others);
+        continue;
       }
+      others.push_back(best_beside(others));
+      if (is_whole(others)) {
+        chosen_[i] = others.back();
+      }
+      ++i;
     }
   }
 
