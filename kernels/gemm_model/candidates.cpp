@@ -204,7 +204,7 @@ bool fits_grid(const Target& target, const GemmDescription& gemm, const Pipeline
     return waves <= 1 || (config.tile_columns <= 64 && !multicasts);
   }
   if (config.tile_rows == 256) {
-    return config.cluster_rows == 1;
+    return config.cluster_rows == 1 && !(config.swapped && gemm.a.is_im2col);
   }
   return !config.ping_pong || (waves > 1 && (config.tile_rows == 128 || !multicasts));
 }
