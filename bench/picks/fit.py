@@ -25,7 +25,7 @@ CLOCKS_PER_US = 1750
 MOST_LOG_FACTOR = 1.5  # bounds the network's say, on problems unlike any that it has seen
 PROBLEMS_PER_STEP = 16
 LEARNING_RATE = 6e-3
-WEIGHT_DECAY = 0.1
+WEIGHT_DECAY = 0.05
 HUBER_WIDTH = 0.03
 
 
@@ -176,7 +176,7 @@ def main() -> None:
     parser.add_argument("rankings", nargs="+", type=Path, help="files of `cubist-rank measure`")
     parser.add_argument("--program", type=Path, default=ROOT / "build/bin/cubist-rank")
     parser.add_argument("--output", type=Path, default=ROOT / "kernels/gemm_model/weights.inc")
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=24000)
     arguments = parser.parse_args()
 
     problems = [p for path in arguments.rankings for p in read_problems(arguments.program, path)]

@@ -21,7 +21,7 @@ SQUARES = [(size, size, size) for size in (4096, 1024, 2048, 8192)]
 
 # A Llama-3-8B layer's, at few M, since each costs a server a compile beside its size class's.
 LAYER = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-SHAPES = list(dict.fromkeys(SQUARES + [(m, n, k) for m in (1, 4096) for n, k in LAYER]))
+SHAPES = [*SQUARES, *((1, n, k) for n, k in LAYER), (4096, *LAYER[0])]
 
 Entry = dict[str, Any]
 

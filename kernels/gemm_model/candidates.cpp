@@ -126,12 +126,17 @@ int most_splits(const Target& target, const GemmDescription& gemm, const Pipelin
   return past == split_choices.begin() ? 1 : *(past - 1);
 }
 
+bool gains_by_deferring(const Target& target, const GemmDescription& gemm,
+                        const PipelineConfig& config) {
+  return !config.ping_pong && config.consumers < 3 && config.blocks_per_sm == 1 &&
+         config.cluster_layers == 1 && config.sum_registers() <= 128 &&
+         !needs_promotion(gemm.stage) && work_items(gemm, config) > target.sm_count;
+}
+
 /// Settles the choices that follow from the others.
 PipelineConfig completed(const Target& target, const GemmDescription& gemm, PipelineConfig config) {
   const bool promotes = needs_promotion(gemm.stage);
-  config.defers_stores = !config.ping_pong && config.consumers < 3 && config.blocks_per_sm == 1 &&
-                         config.cluster_layers == 1 && config.sum_registers() <= 128 && !promotes &&
-                         work_items(gemm, config) > target.sm_count;
+  config.defers_stores = gains_by_deferring(target, gemm, config);
   // Longer steps halve the promotions, where enough of them fit.
   PipelineConfig longer = config;
   longer.step_bytes = 256;
@@ -181,6 +186,9 @@ bool fits_grid(const Target& target, const GemmDescription& gemm, const Pipeline
   // What this leaves out all but never won a ranking.
   const bool multicasts = config.cluster_size() > config.cluster_layers;
   const i64 waves = ceil_div(work_items(gemm, config), target.sm_count);
+  if (!config.defers_stores && gains_by_deferring(target, gemm, config)) {
+    return false;
+  }
   if (config.stream_k) {
     return suits_stream_k(target, gemm, config);
   }

@@ -19,7 +19,7 @@ namespace cubist {
 namespace {
 
 /// What a class of a large weight may lose against its own best config, by the model.
-constexpr f64 tolerance = 0.04;
+constexpr f64 tolerance = 0.045;
 
 /// The classes up to this M have two palettes, and those beyond it one for every two doublings.
 constexpr i64 most_served_m = 4096;
@@ -29,7 +29,7 @@ constexpr i64 most_served_m = 4096;
 /// less loss.
 f64 weight_of(const GemmDescription& top) {
   if (top.m > most_served_m || (top.m >= 128 && std::has_single_bit(static_cast<u64>(top.m)))) {
-    return 3;
+    return top.m < 2048 ? 3 : 6;
   }
   return std::clamp(4096 / std::sqrt(static_cast<f64>(top.n) * static_cast<f64>(top.k)), 1.0, 2.0);
 }
