@@ -69,19 +69,24 @@ struct PipelineConfig {
     return !ping_pong && !swapped && cluster_size() == cluster_rows;
   }
 
-  [[nodiscard]] constexpr int stages_that_fit(const Target& target) const {
+  [[nodiscard]] constexpr int stages_that_fit(const Target& target, int spare_bytes = 0) const {
     constexpr int reserved_for_each_block = 1024;
     constexpr int barriers = 512;
     const int share =
         (target.shared_bytes + reserved_for_each_block) / blocks_per_sm - reserved_for_each_block;
     const int staging = std::min(staging_bytes, team_rows() * tile_columns / cluster_layers * 4);
     const int exchange = cluster_layers > 1 ? tile_rows * tile_columns * 4 : 0;
-    const int left = share - consumers * staging - exchange - barriers;
+    const int left = share - consumers * staging - exchange - barriers - spare_bytes;
     return std::clamp(left / slot_bytes(), 0, most_stages);
   }
 
+  /// Split-K's second kernel starts early by PDL, and each of its blocks takes 1 KiB of shared
+  /// memory. With no room beside this kernel's, they would all crowd onto the few idle SMs. Beside
+  /// two consumers they would find no registers anyway.
   [[nodiscard]] constexpr int stage_count(const Target& target) const {
-    return stages != 0 ? stages : stages_that_fit(target);
+    constexpr int for_second_kernel = 4096;
+    const bool leaves_room = splits > 1 && consumers == 1;
+    return stages != 0 ? stages : stages_that_fit(target, leaves_room ? for_second_kernel : 0);
   }
 
   /// The rule that it breaks, or null. `halves` is 2 for an epilogue with a gate.
