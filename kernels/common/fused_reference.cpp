@@ -93,12 +93,9 @@ std::vector<op::Exact> finish(const Terms& on_host, const TensorView& sums, cons
   }
   constexpr std::array activations{reference::linear, reference::relu, reference::gelu,
                                    reference::silu, reference::linear};
-  reference::apply({.alpha = static_cast<f32>(on_host.alpha),
-                    .beta = static_cast<f32>(on_host.beta.value_or(0)),
-                    .c = on_host.c,
-                    .bias = on_host.bias,
-                    .activation = activations.at(static_cast<int>(on_host.activation))},
-                   sums.extents(), index, z);
+  reference::apply_epilogue(z, sums.extents(), index, static_cast<f32>(on_host.alpha),
+                            static_cast<f32>(on_host.beta.value_or(0)), on_host.c, on_host.bias,
+                            activations.at(static_cast<int>(on_host.activation)));
   if (on_host.activation == Activation::swiglu) {
     z = after_swiglu(z);
   }

@@ -30,7 +30,8 @@ void compute(const Product& product, i64 k, const Epilogue& epilogue, std::span<
     const auto batch_end = std::ranges::lower_bound(indices, (indices.front() / m + 1) * m);
     const i64 count = std::min(most, batch_end - indices.begin());
     for (BoundedRow& row : product.rows(indices.first(count))) {
-      apply(epilogue, product.extents(), indices.front(), row);
+      apply_epilogue(row, product.extents(), indices.front(), epilogue.alpha, epilogue.beta,
+                     epilogue.c, epilogue.bias, epilogue.activation);
       visit(indices.front(), row);
       indices = indices.subspan(1);
     }

@@ -14,6 +14,8 @@ module;
 
 module cubist.reference.product;
 
+import cubist.reference;
+
 namespace cubist::reference {
 namespace {
 
@@ -208,19 +210,21 @@ f64 rounding_slack(f64 magnitude) {
   return 8 * f32_ulp * std::abs(magnitude);
 }
 
-void apply(const Epilogue& epilogue, const Extents& extents, i64 index, BoundedRow& row) {
+void apply_epilogue(BoundedRow& row, const Extents& extents, i64 index, f64 alpha, f64 beta,
+                    const std::optional<TensorView>& c, const std::optional<TensorView>& bias,
+                    f64 (*activation)(f64)) {
   constexpr f64 steepest_activation = 1.13;
   const auto addend = [&](const std::optional<TensorView>& tensor) {
     return tensor ? broadcast_row(*tensor, extents, index) : std::vector<f64>(row.exact.size());
   };
-  const std::vector<f64> c = addend(epilogue.beta == 0 ? std::nullopt : epilogue.c);
-  const std::vector<f64> bias = addend(epilogue.bias);
+  const std::vector<f64> c_row = addend(beta == 0 ? std::nullopt : c);
+  const std::vector<f64> bias_row = addend(bias);
   for (std::size_t j = 0; j < row.exact.size(); ++j) {
-    const f64 product = epilogue.alpha * row.exact[j];
-    const f64 scaled_c = epilogue.beta * c[j];
-    row.exact[j] = epilogue.activation(product + scaled_c + bias[j]);
-    row.slack[j] = steepest_activation * std::abs(epilogue.alpha) * row.slack[j] +
-                   rounding_slack(std::abs(product) + std::abs(scaled_c) + std::abs(bias[j]));
+    const f64 product = alpha * row.exact[j];
+    const f64 scaled_c = beta * c_row[j];
+    row.exact[j] = activation(product + scaled_c + bias_row[j]);
+    row.slack[j] = steepest_activation * std::abs(alpha) * row.slack[j] +
+                   rounding_slack(std::abs(product) + std::abs(scaled_c) + std::abs(bias_row[j]));
   }
 }
 

@@ -2,12 +2,14 @@
 // `check_matmul` and the library's operations are checked by these.
 module;
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
 export module cubist.reference.product;
 
-export import cubist.reference;
+// Not `cubist.reference`: GCC 15 does not let a module's files import one that imports it.
+export import cubist.runtime;
 
 export namespace cubist::reference {
 
@@ -63,7 +65,9 @@ std::vector<f64> broadcast_row(const TensorView& tensor, const Extents& extents,
 /// What a few f32 operations on terms of this size may lose.
 f64 rounding_slack(f64 magnitude);
 
-/// Takes row `index` of a product with these extents through the epilogue.
-void apply(const Epilogue& epilogue, const Extents& extents, i64 index, BoundedRow& row);
+/// Takes row `index` of a product with these extents through the members of an `Epilogue`.
+void apply_epilogue(BoundedRow& row, const Extents& extents, i64 index, f64 alpha, f64 beta,
+                    const std::optional<TensorView>& c, const std::optional<TensorView>& bias,
+                    f64 (*activation)(f64));
 
 }  // namespace cubist::reference
