@@ -3,6 +3,7 @@ module;
 #include <any>
 #include <compare>
 #include <concepts>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -60,6 +61,16 @@ namespace detail {
 
 template <class Op>
 AnyCall checked_call(ViewsOf<Op> given, const typename Op::Settings& settings);
+
+/// GCC 15 can use the `any_cast` that takes a reference only in a file that includes <any>.
+template <class Config>
+const Config& config_in(const AnyConfig& config) {
+  const auto* value = std::any_cast<Config>(&config.value);
+  if (value == nullptr) {
+    throw std::bad_any_cast();
+  }
+  return *value;
+}
 
 template <class Op>
 class ProblemOf final : public AnyProblem {
@@ -119,7 +130,7 @@ class ProblemOf final : public AnyProblem {
   [[nodiscard]] std::optional<f64> cost(const Target& target,
                                         const AnyConfig& config) const override {
     if constexpr (requires { Op::cost; }) {
-      return Op::cost(target, problem_, std::any_cast<const Config&>(config.value));
+      return Op::cost(target, problem_, config_in<Config>(config));
     } else {
       return std::nullopt;
     }
@@ -127,7 +138,7 @@ class ProblemOf final : public AnyProblem {
 
   [[nodiscard]] Program program(const Target& target, const AnyConfig& config) const override {
     const auto kernel = [&](std::span<const Declared> declared) {
-      Op::kernel(Scope::current(), problem_, std::any_cast<const Config&>(config.value),
+      Op::kernel(Scope::current(), problem_, config_in<Config>(config),
                  staged_from<StagedOf<Op>>(declared));
     };
     return expand_operation(target, forms(), options(), kernel);

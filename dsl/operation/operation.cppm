@@ -5,6 +5,7 @@ module;
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 export module cubist.operation;
 
@@ -15,6 +16,7 @@ export import :description;
 export import :forms;
 export import :operands;
 export import :settings;
+import cubist.dispatch;
 import cubist.dispatch.calls;
 
 export namespace cubist::op {
@@ -87,7 +89,7 @@ Op::Config pick(const Device& device, const typename Op::Problem& problem,
                 const RunOptions& options = {}) {
   const detail::Choice choice =
       detail::choose(detail::erased_problem<Op>(problem), device, options);
-  return choice.config.value.has_value() ? std::any_cast<typename Op::Config>(choice.config.value)
+  return choice.config.value.has_value() ? detail::config_in<typename Op::Config>(choice.config)
                                          : typename Op::Config{};
 }
 

@@ -8,6 +8,7 @@ export import cubist.kernels.common;
 export import cubist.kernels.components;
 export import cubist.operation;
 export import :problem;  // apart, since GCC 15 cannot use a partition that imports its module
+import cubist.dispatch;  // GCC 15 needs it here, since a partition imports it
 
 export namespace cubist {
 

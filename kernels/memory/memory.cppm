@@ -3,6 +3,9 @@
 // `InputError`.
 export module cubist.kernels.memory;
 
+// GCC 15 writes an unreadable module if only the partitions import this directly.
+import cubist.untyped;
+
 export import cubist.operation;
 export import :functions;
 export import :map;

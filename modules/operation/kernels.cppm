@@ -2,6 +2,7 @@
 // least recently used are dropped past a limit.
 module;
 #include <atomic>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <optional>

@@ -5,6 +5,7 @@ module;
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -74,6 +75,9 @@ struct Request {
   std::optional<DType> out_dtype;   ///< of the first output, if that is inferred
   std::vector<std::string> wanted;  ///< the optional outputs to infer too
 };
+
+// Unless GCC 15 declares the constructors here, it deletes them in a file without <map>.
+static_assert(std::is_copy_constructible_v<Request> && std::is_move_constructible_v<Request>);
 
 /// One tensor of a call.
 struct Operand {

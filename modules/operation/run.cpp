@@ -19,6 +19,7 @@ module;
 #include <string>
 #include <thread>
 #include <utility>
+#include <variant>
 #include <vector>
 
 module cubist.operation.core;
