@@ -1,4 +1,7 @@
 module;
+#include <array>
+#include <optional>
+#include <typeinfo>
 #include <vector>
 
 module cubist.kernels;

@@ -7,6 +7,7 @@ module;
 #include <boost/hana/tuple.hpp>
 #include <boost/hana/unpack.hpp>
 #include <compare>
+#include <concepts>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -61,6 +62,9 @@ struct StagedNumber {
     return line->value<T>();
   }
 };
+
+// Unless GCC 15 declares the special members here, it deletes them in other files.
+static_assert(std::copyable<StagedNumber>);
 
 struct Views {
   using Input = TensorView;
@@ -216,10 +220,13 @@ struct UserFunction {
   std::optional<Function> function;
   std::string code;
 
-  friend std::strong_ordering operator<=>(const UserFunction& a, const UserFunction& b) {
+  // `inline`, since GCC 15 otherwise defines these in every file that uses them.
+  friend inline std::strong_ordering operator<=>(const UserFunction& a, const UserFunction& b) {
     return a.code <=> b.code;
   }
-  friend bool operator==(const UserFunction& a, const UserFunction& b) { return a.code == b.code; }
+  friend inline bool operator==(const UserFunction& a, const UserFunction& b) {
+    return a.code == b.code;
+  }
 };
 
 }  // namespace cubist::op
