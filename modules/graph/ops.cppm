@@ -201,6 +201,9 @@ struct Call {
   std::vector<Output> outputs;  ///< which the graph fills in, in the operation's order
 };
 
+// Unless GCC 15 declares the special members here, it deletes them in other files.
+static_assert(std::semiregular<Call>);
+
 /// A further output of the `Call` that is its operand.
 struct Result {
   std::string name;

@@ -1,4 +1,6 @@
 // Lesson 23's operation as a C function, for rows of 256 and any count of them.
+#include <optional>
+#include <typeinfo>
 #include <vector>
 
 import samples.quantise;
