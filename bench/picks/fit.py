@@ -1,16 +1,19 @@
-"""Fits the GEMM model's network to files of rankings, and writes its weights as C++.
+"""Fits the GEMM model's networks to files of rankings, and writes their weights as C++.
 
     python bench/picks/fit.py bench/results/rankings/*.jsonl
 
 The analytic model in kernels/gemm_model splits a config's time into terms, and describes it by
-features; `cubist-rank estimate` prints both. The network reads the features and scales each term.
+features; `cubist-rank estimate` prints both. A network reads the features and scales each term.
+An ensemble's times are averaged, since a pick among hundreds of configs finds one network's errors.
 It is first fitted without a fifth of the problems, to score its picks on those, and then on all.
 """
 
 import argparse
 import json
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ Array = Any  # of NumPy, which the linter's environment lacks
 
 ROOT = Path(__file__).resolve().parents[2]
 HIDDEN = (64, 32)
+ENSEMBLE_SIZE = 4
 CLOCKS_PER_US = 1750
 MOST_LOG_FACTOR = 1.5  # bounds the network's say, on problems unlike any that it has seen
 PROBLEMS_PER_STEP = 16
@@ -113,9 +117,9 @@ class Network:
         return of_weights + of_biases
 
 
-def fit(problems: list[Problem], steps: int) -> Network:
+def fit(problems: list[Problem], steps: int, seed: int) -> Network:
     """AdamW, with a rate that falls to nothing."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     network = Network(problems, random)
     parameters = network.weights + network.biases
     means = [np.zeros_like(parameter) for parameter in parameters]
@@ -130,6 +134,15 @@ def fit(problems: list[Problem], steps: int) -> Network:
             square += 0.01 * (gradient**2 + 1e-16 - square)
             parameter -= rate * (mean / np.sqrt(square) + WEIGHT_DECAY * parameter)
     return network
+
+
+def fit_ensemble(problems: list[Problem], steps: int) -> list[Network]:
+    with ProcessPoolExecutor() as pool:
+        return list(pool.map(partial(fit, problems, steps), range(ENSEMBLE_SIZE)))
+
+
+def mean_times(ensemble: list[Network], problems: list[Problem]) -> list[Array]:
+    return [np.mean([each.times(problem) for each in ensemble], axis=0) for problem in problems]
 
 
 def report(title: str, problems: list[Problem], times: list[Array]) -> None:
@@ -149,30 +162,36 @@ def report(title: str, problems: list[Problem], times: list[Array]) -> None:
     )
 
 
-def source_of(network: Network) -> str:
+def listed(values: Array) -> str:
+    numbers = [f"{value:.5f}F," for value in values.flat]
+    return "\n".join("".join(numbers[i : i + 10]) for i in range(0, len(numbers), 10))
+
+
+def layers_of(network: Network) -> str:
     """With the features' scaling folded into the first layer."""
-
-    def listed(values: Array) -> str:
-        numbers = [f"{value:.5f}F," for value in values.flat]
-        return "\n".join("".join(numbers[i : i + 10]) for i in range(0, len(numbers), 10))
-
     weights = [network.weights[0] / network.spread[:, None], *network.weights[1:]]
     biases = [network.biases[0] - network.mean @ weights[0], *network.biases[1:]]
-    parts = [
-        "// Written by bench/picks/fit.py.",
-        f"constexpr f32 most_log_factor = {MOST_LOG_FACTOR}F;",
-        f"constexpr std::array least_features{{\n{listed(network.least)}}};",
-        f"constexpr std::array most_features{{\n{listed(network.most)}}};",
-    ]
-    for name, weight, bias in zip(("first", "second", "last"), weights, biases, strict=True):
-        rows, columns = weight.shape
-        layer = f"constexpr Layer<{rows}, {columns}> {name}_layer"
-        parts.append(f"{layer}{{{{\n{listed(weight)}}}, {{\n{listed(bias)}}}}};")
-    return "\n".join(parts) + "\n"
+    return ",\n".join(
+        f"{{{{\n{listed(weight)}}}, {{\n{listed(bias)}}}}}"
+        for weight, bias in zip(weights, biases, strict=True)
+    )
+
+
+def source_of(ensemble: list[Network]) -> str:
+    first = ensemble[0]
+    widths = ", ".join(str(width) for width in (len(first.mean), *map(len, first.biases)))
+    networks = ",\n".join(f"{{{layers_of(network)}}}" for network in ensemble)
+    return (
+        "// Written by bench/picks/fit.py.\n"
+        f"constexpr f32 most_log_factor = {MOST_LOG_FACTOR}F;\n"
+        f"constexpr std::array least_features{{\n{listed(first.least)}}};\n"
+        f"constexpr std::array most_features{{\n{listed(first.most)}}};\n"
+        f"constexpr std::array<Network<{widths}>, {len(ensemble)}> ensemble{{{{\n{networks}}}}};\n"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Fits the GEMM model's network.")
+    parser = argparse.ArgumentParser(description="Fits the GEMM model's networks.")
     parser.add_argument("rankings", nargs="+", type=Path, help="files of `cubist-rank measure`")
     parser.add_argument("--program", type=Path, default=ROOT / "build/bin/cubist-rank")
     parser.add_argument("--output", type=Path, default=ROOT / "kernels/gemm_model/weights.inc")
@@ -181,13 +200,13 @@ def main() -> None:
 
     problems = [p for path in arguments.rankings for p in read_problems(arguments.program, path)]
     held_out = problems[4::5]
-    network = fit([problem for i, problem in enumerate(problems) if i % 5 != 4], arguments.steps)
+    seen = [problem for i, problem in enumerate(problems) if i % 5 != 4]
     report("analytic", held_out, [problem.terms.sum(1) for problem in held_out])
-    report("fitted, held out", held_out, [network.times(problem) for problem in held_out])
+    report("fitted, held out", held_out, mean_times(fit_ensemble(seen, arguments.steps), held_out))
 
-    network = fit(problems, arguments.steps)
-    report("fitted on all", problems, [network.times(problem) for problem in problems])
-    arguments.output.write_text(source_of(network))
+    ensemble = fit_ensemble(problems, arguments.steps)
+    report("fitted on all", problems, mean_times(ensemble, problems))
+    arguments.output.write_text(source_of(ensemble))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
-// Corrects the analytic model by a small perceptron, which gives a factor for each of its terms.
-// Features are clamped to the range that it was fitted on, and the factors are bounded.
+// Corrects the analytic model by an ensemble of small perceptrons, which give a factor for each of
+// its terms. Features are clamped to the range that they were fitted on, and factors are bounded.
 module;
 #include <algorithm>
 #include <array>
@@ -29,13 +29,24 @@ struct Layer {
   }
 };
 
-#include "weights.inc"
-
 template <std::size_t Count>
 std::array<f32, Count> relu(std::array<f32, Count> values) {
   std::ranges::for_each(values, [](f32& value) { value = std::max(value, 0.0F); });
   return values;
 }
+
+template <std::size_t Features, std::size_t First, std::size_t Second, std::size_t Terms>
+struct Network {
+  Layer<Features, First> first;
+  Layer<First, Second> second;
+  Layer<Second, Terms> last;
+
+  std::array<f32, Terms> operator()(const std::array<f32, Features>& features) const {
+    return last(relu(second(relu(first(features)))));
+  }
+};
+
+#include "weights.inc"
 
 /// A long, compute-bound kernel runs at the card's power limit, where traffic from L2 costs clock
 /// speed. Rankings cannot show that, since their configs share one clock. So this is not fitted,
@@ -57,10 +68,12 @@ f64 pipeline_time(const Target& target, const GemmDescription& gemm, const Pipel
   for (std::size_t i = 0; i < std::min(inputs.size(), features.size()); ++i) {
     inputs[i] = std::clamp(features[i], least_features[i], most_features[i]);
   }
-  const std::array outputs = last_layer(relu(second_layer(relu(first_layer(inputs)))));
   f64 time = 0;
-  for (std::size_t i = 0; i < std::min(outputs.size(), terms.size()); ++i) {
-    time += terms[i] * std::exp(most_log_factor * std::tanh(outputs[i]));
+  for (const auto& network : ensemble) {
+    const std::array outputs = network(inputs);
+    for (std::size_t i = 0; i < std::min(outputs.size(), terms.size()); ++i) {
+      time += terms[i] * std::exp(most_log_factor * std::tanh(outputs[i])) / ensemble.size();
+    }
   }
   return time * power_factor(gemm, config, time);
 }

@@ -164,7 +164,7 @@ TEST_CASE("a server's lengths take few programs") {
                 TensorView{nullptr, DType::bf16, {1, n, 48, 128}}.permuted({0, 2, 1, 3});
             const TensorView keys = all.slice(1, 0, 8);
             return AttentionProblem::of(all.slice(1, 0, 32), keys, keys, llama(1, 32, n), causal);
-          }).programs <= 20);
+          }).programs <= 12);
   }
   SECTION("a cache that grows a key at a time") {
     CHECK(count_programs(8192, [&](i64 n) {

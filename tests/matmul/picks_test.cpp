@@ -86,7 +86,8 @@ f64 analytic_time(const Target& target, const GemmDescription& gemm, const Pipel
 
 }  // namespace
 
-TEST_CASE("a Llama-3-8B layer's matmuls compile at most 122 programs for all token counts") {
+// With its norms and attention, which have tests of their own, the layer must stay within 150.
+TEST_CASE("a Llama-3-8B layer's matmuls compile at most 136 programs for all token counts") {
   const Target target = hopper(GENERATE(h100_bandwidth, h200_bandwidth));
   CAPTURE(target.memory_bandwidth);
   const auto layer = llama_layer(Activation::linear);
@@ -95,8 +96,8 @@ TEST_CASE("a Llama-3-8B layer's matmuls compile at most 122 programs for all tok
   for (const Linear& linear : {layer[0], layer[1], layer[3]}) {
     others += programs_of(target, linear);
   }
-  CHECK(others + programs_of(target, layer[2]) <= 122);
-  CHECK(others + programs_of(target, llama_layer(Activation::swiglu)[2]) <= 122);
+  CHECK(others + programs_of(target, layer[2]) <= 136);
+  CHECK(others + programs_of(target, llama_layer(Activation::swiglu)[2]) <= 136);
 }
 
 TEST_CASE("by the model, size classes keep 0.98 of the speed of exact picks") {

@@ -100,7 +100,7 @@ TEST_CASE("help lists the operations, and an operation's operands and defaults")
                  ContainsSubstring("Of the x (default: 2)") && ContainsSubstring("none|relu"));
 }
 
-TEST_CASE("--config takes a config that is no candidate") {
+TEST_CASE("the option --config takes a config that is no candidate") {
   const Shell shell{"own-command"};
   CHECK_THAT(shell.succeed("run blend --length 200 --config threads~96"),
              ContainsSubstring("config:  threads 96 (from --config)"));
@@ -139,7 +139,7 @@ TEST_CASE("each operation can be tuned, and its winner reaches run, emit and ins
   CHECK_THAT(shell.succeed("inspect " + problem + " --no-counts"), ContainsSubstring(winner));
 }
 
-TEST_CASE("--extents gives the program of a size class, or of any size") {
+TEST_CASE("the option --extents gives the program of a size class, or of any size") {
   const Shell shell;
   const auto emitted = [&](int rows, const std::string& extents) {
     return shell.succeed("emit rms_norm --cols 512 --extents " + extents + " --rows " +
