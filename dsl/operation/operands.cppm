@@ -47,6 +47,11 @@ struct StagedTensor : UntypedParameter<Rights> {
   }
 };
 
+// Unless GCC 15 declares the special members here, it deletes them in other files.
+static_assert(std::copy_constructible<StagedTensor<Access::in>>);
+static_assert(std::copy_constructible<StagedTensor<Access::out>>);
+static_assert(std::copy_constructible<StagedTensor<Access::in_out>>);
+
 /// A scalar in a kernel, if the check passed one.
 struct StagedNumber {
   std::optional<UntypedLine> line;
@@ -62,9 +67,6 @@ struct StagedNumber {
     return line->value<T>();
   }
 };
-
-// Unless GCC 15 declares the special members here, it deletes them in other files.
-static_assert(std::copyable<StagedNumber>);
 
 struct Views {
   using Input = TensorView;

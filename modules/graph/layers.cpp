@@ -14,9 +14,7 @@ namespace {
 using Slot = std::pair<const char*, TensorType>;
 
 /// Checks the whole layer first, so that one which is refused leaves no parameters behind.
-/// A template, since GCC 15 crashes here on a copy of a `GraphOp`.
-template <class Op>
-NodeId add_layer(Graph& graph, const std::string& name, const Op& op, NodeId x,
+NodeId add_layer(Graph& graph, const std::string& name, const GraphOp& op, NodeId x,
                  const std::vector<Slot>& slots) {
   const auto record = [&](Graph& into, NodeId source) {
     std::vector<NodeId> operands{source};

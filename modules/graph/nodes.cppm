@@ -1,4 +1,5 @@
 module;
+#include <concepts>
 #include <map>
 #include <optional>
 #include <string>
@@ -35,6 +36,9 @@ struct GraphNode {
   [[nodiscard]] bool is(ops::Unary function) const;
   [[nodiscard]] bool is(ops::Binary function) const;
 };
+
+// Unless GCC 15 declares the special members here, it deletes them in other files.
+static_assert(std::destructible<GraphNode>);
 
 /// Tensor operations, each with the type of its result. What a call refuses, it refuses with an
 /// `InputError` that names the node, and the graph stays as it was.

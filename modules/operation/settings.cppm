@@ -1,5 +1,6 @@
 // An operation's settings and sizes by name, as a command line, a graph or a file gives them.
 module;
+#include <concepts>
 #include <map>
 #include <optional>
 #include <span>
@@ -16,6 +17,9 @@ export namespace cubist::op {
 /// A choice is its word. A whole number also serves as a real one, and as a list of equal ones.
 using SettingValue = std::variant<bool, i64, f64, std::string, std::vector<i64>>;
 using SettingValues = std::map<std::string, SettingValue>;
+
+// Unless GCC 15 declares the map's special members here, it crashes on them in other files.
+static_assert(std::semiregular<SettingValues>);
 
 struct SettingInfo {
   enum class Kind : u8 { flag, integer, real, choice, integers };

@@ -3,7 +3,7 @@ cubist_add_kernels(tabled SOURCES "${PROJECT_SOURCE_DIR}/samples/operation/expor
                    IMPORTS cubist::sample_quantise ARCHITECTURES 90a
                    TABLES "${CMAKE_CURRENT_BINARY_DIR}/tuned.json")
 set_target_properties(tabled PROPERTIES EXCLUDE_FROM_ALL ON)
-set_target_properties(tabled_generator PROPERTIES EXCLUDE_FROM_ALL OFF)
+set_property(TARGET tabled_generator PROPERTY EXCLUDE_FROM_ALL)  # built with the other tests
 
 set(name "package: a library takes the winner of its TABLES, and a missing or damaged one is an error")
 add_test(NAME "${name}"
