@@ -62,7 +62,8 @@ concept FitsShape =
 template <Scalar T, HostNumber X>
 AnyValue literal(const X& number) {
   constexpr DType type = dtype_of<T>;
-  if constexpr (requires { requires dtype_of<X> == type; }) {
+  // Not `type`: GCC 15 would then reuse one `T`'s answer for another.
+  if constexpr (requires { requires dtype_of<X> == dtype_of<T>; }) {
     return AnyValue::constant(type, to_bits(number));
   } else if constexpr (std::same_as<X, Condition>) {
     static_assert(std::same_as<T, bool>, "a comparison of sizes is a bool");
