@@ -49,7 +49,7 @@ struct Step {
 /// layer that `fuses` has SwiGLU and the residuals in its matmuls.
 std::vector<Step> make_layer(const bench::Rig& rig, bool fuses) {
   const Device& device = rig.device;
-  const Stream stream = rig.stream;
+  Stream stream = rig.stream;
   u64 seed = 0;
   const auto next = [&](i64 rows, i64 columns) {
     return device.is_simulator()

@@ -10,19 +10,10 @@ namespace cubist::library {
 
 std::vector<const op::Operation*> operations() {
   return {
-      // One line for each.
-      &op::operation<Matmul>(),
-      &op::operation<Softmax>(),
-      &op::operation<LayerNorm>(),
-      &op::operation<RmsNorm>(),
-      &op::operation<AddRmsNorm>(),
-      &sum_operation(),
-      &op::operation<Reduce>(),
-      &op::operation<Scan>(),
-      &op::operation<Gelu>(),
-      &op::operation<Convert>(),
-      &op::operation<Pool>(),
-      &op::operation<Attention>(),
+      &op::operation<Matmul>(),  &op::operation<Softmax>(),    &op::operation<LayerNorm>(),
+      &op::operation<RmsNorm>(), &op::operation<AddRmsNorm>(), &sum_operation(),
+      &op::operation<Reduce>(),  &op::operation<Scan>(),       &op::operation<Gelu>(),
+      &op::operation<Convert>(), &op::operation<Pool>(),       &op::operation<Attention>(),
       &op::operation<Conv2d>(),
   };
 }

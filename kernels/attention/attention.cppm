@@ -6,7 +6,7 @@ export module cubist.kernels.attention;
 
 export import cubist.operation;
 export import :description;  // apart, since GCC 15 cannot use a partition that imports its module
-import cubist.dispatch;  // GCC 15 needs it here, since a partition imports it
+import cubist.dispatch;      // GCC 15 needs it here, since a partition imports it
 
 export namespace cubist {
 

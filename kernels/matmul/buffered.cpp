@@ -72,7 +72,7 @@ std::optional<In<f32>> take_quantization(std::optional<op::Input<op::Staged>>& s
   if (!scales || !scales->extent(0).is(1)) {
     return std::nullopt;
   }
-  const In<f32> scale = scales->as<f32, 1>();
+  In<f32> scale = scales->as<f32, 1>();
   scales.reset();
   return scale;
 }

@@ -74,7 +74,9 @@ SECTIONS = (
         "memory-kernels",
         ("kernels/add_rms_norm",),
     ),
-    Section("The whole library", "cubist.kernels", "kernels", "operations", ("kernels/kernels.cppm",)),
+    Section(
+        "The whole library", "cubist.kernels", "kernels", "operations", ("kernels/kernels.cppm",)
+    ),
     Section(
         "Operations",
         "cubist.operation",
@@ -153,7 +155,12 @@ def members_of(name: str, head: str, body: str) -> Iterator[str]:
         *labels, declaration = ACCESS.split(member)
         is_public = labels[-1] == "public" if labels else is_public
         found = name_of(declaration)
-        if is_public and found and found not in (name, "detail") and not INTERNAL_TYPE.search(declaration):
+        if (
+            is_public
+            and found
+            and found not in (name, "detail")
+            and not INTERNAL_TYPE.search(declaration)
+        ):
             yield found
 
 
