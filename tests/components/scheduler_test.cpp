@@ -1,4 +1,5 @@
 // The pipelined GEMM's schedulers. On small integers, every result must be exact.
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_container_properties.hpp>
@@ -254,4 +255,15 @@ TEST_CASE("the largest sums are exact, and do not spill") {
   if (device.is_simulator()) {
     testing::check_sass(testing::disassemble(compile_to_cubin(program).cubin), {"HGMMA"});
   }
+}
+
+TEST_CASE("split-K with one consumer leaves its second kernel room in the SM's carve-out") {
+  const std::string tile = GENERATE("64x16", "64x56", "64x64", "64x112", "128x48", "128x128");
+  const std::string step = GENERATE("", " step 2");
+  const std::string name = tile + " swapped solo splits 4" + step;
+  INFO(name);
+  constexpr int reserved = 1024;
+  const int block = for_any_shape(name).kernels.front().shared_bytes() + reserved;
+  const std::vector carve_outs{100 << 10, 132 << 10, 164 << 10, 196 << 10, 228 << 10};
+  CHECK(*std::ranges::lower_bound(carve_outs, block) - block >= 4 * reserved);
 }

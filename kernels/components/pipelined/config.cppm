@@ -81,12 +81,22 @@ struct PipelineConfig {
   }
 
   /// Split-K's second kernel starts early by PDL, and each of its blocks takes 1 KiB of shared
-  /// memory. With no room beside this kernel's, they would all crowd onto the few idle SMs. Beside
-  /// two consumers they would find no registers anyway.
+  /// memory. With no room beside this kernel's, they would all crowd onto the few idle SMs. The
+  /// room must be within the SM's carve-out, which is the smallest that holds this kernel's block.
+  /// Beside two consumers they would find no registers anyway.
   [[nodiscard]] constexpr int stage_count(const Target& target) const {
     constexpr int for_second_kernel = 4096;
+    constexpr int carve_out_step = 32768;
+    if (stages != 0) {
+      return stages;
+    }
+    int count = stages_that_fit(target);
     const bool leaves_room = splits > 1 && consumers == 1;
-    return stages != 0 ? stages : stages_that_fit(target, leaves_room ? for_second_kernel : 0);
+    for (int cut = 0; leaves_room && count > 0 && stages_that_fit(target, cut) >= count;
+         cut += carve_out_step) {
+      count = std::min(count, stages_that_fit(target, cut + for_second_kernel));
+    }
+    return count;
   }
 
   /// The rule that it breaks, or null. `halves` is 2 for an epilogue with a gate.
