@@ -29,12 +29,13 @@ struct Family {
   Major b = Major::k;
   bool is_batched = false;
   Fused fused = Fused::nothing;
+  bool has_odd_n = false;  ///< so that the output's rows are not aligned
 
   [[nodiscard]] DType input() const { return stage == DType::tf32 ? DType::f32 : stage; }
   [[nodiscard]] DType output() const { return stage == DType::tf32 ? DType::f32 : DType::bf16; }
 };
 
-constexpr std::array<Family, 9> families{{
+constexpr std::array<Family, 10> families{{
     {.name = "plain", .share = 64},
     {.name = "nn", .share = 5, .b = Major::mn},
     {.name = "tn", .share = 4, .a = Major::mn, .b = Major::mn},
@@ -44,6 +45,7 @@ constexpr std::array<Family, 9> families{{
     {.name = "bias", .share = 5, .fused = Fused::bias_relu},
     {.name = "residual", .share = 5, .fused = Fused::residual},
     {.name = "swiglu", .share = 5, .fused = Fused::swiglu},
+    {.name = "odd", .share = 5, .has_odd_n = true},
 }};
 
 /// Of common models' hidden states, projections and MLPs.
@@ -61,7 +63,8 @@ GemmDescription random_gemm(std::mt19937_64& engine, const Family& family) {
                        .a = {.major = family.a},
                        .b = {.major = family.b},
                        .matrix_inputs = family.fused == Fused::residual ? 1 : 0,
-                       .vector_inputs = family.fused == Fused::bias_relu ? 1 : 0};
+                       .vector_inputs = family.fused == Fused::bias_relu ? 1 : 0,
+                       .is_aligned = !family.has_odd_n};
   if (family.fused == Fused::bias_relu || family.fused == Fused::swiglu) {
     gemm.activation = family.fused == Fused::swiglu ? Activation::swiglu : Activation::relu;
   }
@@ -90,6 +93,8 @@ GemmDescription random_gemm(std::mt19937_64& engine, const Family& family) {
     gemm.m = log_uniform(engine, 8192, 131072, 128);
     gemm.n = log_uniform(engine, 32, 512, 32);
   }
+
+  gemm.n += family.has_odd_n ? 1 : 0;
 
   const auto straddles = [&](i64 pitch) { return pitch * size_of(family.stage) % 128 != 0; };
   gemm.a.straddles_lines = straddles(family.a == Major::k ? gemm.k : gemm.m);
@@ -140,8 +145,8 @@ Program expand_as(const Target& target, const Family& family, i64 m, const Pipel
     const Dimension row = dynamic.multiple_of(16 / size_of(dtype));
     return family.is_batched ? shape(dynamic, dynamic, row) : shape(dynamic, row);
   };
-  return expand(target, kernel, spec(family.input()), spec(family.input()), spec(family.output()),
-                spec(family.output()));
+  const TensorSpec result = family.has_odd_n ? shape(dynamic, dynamic) : spec(family.output());
+  return expand(target, kernel, spec(family.input()), spec(family.input()), result, result);
 }
 
 Program program_of(const Target& target, const Family& family, i64 m,
@@ -178,7 +183,8 @@ Trial trial_of(const Target& target, const Family& family, const GemmDescription
           [](const auto& tensors) {
             return std::vector<KernelArgument>(tensors.begin(), tensors.end());
           }};
-  if (family.b == Major::k && family.fused == Fused::nothing && family.stage == DType::bf16) {
+  if (family.b == Major::k && family.fused == Fused::nothing && family.stage == DType::bf16 &&
+      !family.has_odd_n) {
     trial.for_cublas = GemmShape{.batch = static_cast<int>(gemm.batches),
                                  .m = static_cast<int>(gemm.m),
                                  .n = static_cast<int>(gemm.n),
@@ -195,9 +201,14 @@ i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple) {
 }
 
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,
-                                const std::vector<Workload>& avoided) {
+                                const std::vector<Workload>& avoided, const std::string& only) {
+  if (!only.empty() && std::ranges::find(families, only, &Family::name) == families.end()) {
+    throw InputError("there is no family of GEMMs called " + only);
+  }
   std::array<f64, families.size()> shares{};
-  std::ranges::transform(families, shares.begin(), &Family::share);
+  std::ranges::transform(families, shares.begin(), [&](const Family& family) {
+    return only.empty() || only == family.name ? family.share : 0;
+  });
   std::discrete_distribution<std::size_t> any_family(shares.begin(), shares.end());
   std::vector<Trial> trials;
   while (std::ssize(trials) < count) {

@@ -27,6 +27,7 @@ struct Options {
   int gemms = 1000;
   int convolutions = 250;
   f64 seconds = 180;
+  std::string family;
   std::string without;
 };
 
@@ -39,7 +40,7 @@ void measure(const Options& options) {
   std::mt19937_64 engine{options.seed};
   const Target& target = rig.device.target();
   const std::vector<Workload> rows = read_workloads(options.workloads, {});
-  std::vector<Trial> trials = random_gemms(target, engine, options.gemms, rows);
+  std::vector<Trial> trials = random_gemms(target, engine, options.gemms, rows, options.family);
   std::ranges::move(random_convolutions(target, engine, options.convolutions, rows),
                     std::back_inserter(trials));
   std::ranges::shuffle(trials, engine);
@@ -96,6 +97,7 @@ int main(int argc, char** argv) {
   measuring->add_option("--seconds", options.seconds, "The deadline")->capture_default_str();
   measuring->add_option("--workloads", options.workloads, "Rows to keep away from")
       ->capture_default_str();
+  measuring->add_option("--family", options.family, "Only GEMMs of this kind, such as fp8 or odd");
   measuring->add_option("--without", options.without, "Leaves out configs with this in their name");
   measuring->callback([&] { measure(options); });
 

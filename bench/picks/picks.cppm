@@ -75,9 +75,10 @@ struct Trial {
 /// A size from `least` to `most`, rounded up to a multiple.
 i64 log_uniform(std::mt19937_64& engine, f64 least, f64 most, i64 multiple);
 
-/// Their programs leave M, N and K to the launch. None is close to one of `avoided`.
+/// Their programs leave M, N and K to the launch. None is close to one of `avoided`. All are of
+/// the family `only`, unless that is empty.
 std::vector<Trial> random_gemms(const Target& target, std::mt19937_64& engine, int count,
-                                const std::vector<Workload>& avoided);
+                                const std::vector<Workload>& avoided, const std::string& only);
 
 std::vector<Trial> random_convolutions(const Target& target, std::mt19937_64& engine, int count,
                                        const std::vector<Workload>& avoided);

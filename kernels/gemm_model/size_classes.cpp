@@ -193,7 +193,7 @@ Palette kept_palette(const Target& target, const GemmDescription& gemm) {
 
 i64 top_of_gemm_class(i64 m) {
   const auto below = static_cast<i64>(std::bit_floor(static_cast<u64>(std::max<i64>(m - 1, 1))));
-  const i64 step = m <= 32 ? 8 : std::max<i64>(below / 32, m <= 512 ? 16 : 32);
+  const i64 step = m <= 128 ? 8 : std::max<i64>(below / 32, m <= 512 ? 16 : 32);
   return ceil_div(m, step) * step;
 }
 
