@@ -20,6 +20,7 @@ constexpr f64 l2_bytes_per_clock = 91;  ///< for each SM
 constexpr f64 load_latency = 1400;
 constexpr f64 tma_per_row = 1.6;
 constexpr f64 tma_per_zero_row = 6.6;
+constexpr f64 unhidden_at_edge = 0.4;
 constexpr f64 straddling_rows = 2.6;  ///< times the requests of rows that start on a line
 constexpr f64 refetched_share = 0.52;
 constexpr f64 idle_power_share = 0.12;
@@ -71,6 +72,7 @@ struct Side {
   f64 bytes = 0;         ///< in all
   f64 rows = 0;          ///< of a tile, that exist
   f64 zero_rows = 0;     ///< that TMA fills in
+  f64 edge_rows = 0;     ///< that it fills in for each block of the last of several clusters
   f64 clusters = 0;      ///< along its axis
   f64 used = 0;          ///< the share of the rows that they load that exist
   int sharers = 1;       ///< blocks that split each load
@@ -93,6 +95,7 @@ struct Side {
     const bool is_trimmed = is_left && sharers == 1 && operand.major == Major::k && extent < tile;
     used = is_trimmed ? 1 : real(extent) / (clusters * span);
     zero_rows = is_trimmed ? real(-extent & 7) : tile * (1 - used);
+    edge_rows = clusters > 1 ? std::min<f64>(clusters * span - real(extent), tile) / sharers : 0;
     if (operand.straddles_lines) {
       alignment = std::min(
           line_alignment((operand.major == Major::k ? gemm.k : extent) * size_of(gemm.stage)),
@@ -115,7 +118,7 @@ struct Side {
 
 class PipelineModel {
  public:
-  static constexpr std::size_t term_count = 7;
+  static constexpr std::size_t term_count = 8;
 
   PipelineModel(const Target& target, const GemmDescription& gemm, const PipelineConfig& config)
       : gemm_(gemm),
@@ -133,7 +136,7 @@ class PipelineModel {
                                  : std::lerp(whole_waves_, fill_, idle_power_share)) {}
 
   /// The main loop's MMAs, its loads, and DRAM; epilogues between tiles, and the last one; the
-  /// reduction of split-K or stream-K; and the launch.
+  /// reduction of split-K or stream-K; the launch; and the delay of the tiles at an edge.
   [[nodiscard]] std::array<f64, term_count> terms() const {
     const f64 step = std::max(multiplying(), loading()) + traffic_power_share * from_l2();
     const f64 loops = waves_ * steps_ * step;
@@ -147,7 +150,8 @@ class PipelineModel {
             steady - looping,
             storing() + epilogue_work(),
             reducing(),
-            launching()};
+            launching(),
+            edge_delay() * steady / std::max(steady + dram, 1.0)};
   }
 
   /// All are ratios, or facts of one SM, so that they carry over to a card of another size.
@@ -169,6 +173,9 @@ class PipelineModel {
                             parts[3] / total,
                             parts[4] / total,
                             parts[5] / total,
+                            parts[7] / total,
+                            std::min(edge_step(left_), 2.0),
+                            std::min(edge_step(right_), 2.0),
                             log(steps_),
                             1 / std::max(steps_, 1.0),
                             log(fill_),
@@ -268,6 +275,18 @@ class PipelineModel {
 
   [[nodiscard]] f64 through_tma() const {
     return (left_.tma_time() + right_.tma_time()) * config_.step_bytes / 128;
+  }
+
+  /// TMA's time for the zeros in one step of a tile at this side's edge, in steps of other tiles.
+  [[nodiscard]] f64 edge_step(const Side& side) const {
+    return tma_per_zero_row * side.edge_rows * config_.step_bytes / 128 /
+           std::max(multiplying(), loading());
+  }
+
+  /// A tile that is mostly zeros takes longer than a full one, and the last wave waits for it.
+  [[nodiscard]] f64 edge_delay() const {
+    const f64 excess = std::max({edge_step(left_), edge_step(right_), 1.0}) - 1;
+    return unhidden_at_edge * excess * steps_ * std::max(multiplying(), loading());
   }
 
   [[nodiscard]] f64 waiting() const {

@@ -50,8 +50,8 @@ struct GemmDescription {
   friend bool operator==(const GemmDescription&, const GemmDescription&) = default;
 };
 
-/// The largest M of the size class that this one is in.
-i64 top_of_gemm_class(i64 m);
+/// The largest M of the size class that this one is in. The weight has N x K elements.
+i64 top_of_gemm_class(i64 m, i64 weight_elements);
 
 using ConfigFilter = std::function<bool(const PipelineConfig&)>;
 

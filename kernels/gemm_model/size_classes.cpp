@@ -24,14 +24,16 @@ constexpr f64 tolerance = 0.045;
 /// The classes up to this M have two palettes, and those beyond it one for every two doublings.
 constexpr i64 most_served_m = 4096;
 
+/// Smaller weights trade more kernels for less loss.
+constexpr i64 large_weight = i64{1} << 24;
+
 /// How many times a class's loss counts. Powers of two are called the most; and past the token
-/// counts of a server, a few configs serve all classes well. Small weights trade more kernels for
-/// less loss.
+/// counts of a server, a few configs serve all classes well.
 f64 weight_of(const GemmDescription& top) {
   if (top.m > most_served_m || (top.m >= 128 && std::has_single_bit(static_cast<u64>(top.m)))) {
     return top.m < 2048 ? 3 : 6;
   }
-  return std::clamp(4096 / std::sqrt(static_cast<f64>(top.n) * static_cast<f64>(top.k)), 1.0, 2.0);
+  return std::clamp(std::sqrt(large_weight / static_cast<f64>(top.n * top.k)), 1.0, 2.0);
 }
 
 using Palette = std::vector<PipelineConfig>;
@@ -43,16 +45,16 @@ struct Column {
 };
 
 /// The tops of the classes that share a palette with this one.
-std::vector<i64> classes_around(i64 m) {
+std::vector<i64> classes_around(const GemmDescription& gemm) {
   i64 bottom = 0;
   i64 top = 128;
-  while (top < m) {
+  while (top < gemm.m) {
     bottom = top;
     top = std::max<i64>(4 * top, most_served_m);
   }
-  std::vector<i64> tops{top_of_gemm_class(bottom + 1)};
+  std::vector<i64> tops{top_of_gemm_class(bottom + 1, gemm.n * gemm.k)};
   while (tops.back() < top) {
-    tops.push_back(top_of_gemm_class(tops.back() + 1));
+    tops.push_back(top_of_gemm_class(tops.back() + 1, gemm.n * gemm.k));
   }
   return tops;
 }
@@ -157,7 +159,7 @@ class Cover {
 
 Palette make_palette(const Target& target, const GemmDescription& gemm,
                      const ConfigFilter& allows) {
-  const std::vector<Column> columns = contenders(target, gemm, allows, classes_around(gemm.m));
+  const std::vector<Column> columns = contenders(target, gemm, allows, classes_around(gemm));
   return columns.empty() ? Palette{} : Cover{columns}.palette();
 }
 
@@ -172,7 +174,7 @@ Palette kept_palette(const Target& target, const GemmDescription& gemm) {
   static std::mutex mutex;
   static std::deque<Kept>& all = *new std::deque<Kept>;  // outlives users' static objects
 
-  const GemmDescription range = with_m(gemm, classes_around(gemm.m).back());
+  const GemmDescription range = with_m(gemm, classes_around(gemm).back());
   {
     const std::scoped_lock lock{mutex};
     const auto is_it = [&](const Kept& kept) {
@@ -191,9 +193,11 @@ Palette kept_palette(const Target& target, const GemmDescription& gemm) {
 
 }  // namespace
 
-i64 top_of_gemm_class(i64 m) {
+i64 top_of_gemm_class(i64 m, i64 weight_elements) {
+  // TMA is slow to fill in the rows between M and the top. Only a large weight's loads hide that.
+  const i64 most_in_eights = weight_elements < large_weight ? 128 : 32;
   const auto below = static_cast<i64>(std::bit_floor(static_cast<u64>(std::max<i64>(m - 1, 1))));
-  const i64 step = m <= 128 ? 8 : std::max<i64>(below / 32, m <= 512 ? 16 : 32);
+  const i64 step = m <= most_in_eights ? 8 : std::max<i64>(below / 32, m <= 512 ? 16 : 32);
   return ceil_div(m, step) * step;
 }
 

@@ -10,7 +10,7 @@ import cubist.kernels.gemm_model;
 namespace cubist {
 
 i64 top_of_m_class(const MatmulProblem& problem) {
-  return top_of_gemm_class(problem.m());
+  return top_of_gemm_class(problem.m(), problem.n() * problem.k());
 }
 
 i64 top_of_batch_class(i64 batches) {

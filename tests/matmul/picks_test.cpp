@@ -119,11 +119,12 @@ TEST_CASE("by the model, size classes keep 0.98 of the speed of exact picks") {
 }
 
 TEST_CASE("every M has a size class, and all have under a thousand") {
+  const i64 weight = GENERATE(1 << 20, 1 << 26);
   int classes = 0;
-  for (i64 m = 1; m <= std::numeric_limits<i32>::max(); m = top_of_gemm_class(m) + 1) {
-    const i64 top = top_of_gemm_class(m);
+  for (i64 m = 1; m <= std::numeric_limits<i32>::max(); m = top_of_gemm_class(m, weight) + 1) {
+    const i64 top = top_of_gemm_class(m, weight);
     REQUIRE(top >= m);
-    REQUIRE(top_of_gemm_class(top) == top);
+    REQUIRE(top_of_gemm_class(top, weight) == top);
     ++classes;
   }
   CHECK(classes < 1000);

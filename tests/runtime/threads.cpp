@@ -15,6 +15,13 @@
 import cubist;
 import cubist.testing;
 
+/// NVRTC is not instrumented, so ThreadSanitizer sees the mutexes that it makes on first use, but
+/// not how it publishes them.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" const char* __tsan_default_suppressions() {
+  return "called_from_lib:libnvrtc.so";
+}
+
 namespace {
 
 using namespace cubist;
