@@ -169,7 +169,9 @@ TensorView TensorView::slice(int axis, i64 first, i64 count) const {
   TensorView view = *this;
   view.extents_[index] = count;
   if (view.size() != 0) {
-    view.data_ = static_cast<std::byte*>(data_) + (first * strides_[index] * size_of(dtype_));
+    // As integers, since a view that is only a layout has a null address.
+    const i64 offset = first * strides_[index] * size_of(dtype_);
+    view.data_ = reinterpret_cast<void*>(reinterpret_cast<u64>(data_) + static_cast<u64>(offset));
   }
   return view;
 }

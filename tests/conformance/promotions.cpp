@@ -70,12 +70,15 @@ TEST_CASE("a promotion ends where the result is stored in the staged type") {
       x /= 3;
       return x;
     });
+    // The literal is a long, so the host's own product would overflow for the largest x.
     agree<u32>(t, [](auto x) {
-      x = x * 2654435761;
+      x = (x >> 1) * 2654435761;
       x *= 1664525UL;
       return x * 0x85ebca6bU >> 13;
     });
-    agree<u32>(t, [](auto x) { return x * 2654435761 >> 32; });
+    agree<u32>(t, [](auto x) { return (x >> 1) * 2654435761 >> 32; });
+    const Value<u32> wrapped = t.input<u32>({4294967289U}) * 2654435761;
+    t.expect(wrapped, 4294967289U * 2654435761U);
 
     const Value<i32> zero = t.input<i32>({0});
     Var<i32> last = zero + radius - 3;
