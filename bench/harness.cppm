@@ -74,6 +74,8 @@ struct Problem {
   bool has_peers = true;
 };
 
+f64 median(std::vector<f64> values);
+
 /// How many sets of this size it takes to overflow L2.
 int sets_for(f64 bytes);
 

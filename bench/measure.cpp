@@ -70,11 +70,6 @@ Entrant enter(const Rig& rig, const Problem& problem, const Candidate& candidate
   return {{candidate.name, candidate.side, 0, accuracy}, std::move(replay)};
 }
 
-f64 median(std::vector<f64> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
 /// Back to back, unless some are in another process. Then every turn is two replays and a wait, and
 /// only the second replay counts, since the first hides the host's delays.
 std::vector<f64> time_turns(const Rig& rig, const std::vector<Entrant>& entrants,
@@ -172,6 +167,11 @@ void enter_pytorch(const Rig& rig, const Workload& workload, int sets, int calls
 }
 
 }  // namespace
+
+f64 median(std::vector<f64> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
 
 int sets_for(f64 bytes) {
   return static_cast<int>(std::clamp(std::ceil(rotated_bytes / bytes), 2.0, 1024.0));

@@ -21,8 +21,6 @@ export namespace cubist::bench {
 using Tensors = std::vector<TensorView>;
 using Replay = std::function<void()>;
 
-f64 median(std::vector<f64> values);
-
 /// Times calls in CUDA graphs, on standard normal tensors that it cuts from a few large pools.
 class Timer {
  public:

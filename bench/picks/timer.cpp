@@ -10,11 +10,6 @@ module cubist.bench.picks;
 
 namespace cubist::bench {
 
-f64 median(std::vector<f64> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
 Timer::Timer(const Rig& rig, i64 pool_size)
     : rig_(&rig), pool_size_(pool_size), workspace_(rig.device.allocate(DType::u8, {pool_size})) {}
 
