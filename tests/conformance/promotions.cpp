@@ -26,6 +26,16 @@ void agree(Sheet& t, const Formula& formula, Here here = {}) {
   t.expect(cast<i64>(formula(t.input(numbers))), on_host, {}, here);
 }
 
+/// The literal is a long, so for the largest x the host must wrap the product by hand.
+template <class OnHost, class X>
+auto times_hash_factor(X x) {
+  if constexpr (Staged<X>) {
+    return x * 2654435761;
+  } else {
+    return static_cast<OnHost>(x * 2654435761UL);
+  }
+}
+
 }  // namespace
 
 TEMPLATE_TEST_CASE("a wide or unsigned host operand gives C++'s result", "", i32, u32) {
@@ -70,13 +80,12 @@ TEST_CASE("a promotion ends where the result is stored in the staged type") {
       x /= 3;
       return x;
     });
-    // The literal is a long, so the host's own product would overflow for the largest x.
     agree<u32>(t, [](auto x) {
-      x = (x >> 1) * 2654435761;
+      x = times_hash_factor<u32>(x);
       x *= 1664525UL;
       return x * 0x85ebca6bU >> 13;
     });
-    agree<u32>(t, [](auto x) { return (x >> 1) * 2654435761 >> 32; });
+    agree<u32>(t, [](auto x) { return times_hash_factor<i64>(x) >> 32; });
     const Value<u32> wrapped = t.input<u32>({4294967289U}) * 2654435761;
     t.expect(wrapped, 4294967289U * 2654435761U);
 
