@@ -12,6 +12,8 @@ include(CubistDependencies)
 include(CubistKernels)
 include(GNUInstallDirs)
 
+add_subdirectory(toolchain/clang_plugin)
+
 set(CUBIST_PACKAGES_LIBRARIES ${PROJECT_IS_TOP_LEVEL})
 add_subdirectory(modules/ir)
 add_subdirectory(modules/cuda)

@@ -1,5 +1,5 @@
 // cubist-layer-cost: what it costs to serve a Llama-3-8B layer at every token count. See
-// docs/operations.md.
+// docs/how-to/operations.md.
 #include <malloc.h>
 #include <unistd.h>
 

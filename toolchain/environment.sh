@@ -30,7 +30,7 @@ lock() {
 }
 
 check_platform() {
-  local platform libc remedy="Use a container, or your own compiler (see docs/building.md)."
+  local platform libc remedy="Use a container, or your own compiler (see docs/how-to/building.md)."
   platform=$(uname -sm)
   [[ $platform == "Linux x86_64" ]] ||
     die "the pinned toolchain is for Linux x86_64, and this is $platform. $remedy"

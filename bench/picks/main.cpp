@@ -1,4 +1,4 @@
-// cubist-rank: the measurements that the GEMM model is fitted to. See docs/dispatch.md.
+// cubist-rank: the measurements that the GEMM model is fitted to. See docs/how-to/tuning.md.
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>

@@ -1,4 +1,4 @@
-"""Counts formatted lines of code. docs/benchmarks.md gives the rules."""
+"""Counts formatted lines of code. docs/explanation/benchmarks.md gives the rules."""
 
 import ast
 import re

@@ -42,7 +42,7 @@ def summary(rows: Sequence[Row]) -> str:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """The table of docs/performance.md."""
+    """The table of docs/explanation/performance.md."""
     text = ["| Sample | Twin | Lines | Twin's | Shape | us | Twin's | Ratio |", "|---" * 8 + "|"]
     for name, group in itertools.groupby(rows, lambda row: row["name"]):
         for index, row in enumerate(group):

@@ -29,7 +29,7 @@ using FormsOf = Op::template Operands<Forms>;
 template <class Op>
 using StagedOf = Op::template Operands<Staged>;
 
-/// An operation, said once. docs/operations.md has the optional members too.
+/// An operation, said once. docs/how-to/operations.md has the optional members too.
 ///
 /// `check` refuses what the kernel cannot do, infers the outputs, and sets the numbers. It may drop
 /// an optional operand or reshape a view, but keeps each view's address. Its `Problem` is the forms

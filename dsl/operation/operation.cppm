@@ -1,5 +1,5 @@
 // Operations: one description gives the call, its cache and size classes, tuning, the command, the
-// graph node and the C export. See docs/operations.md.
+// graph node and the C export. See docs/how-to/operations.md.
 module;
 #include <any>
 #include <memory>

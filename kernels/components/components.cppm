@@ -1,4 +1,4 @@
-// The parts that `matmul` is made of, for kernels of your own. See docs/components.md.
+// The parts that `matmul` is made of, for kernels of your own. See docs/reference/components.md.
 export module cubist.kernels.components;
 
 export import cubist;

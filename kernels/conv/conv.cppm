@@ -1,4 +1,4 @@
-// Two-dimensional convolution. See docs/convolution.md.
+// Two-dimensional convolution. See docs/reference/convolution.md.
 module;
 #include <optional>
 #include <string>

@@ -6,3 +6,5 @@ cubist_add_module(gemm_model
 
 # A pick runs these thousands of times, in a debug build too.
 set_source_files_properties(candidates.cpp estimate.cpp network.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# range-v3 uses libstdc++'s internals.
+set_property(SOURCE candidates.cpp APPEND PROPERTY COMPILE_DEFINITIONS CUBIST_TEXTUAL_STD)

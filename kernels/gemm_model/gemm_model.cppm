@@ -1,5 +1,5 @@
 // Which configs of `pipelined_matmul` suit a GEMM, and how long each takes. Matmul and convolution
-// both pick by it: see docs/dispatch.md.
+// both pick by it: see docs/how-to/tuning.md.
 module;
 #include <functional>
 #include <vector>

@@ -9,3 +9,5 @@ cubist_add_kernel_module(matmul
 # The first runs at every call, and the others at the first call with each shape.
 set_source_files_properties(call.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_source_files_properties(check.cpp dynamic.cpp key.cpp layouts.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# range-v3 uses libstdc++'s internals.
+set_property(SOURCE candidates.cpp APPEND PROPERTY COMPILE_DEFINITIONS CUBIST_TEXTUAL_STD)

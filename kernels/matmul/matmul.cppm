@@ -13,8 +13,9 @@ import cubist.dispatch;  // GCC 15 needs it here, since a partition imports it
 export namespace cubist {
 
 /// Multiplies `a` [..., M, K] by `b` [..., K, N] into `out` [..., M, N], broadcasting the batch
-/// axes. They may have any strides; docs/matmul.md lists the types. What it cannot do throws an
-/// `InputError` with the reason. The first call in a size class of M compiles a kernel for it.
+/// axes. They may have any strides; docs/reference/matmul.md lists the types. What it cannot do
+/// throws an `InputError` with the reason. The first call in a size class of M compiles a kernel
+/// for it.
 void matmul(const Device& device, const TensorView& a, const TensorView& b, const TensorView& out,
             const MatmulOptions& options = {});
 

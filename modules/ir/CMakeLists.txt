@@ -1,7 +1,7 @@
 cubist_add_module(ir
   INTERFACES
-    base/base.cppm base/errors.cppm base/numbers.cppm base/options.cppm base/target.cppm
-    base/text.cppm
+    base/base.cppm base/errors.cppm base/numbers.cppm base/options.cppm base/standard.cppm
+    base/target.cppm base/text.cppm
     attributes.cppm binding.cppm ir.cppm kernel.cppm location.cppm opcode.cppm passes.cppm
     plan.cppm program.cppm residency.cppm semantics.cppm
     semantics/lanes.cppm simplify/facts.cppm simplify/steps.cppm verify/rules.cppm

@@ -1,5 +1,5 @@
-// The meaning of arithmetic, as docs/semantics.md states it. The constant folder and the simulator
-// both compute with this, and the emitted CUDA is tested against it.
+// The meaning of arithmetic, as docs/reference/semantics.md states it. The constant folder and the
+// simulator both compute with this, and the emitted CUDA is tested against it.
 module;
 #include <array>
 #include <cstddef>

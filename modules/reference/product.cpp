@@ -45,9 +45,9 @@ f64 leading_bit(f64 value) {
   return std::bit_cast<f64>(std::bit_cast<u64>(value) & u64{0x7FF} << 52);
 }
 
-/// One wgmma on fp8, as docs/evidence.md records it. The old sum and the exact products are each
-/// cut to 13 bits below the largest exponent among them, and their sum to 13 bits below its own. A
-/// subnormal factor has the exponent of `least_normal`.
+/// One wgmma on fp8, as docs/explanation/evidence.md records it. The old sum and the exact products
+/// are each cut to 13 bits below the largest exponent among them, and their sum to 13 bits below
+/// its own. A subnormal factor has the exponent of `least_normal`.
 f64 wgmma_step(f64 old, std::span<const f64> x, std::span<const f64> y, f64 least_normal) {
   constexpr f64 last_bit = 0x1p-13;
   const auto exponent = [&](f64 factor) {

@@ -1,5 +1,5 @@
 // An operation of your own: each row of x becomes fp8 codes and one scale, as a matmul's
-// `row_scales` takes them. docs/operations.md has every member that a description may have.
+// `row_scales` takes them. docs/how-to/operations.md has every member that a description may have.
 module;
 #include <algorithm>
 #include <boost/hana/define_struct.hpp>

@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the module interfaces; with --check, fails if the page is out of date."""
+"""Writes docs/reference/api.md from the module interfaces; with --check, fails if the page is out of date."""
 
 import argparse
 import re
@@ -216,11 +216,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     root = Path(__file__).resolve().parents[2]
-    target = root / "docs/api.md"
+    target = root / "docs/reference/api.md"
     if not parser.parse_args().check:
         target.write_text(page(root), encoding="utf-8")
     elif target.read_text(encoding="utf-8") != page(root):
-        sys.exit("docs/api.md is out of date: run tests/docs/api_index.py")
+        sys.exit("docs/reference/api.md is out of date: run tests/docs/api_index.py")
 
 
 if __name__ == "__main__":

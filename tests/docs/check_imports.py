@@ -1,4 +1,4 @@
-"""Holds the table of modules in docs/architecture.md to the sources' own declarations and imports.
+"""Holds the table of modules in docs/explanation/architecture.md to the sources' own declarations and imports.
 
 A file belongs to the row with the longest folder that holds it, where `kernels/*` is any folder
 under kernels/. Other rows name a row by its first module, without the prefix "cubist.".
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 TOP_FOLDERS = ("modules", "dsl", "kernels", "toolchain")
-PAGE = "docs/architecture.md"
+PAGE = "docs/explanation/architecture.md"
 ROW = re.compile(r"^\| `([\w/*]+)` \|([^|]*)\|([^|]*)\|([^|]*)\|$", re.MULTILINE)
 DECLARATION = re.compile(r"^export module ([\w.]+);", re.MULTILINE)
 IMPORT = re.compile(r"^(?:export )?import ([\w.]+);", re.MULTILINE)

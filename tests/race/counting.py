@@ -92,7 +92,7 @@ class Lines(unittest.TestCase):
 class Results(unittest.TestCase):
     def test_the_manual_has_the_committed_results(self) -> None:
         rows = json.loads((ROOT / "bench/results/against-triton.json").read_text())
-        self.assertIn(report.table(rows), (ROOT / "docs/performance.md").read_text())
+        self.assertIn(report.table(rows), (ROOT / "docs/explanation/performance.md").read_text())
 
     def test_the_summary_counts_a_sample_once_and_names_failures(self) -> None:
         a = {"name": "a", "lines": 10, "peer_lines": 20}

@@ -1,4 +1,4 @@
-// The `cubist` command, for any operations. See docs/command-line.md.
+// The `cubist` command, for any operations. See docs/reference/command-line.md.
 module;
 #include <vector>
 

@@ -3,7 +3,7 @@
 #                    [TABLES file...] [LINE_INFO] [WARNINGS_AS_ERRORS])
 #
 # A C library, with the header <target>.h, of the programs that the sources export from
-# `cubist_exports`. See docs/shipping.md. An installed copy of this file must work with CMake 3.25.
+# `cubist_exports`. See docs/how-to/shipping.md. An installed copy of this file must work with CMake 3.25.
 function(cubist_add_kernels target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "STATIC;SHARED;LINE_INFO;WARNINGS_AS_ERRORS" ""
                         "SOURCES;ARCHITECTURES;SHAPES;IMPORTS;TABLES")

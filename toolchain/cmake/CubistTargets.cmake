@@ -3,7 +3,11 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+# The build folder is laid out as the package is, so that the `cubist` command works in both.
+set(CUBIST_LIBRARY_FOLDER lib/cubist)
 
 function(cubist_set_flags target)
   # Without contraction the host computes what the written semantics says, on any processor.
@@ -15,6 +19,11 @@ function(cubist_set_flags target)
                                              $<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
   endif()
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${CUBIST_WARNINGS_AS_ERRORS})
+  if(TARGET cubist_staging_check)
+    get_target_property(option cubist_staging_check OPTION)
+    target_compile_options(${target} PRIVATE "${option}")
+    add_dependencies(${target} cubist_staging_check)
+  endif()
 endfunction()
 
 # cubist_add_module(name INTERFACES ... [SOURCES ...] [IMPORTS ...] [USES ...])
@@ -51,7 +60,8 @@ endfunction()
 # For a library of modules, call it in the library's own folder: from any other, CMake would write
 # the interfaces' source paths into the package.
 function(cubist_package_library name)
-  set_target_properties(cubist_${name} PROPERTIES EXPORT_NAME ${name})
+  set_target_properties(cubist_${name} PROPERTIES EXPORT_NAME ${name}
+                        ARCHIVE_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CUBIST_LIBRARY_FOLDER}")
   install(TARGETS cubist_${name} EXPORT cubist
           ARCHIVE DESTINATION "${CMAKE_INSTALL_LIBDIR}/cubist"
           FILE_SET CXX_MODULES DESTINATION "${CMAKE_INSTALL_DATADIR}/cubist/modules/${name}")

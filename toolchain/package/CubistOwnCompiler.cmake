@@ -88,7 +88,7 @@ function(_cubist_add_imports result target libraries)
     if(NOT modules)
       message(FATAL_ERROR "cubist_add_kernels(${target}) cannot import ${library}, which is none of "
                           "Cubist's libraries. Modules of your own take Cubist's compiler: see "
-                          "docs/shipping.md")
+                          "docs/how-to/shipping.md")
     endif()
     foreach(module IN LISTS modules)
       _cubist_add_interface(${module})

@@ -31,6 +31,17 @@ Case<Body> case_(i64 label, Body body) {
   return {label, std::move(body)};
 }
 
+/// Tells the staging check that a change to a host variable inside a staged block is meant to
+/// happen once, while the kernel expands: `at_expansion(count) += 1`.
+template <class T>
+constexpr T& at_expansion(T& variable) {
+  return variable;
+}
+
+/// Tells the staging check that a `return` is meant to skip only the rest of a staged block's
+/// lambda: `return leave_lambda();`. `Scope::return_` ends the thread.
+constexpr void leave_lambda() {}
+
 namespace detail {
 
 using Body = FunctionRef<void()>;

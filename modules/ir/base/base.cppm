@@ -5,5 +5,6 @@ export module cubist.base;
 export import :errors;
 export import :numbers;
 export import :options;
+export import :standard;
 export import :target;
 export import :text;

@@ -72,7 +72,7 @@ constexpr bool is_storage_only(DType type) {
 std::string_view name_of(DType type);
 std::optional<DType> parse_dtype(std::string_view name);
 
-/// The bits of `value` as a `type`, by the conversion rules of docs/semantics.md.
+/// The bits of `value` as a `type`, by the conversion rules of docs/reference/semantics.md.
 u64 encode(DType type, f64 value);
 f64 decode(DType type, u64 bits);
 

@@ -1,4 +1,4 @@
-// Rewrites that hold for every input under docs/semantics.md. Float arithmetic has none.
+// Rewrites that hold for every input under docs/reference/semantics.md. Float arithmetic has none.
 module;
 #include <array>
 #include <bit>

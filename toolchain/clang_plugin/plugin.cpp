@@ -1,0 +1,1 @@
+// The Clang plugin that Cubist builds with.
