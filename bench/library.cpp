@@ -24,8 +24,19 @@ constexpr std::size_t most_swept = 32;
 
 using Extras = std::vector<std::pair<std::string, std::function<Program()>>>;
 
+/// The same machine code, launched so that it starts only once the previous call has ended.
+Program without_overlap(Program program) {
+  if (!program.plan.launches.empty()) {
+    program.plan.launches.front().dependent = false;
+  }
+  return program;
+}
+
 Extras extras_for(const Rig& rig, const op::AnyCall& call, op::RunOptions options) {
   Extras extras;
+  extras.emplace_back("serial", [expand = call.pick(rig.device, options).expand] {
+    return without_overlap(expand());
+  });
   if (!rig.tuned) {
     op::use_tuned_shapes(true);
     if (const op::Pick pick = call.pick(rig.device, options); pick.is_tuned && pick.is_exact) {

@@ -1,14 +1,17 @@
 """Holds the ResNet-18 and GPT-2 samples to PyTorch.
 
     models.py check   the published checkpoints on a small input, against timm and transformers
-    models.py time    full sizes on a GPU, with random weights, against PyTorch in a CUDA graph
+    models.py time    full sizes on a GPU, with random weights, against torch.compile and eager
+                      PyTorch, each in a CUDA graph
 
 Both demand that, once each row's mean is subtracted, our f16 logits are at most twice as far from
 PyTorch's f32 logits as its own f16 logits are. `time` needs only torch and safetensors.
 """
 
 import argparse
+import json
 import math
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -16,7 +19,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -25,6 +30,7 @@ from torch.nn import functional
 
 Weights = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
+Row = dict[str, Any]
 
 ROUNDS = 31
 
@@ -154,6 +160,18 @@ RESNET = Model(
 )
 GPT2 = Model("gpt2", "openai-community/gpt2", "tokens", gpt2_shapes(), gpt2, published_gpt2)
 
+# A model, a batch and a size.
+Case = tuple[Model, int, int]
+CHECKED: list[Case] = [(RESNET, 1, 224), (GPT2, 1, 32)]
+TIMED: list[Case] = [(RESNET, 1, 224), (RESNET, 64, 224), (GPT2, 8, 1024)]
+
+
+def set_up_pytorch() -> None:
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+
 
 def error(logits: Tensor, exact: Tensor) -> float:
     """The Frobenius norm of the difference over that of `exact`, each less its rows' means."""
@@ -185,6 +203,7 @@ def sample_files(model: Model, given: Tensor) -> Iterator[tuple[Path, Path]]:
 def check(program: Path, model: Model, batch: int, size: int) -> bool:
     from huggingface_hub import hf_hub_download
 
+    set_up_pytorch()
     checkpoint = hf_hub_download(model.repository, "model.safetensors")
     given = model.random_input(batch, size)
     with sample_files(model, given) as (inputs, output):
@@ -209,61 +228,132 @@ def on_gpu(weights: Weights, dtype: torch.dtype) -> Weights:
     return {name: moved(weight) for name, weight in weights.items()}
 
 
-def microseconds(graph: torch.cuda.CUDAGraph) -> float:
-    """Times the second of two replays, as the sample does."""
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()
-    start.record()
-    graph.replay()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) * 1e3
+def compiled(
+    model: Model, weights: Weights, before_first_run: Callable[[], None]
+) -> Callable[[Tensor], Tensor]:
+    """torch.compile, with the weights frozen so that it folds batch norms into convolutions."""
+    from torch._inductor import config
+
+    config.freezing = True
+    # Only a module's parameters are frozen.
+    names = list(weights)
+    parameters = torch.nn.ParameterList(weights.values()).requires_grad_(False).eval()
+
+    def forward(given: Tensor) -> Tensor:
+        return model.forward({name: parameters[i] for i, name in enumerate(names)}, given)
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> object:
+        program = torch._inductor.compile(graph, inputs)
+        before_first_run()
+        return program
+
+    result: Callable[[Tensor], Tensor] = torch.compile(
+        forward, backend=inductor, fullgraph=True, dynamic=False
+    )
+    return result
 
 
-def race(command: list[str | Path], theirs: Callable[[], float]) -> tuple[str, float, float]:
-    """The sample's device, and the median times of the sample and of `theirs`, taken in turn."""
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as sample:
-        assert sample.stdin and sample.stdout
-        device = sample.stdout.readline().strip()
-        if not device:
-            sys.exit(f"the sample failed with status {sample.wait()}")
-        our_times, their_times = [], []
-        for _ in range(ROUNDS):
-            print(file=sample.stdin, flush=True)
-            our_times.append(float(sample.stdout.readline()))
-            their_times.append(theirs())
-    return device, statistics.median(our_times), statistics.median(their_times)
+class Replay:
+    """A model's call as a CUDA graph."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor], given: Tensor) -> None:
+        for _ in range(3):  # Compiles, tunes and loads its kernels outside the graph.
+            forward(given)
+        torch.cuda.synchronize()
+        self.forward = forward  # Owns the weights that the graph reads.
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.logits = forward(given)
+
+    def microseconds(self) -> float:
+        """Times the second of two replays, as the sample does."""
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.graph.replay()
+        start.record()
+        self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1e3
 
 
-def time(program: Path, model: Model, batch: int, size: int) -> bool:
+def time(program: Path, case: Case, parent: Connection) -> None:
+    """Compiles, tells `parent` so, waits for its turn on the GPU, and then sends its row."""
+    model, batch, size = case
+    set_up_pytorch()
     weights = model.random_weights()
     host_input = model.random_input(batch, size)
     given = host_input.cuda()
-    wide = given.float() if given.is_floating_point() else given
-    exact = model.forward(on_gpu(weights, torch.float32), wide)
-
     halves = on_gpu(weights, torch.float16)
-    model.forward(halves, given)  # Picks and loads its kernels outside the graph.
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        theirs = model.forward(halves, given)
 
     with sample_files(model, host_input) as (inputs, output):
         checkpoint = inputs.with_name("weights.safetensors")
         save_file(weights, checkpoint)
-        device, our_time, their_time = race(
-            [program, model.name, checkpoint, inputs, output, "--time"], lambda: microseconds(graph)
-        )
+        command: list[str | Path] = [program, model.name, checkpoint, inputs, output, "--time"]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as sample:
+
+            def read_line() -> str:
+                assert sample.stdout
+                return sample.stdout.readline() or sys.exit(f"{program} failed")
+
+            def wait_for_turn() -> None:
+                read_line()  # The sample names its device once it has compiled its kernels.
+                torch.cuda.synchronize()
+                parent.send("compiled")
+                parent.recv()
+
+            def our_microseconds() -> float:
+                print(file=sample.stdin, flush=True)
+                return float(read_line())
+
+            # Inductor and cuDNN tune their kernels in the first run, so it needs the GPU to itself.
+            peers = {"torch.compile": Replay(compiled(model, halves, wait_for_turn), given)}
+            peers["eager"] = Replay(lambda x: model.forward(halves, x), given)
+            timers = [our_microseconds, *(peer.microseconds for peer in peers.values())]
+            rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
         ours = load_file(output)["logits"]
+
+    our_time, *peer_times = (statistics.median(times) for times in zip(*rounds, strict=True))
+    wide = given.float() if given.is_floating_point() else given
+    exact = model.forward(on_gpu(weights, torch.float32), wide)
     label = f"{model.name} {list(given.shape)}"
-    print(
-        f"{label} on {device}: {our_time:.1f} us, PyTorch {torch.__version__} {their_time:.1f} us,"
-        f" ratio {their_time / our_time:.2f}"
+    parent.send(
+        {
+            "name": model.name,
+            "shape": list(given.shape),
+            "us": our_time,
+            "peers": dict(zip(peers, peer_times, strict=True)),
+            "ratio": min(peer_times) / our_time,
+            "error": error(ours, exact),
+            "peer_errors": {name: error(peer.logits, exact) for name, peer in peers.items()},
+            "accurate": agrees(label, ours, peers["eager"].logits, exact),
+        }
     )
-    return agrees(label, ours, theirs, exact)
+
+
+def time_all(program: Path, cases: list[Case]) -> Iterator[Row]:
+    """Compiles all at once, each in a process, and then times each alone. A failure has no row."""
+    context = multiprocessing.get_context("spawn")
+    workers = []
+    for case in cases:
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=time, args=(program, case, far_end))
+        process.start()
+        far_end.close()
+        workers.append((process, pipe))
+
+    def reply(pipe: Connection) -> object:
+        try:
+            return pipe.recv()
+        except EOFError:  # The worker has printed why it ended.
+            return None
+
+    for process, pipe in [worker for worker in workers if reply(worker[1])]:
+        pipe.send("your turn")
+        if isinstance(row := reply(pipe), dict):
+            yield row
+        process.join()
 
 
 def main() -> int:
@@ -273,25 +363,31 @@ def main() -> int:
     parser.add_argument("job", choices=("check", "time"))
     parser.add_argument("--program", type=Path, default=Path("build/bin/sample-model"))
     parser.add_argument("--only", choices=(RESNET.name, GPT2.name))
+    parser.add_argument("--json", type=Path, metavar="OUT", help="where `time` writes its rows")
     arguments = parser.parse_args()
     if not arguments.program.is_file():
         parser.error(f"there is no {arguments.program}; build it, or give --program")
     if arguments.job == "time" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
+    if arguments.job == "check" and arguments.json:
+        parser.error("--json goes with `time`")
 
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
-    job, cases = {
-        "check": (check, [(RESNET, 1, 224), (GPT2, 1, 32)]),
-        "time": (time, [(RESNET, 1, 224), (RESNET, 64, 224), (GPT2, 8, 1024)]),
-    }[arguments.job]
-    results = []
-    for model, batch, size in cases:
-        if arguments.only in (None, model.name):
-            torch.manual_seed(0)
-            results.append(job(arguments.program.resolve(), model, batch, size))
-    return 0 if all(results) else 1
+    program = arguments.program.resolve()
+    cases = CHECKED if arguments.job == "check" else TIMED
+    cases = [case for case in cases if arguments.only in (None, case[0].name)]
+    if arguments.job == "check":
+        verdicts = [check(program, *case) for case in cases]
+        return 0 if all(verdicts) else 1
+
+    rows = []
+    for row in time_all(program, cases):
+        rows.append(row)
+        peers = ", ".join(f"{name} {us:.1f} us" for name, us in row["peers"].items())
+        times = f"{row['us']:.1f} us, {peers}, ratio {row['ratio']:.2f}"
+        print(f"{row['name']} {row['shape']}: {times}", flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(rows, indent=1) + "\n", encoding="utf-8")
+    return 0 if len(rows) == len(cases) and all(row["accurate"] for row in rows) else 1
 
 
 if __name__ == "__main__":
