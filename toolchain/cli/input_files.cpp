@@ -10,11 +10,10 @@ module;
 #include <utility>
 #include <vector>
 
-module cubist.command;
+module cubist.command.input_files;
 
 import cubist.safetensors;
 import cubist.safetensors.formats;
-import :input_files;
 
 namespace cubist::cli {
 

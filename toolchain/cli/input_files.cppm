@@ -3,11 +3,11 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.command:input_files;
+export module cubist.command.input_files;
 
 import cubist.safetensors;
 
-namespace cubist::cli {
+export namespace cubist::cli {
 
 /// The tensors of all the files after `--inputs`, by name.
 class InputFiles {

@@ -12,8 +12,8 @@ module;
 
 module cubist.command;
 
+import cubist.command.input_files;
 import cubist.reference;
-import :input_files;
 import :inputs;
 import :source;
 

@@ -6,8 +6,8 @@ module;
 
 module cubist.command:inputs;
 
+import cubist.command.input_files;
 import cubist.operation.core;
-import :input_files;
 import :source;
 
 namespace cubist::cli {

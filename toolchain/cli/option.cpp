@@ -8,8 +8,8 @@ module;
 module cubist.command;
 
 import cubist.base;
+import cubist.command.spellings;
 import :option;
-import :spellings;
 
 namespace cubist::cli {
 

@@ -8,7 +8,7 @@ module;
 module cubist.command:option;
 
 import cubist.base;
-import :spellings;
+import cubist.command.spellings;
 
 namespace cubist::cli {
 

@@ -13,10 +13,10 @@ module;
 
 module cubist.command;
 
+import cubist.command.input_files;
 import cubist.files;
 import cubist.safetensors;
 import cubist.safetensors.formats;
-import :input_files;
 import :inputs;
 import :outputs;
 

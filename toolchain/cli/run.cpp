@@ -11,6 +11,7 @@ module;
 
 module cubist.command;
 
+import cubist.command.spellings;
 import cubist.reference;
 import :commands;
 import :inputs;
@@ -19,7 +20,6 @@ import :outputs;
 import :selection;
 import :simulation;
 import :source;
-import :spellings;
 
 namespace cubist::cli {
 namespace {

@@ -10,10 +10,10 @@ module;
 
 module cubist.command;
 
+import cubist.command.spellings;
 import cubist.runtime;
 import :option;
 import :simulation;
-import :spellings;
 
 namespace cubist::cli {
 namespace {

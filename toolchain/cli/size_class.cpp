@@ -8,10 +8,10 @@ module;
 
 module cubist.command;
 
+import cubist.command.spellings;
 import cubist.dispatch;
 import cubist.dispatch.key;
 import :commands;
-import :spellings;
 
 namespace cubist::cli {
 

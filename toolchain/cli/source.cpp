@@ -14,9 +14,9 @@ module;
 
 module cubist.command;
 
+import cubist.command.spellings;
 import :option;
 import :source;
-import :spellings;
 
 namespace cubist::cli {
 namespace {

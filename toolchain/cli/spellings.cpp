@@ -15,10 +15,9 @@ module;
 #include <utility>
 #include <vector>
 
-module cubist.command;
+module cubist.command.spellings;
 
 import cubist.base;
-import :spellings;
 
 namespace cubist::cli {
 namespace {

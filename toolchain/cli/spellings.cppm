@@ -3,11 +3,11 @@ module;
 #include <string>
 #include <vector>
 
-module cubist.command:spellings;
+export module cubist.command.spellings;
 
 import cubist.base;
 
-namespace cubist::cli {
+export namespace cubist::cli {
 
 /// "4096", "4,096", "4_096", "4k", "4.096e3", "2^12" or "0x1000".
 i64 parse_integer(const std::string& text, i64 least, i64 most);

@@ -11,13 +11,13 @@ module;
 
 module cubist.command;
 
+import cubist.command.spellings;
 import cubist.dispatch;
 import :commands;
 import :inputs;
 import :option;
 import :outputs;
 import :source;
-import :spellings;
 
 namespace cubist::cli {
 namespace {
