@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
 #include <deque>
 #include <exception>
@@ -22,6 +21,7 @@ import cubist.dispatch;
 import cubist;
 import cubist.clang_cuda;
 import cubist.cuda;
+import cubist.exports;
 import cubist.files;
 import cubist.operation.core;
 
@@ -34,24 +34,16 @@ namespace {
 
 using namespace cubist;
 using detail::concat;
+using detail::ExportShape;
 
 /// Any driver of a toolkit's major version loads its cubins.
 constexpr int least_driver = CUDA_VERSION / 1000 * 1000;
-
-struct Shape {
-  std::string text;
-  std::vector<Dimension> extents;
-
-  [[nodiscard]] auto dynamic_extents() const {
-    return std::ranges::count_if(extents, [](const Dimension& extent) { return !extent.value; });
-  }
-};
 
 struct Request {
   std::string name;
   std::string folder;
   std::vector<Target> targets;
-  std::vector<Shape> shapes;  ///< without SHAPES, one with no extents
+  std::vector<ExportShape> shapes;  ///< without SHAPES, one with no extents
   std::vector<std::string> tables;
   bool line_info = false;
   bool warnings_fail = false;
@@ -73,33 +65,6 @@ void update_file(const std::string& path, const std::string& contents) {
   }
 }
 
-Shape parse_shape(const std::string& text) {
-  Shape shape{text};
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::string word = text.substr(start, text.find(',', start) - start);
-    const char* const end = word.data() + word.size();
-    i64 extent = -1;
-    const bool is_number = std::from_chars(word.data(), end, extent).ptr == end && extent >= 0;
-    if (!is_number && word != "dynamic") {
-      throw InputError(concat("the shape '", text, "' has '", word, "' for an extent; write whole ",
-                              "numbers or `dynamic` with commas between, as in dynamic,4096"));
-    }
-    shape.extents.push_back(is_number ? Dimension{extent} : dynamic);
-    start += word.size() + 1;
-  }
-  return shape;
-}
-
-void add_shape(std::vector<Shape>& shapes, const Shape& shape) {
-  if (!shapes.empty() && shapes.front().extents.size() != shape.extents.size()) {
-    throw InputError(concat("the shapes ", shapes.front().text, " and ", shape.text,
-                            " have different numbers of extents"));
-  }
-  if (std::ranges::count(shapes, shape.text, &Shape::text) == 0) {
-    shapes.push_back(shape);
-  }
-}
-
 Request parse_request(const std::vector<std::string>& words) {
   Request request{.name = words.at(0), .folder = words.at(1)};
   for (const std::string& word : std::vector(words.begin() + 2, words.end())) {
@@ -110,7 +75,7 @@ Request parse_request(const std::vector<std::string>& words) {
         request.targets.push_back(target);
       }
     } else if (word.starts_with("--shape=")) {
-      add_shape(request.shapes, parse_shape(value));
+      detail::add_shape(request.shapes, value);
     } else if (word.starts_with("--table=")) {
       request.tables.push_back(value);
     } else if (word == "--line-info") {
@@ -126,31 +91,17 @@ Request parse_request(const std::vector<std::string>& words) {
   }
   // A call takes the first program that suits it: of the newest target, and the least dynamic.
   std::ranges::sort(request.targets, std::greater{}, &Target::compute_capability);
-  std::ranges::stable_sort(request.shapes, {}, &Shape::dynamic_extents);
+  std::ranges::stable_sort(request.shapes, {}, [](const ExportShape& shape) {
+    return std::ranges::count_if(shape.extents, [](const Dimension& each) { return !each.value; });
+  });
   return request;
-}
-
-void collect(Exports& exports, const Shape& shape) {
-  void (*const plain)(Exports&) = cubist_exports;
-  void (*const shaped)(Exports&, const std::vector<Dimension>&) = cubist_exports;
-  if (shape.extents.empty() && plain != nullptr) {
-    plain(exports);
-  } else if (!shape.extents.empty() && shaped != nullptr) {
-    shaped(exports, shape.extents);
-  } else if (shape.extents.empty()) {
-    throw InputError("without SHAPES, a source must define void cubist_exports(cubist::Exports&)");
-  } else {
-    throw InputError(
-        "with SHAPES, a source must define void cubist_exports(cubist::Exports&, const "
-        "std::vector<cubist::Dimension>&)");
-  }
 }
 
 class Library {
  public:
   explicit Library(Request request) : request_(std::move(request)) {}
 
-  void add(const Target& target, const Shape& shape) {
+  void add(const Target& target, const ExportShape& shape) {
     const std::string variant =
         concat(name_of(target), shape.extents.empty() ? "" : " and the shape ", shape.text);
     op::detail::observe_choices([name = request_.name, variant](const op::detail::Choice& choice) {
@@ -160,7 +111,8 @@ class Library {
       }
     });
     try {
-      collect(exports_.emplace_back(target), shape);
+      const detail::Exporters exporters{.plain = cubist_exports, .shaped = cubist_exports};
+      exporters.collect(exports_.emplace_back(target), shape, "SHAPES");
       for (const Program& program : exports_.back().programs()) {
         compile(program, variant);
       }
@@ -214,7 +166,7 @@ int main(int argc, char** argv) {
     }
     Library library(request);
     for (const Target& target : request.targets) {
-      for (const Shape& shape : request.shapes) {
+      for (const ExportShape& shape : request.shapes) {
         library.add(target, shape);
       }
     }
