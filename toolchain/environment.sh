@@ -30,7 +30,7 @@ lock() {
 }
 
 check_platform() {
-  local platform libc remedy="Use a container, or your own compiler (see docs/how-to/building.md)."
+  local platform libc remedy="Use a container, or your own compiler (see docs/how-to/install.md)."
   platform=$(uname -sm)
   [[ $platform == "Linux x86_64" ]] ||
     die "the pinned toolchain is for Linux x86_64, and this is $platform. $remedy"
@@ -76,20 +76,27 @@ run_installer() {
   MAMBA_ROOT_PREFIX=$home/mamba "$installer" "$@"
 }
 
+# environment_folder SPECIFICATION: prints where that environment belongs.
+environment_folder() {
+  local home=${CUBIST_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-${HOME:?}/.cache}/cubist/toolchain}
+  realpath -ms -- "$home/$(sha256_of "$1" | cut -c1-12)"
+}
+
+# create_environment SPECIFICATION FOLDER WHAT SIZE
 # An environment cannot be moved once made, so it is made in place and marked when whole.
 create_environment() {
-  local specification=$1 prefix=$2 home=${2%/*}
+  local specification=$1 prefix=$2 home=${2%/*} what=$3 size=$4
   mkdir -p "$home" || die "cannot create $home: set CUBIST_TOOLCHAIN_DIR to a folder you can write"
   (
     lock 9 "$home"
     [[ -e $prefix/.complete ]] && exit
-    say "creating the toolchain in $prefix (830 MB to download, 4 GB on disk)"
+    say "creating $what in $prefix ($size)"
     rm -rf "$prefix"
     # The solver would refuse CUDA 13 beside an older driver, though the simulator needs none.
     export CONDA_OVERRIDE_CUDA=13.0
     export CONDA_CHANNELS=conda-forge CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true
     run_installer "$home" env create --prefix "$prefix" --file "$specification" </dev/null >&2 ||
-      die "the toolchain could not be created (see above). The next run will try again."
+      die "$what could not be created (see above). The next run will try again."
     touch "$prefix/.complete"
   ) 9>"$home/lock"
 }
@@ -97,14 +104,15 @@ create_environment() {
 # enter_environment SPECIFICATION: exports CUBIST_ENV, and all that makes CMake use it.
 enter_environment() {
   check_platform
-  local home=${CUBIST_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-${HOME:?}/.cache}/cubist/toolchain} prefix
-  prefix=$(realpath -ms -- "${CUBIST_ENV:-$home/$(sha256_of "$1" | cut -c1-12)}")
+  local prefix
+  prefix=${CUBIST_ENV:-$(environment_folder "$1")}
+  prefix=$(realpath -ms -- "$prefix")
   [[ $prefix != *[:\;,]* ]] ||
     die "search paths cannot hold the ':', ';' or ',' in $prefix: set CUBIST_TOOLCHAIN_DIR"
   if [[ -n ${CUBIST_ENV-} ]]; then
     [[ -x $prefix/bin/clang++ ]] || die "CUBIST_ENV is $prefix, which has no bin/clang++"
   elif [[ ! -e $prefix/.complete ]]; then
-    create_environment "$1" "$prefix"
+    create_environment "$1" "$prefix" "the toolchain" "800 MB to download, 4 GB on disk"
   fi
   unset CFLAGS CXXFLAGS CPPFLAGS CMAKE_TOOLCHAIN_FILE
   export CUBIST_ENV=$prefix PATH=$prefix/bin:$PATH CC=clang CXX=clang++ LDFLAGS=-fuse-ld=lld

@@ -63,6 +63,13 @@ std::vector<fs::path> package_folders() {
 }
 
 SharedLibrary find_nvrtc() {
+  if (const std::string folder = environment("CUBIST_NVRTC_DIR"); !folder.empty()) {
+    SharedLibrary chosen(concat(folder, "/", library_name));
+    if (!chosen.is_open()) {
+      throw CompileError(concat("cannot load NVRTC from CUBIST_NVRTC_DIR: ", chosen.failure()));
+    }
+    return chosen;
+  }
   SharedLibrary on_loader_path(library_name);
   if (on_loader_path.is_open()) {
     return on_loader_path;

@@ -1,0 +1,5 @@
+"""`python -m cubist` is the `cubist` command."""
+
+from _cubist_launcher import cubist
+
+cubist()
