@@ -1,22 +1,23 @@
-# The manual's examples are compiled, and never run.
-set(sources language.cpp library.cpp operations.cpp)
-add_library(cubist_examples OBJECT ${sources})
-target_link_libraries(cubist_examples PRIVATE cubist::kernels cubist::safetensors cubist::untyped)
-cubist_set_flags(cubist_examples)
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS
-                            "-O0;-Wno-unused-variable;-Wno-unused-result;-Wno-shadow")
-add_library(cubist_c_example OBJECT shipping.c)
-target_link_libraries(cubist_c_example PRIVATE sums)
-cubist_set_flags(cubist_c_example)
-
+# check_examples.py says how a page's examples are compiled and run.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-add_test(NAME "docs: every example is compiled"
-         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_examples.py")
+set(here "${CMAKE_CURRENT_SOURCE_DIR}")
+
+add_test(NAME "docs: every example compiles or runs as printed"
+         COMMAND Python3::Interpreter "${here}/check_examples.py")
+add_test(NAME "docs: every link leads somewhere" COMMAND Python3::Interpreter "${here}/check_links.py")
+add_test(NAME "docs: the installed manual has its samples and no dead link"
+         COMMAND "${here}/installed.sh" "${CMAKE_COMMAND}" "${Python3_EXECUTABLE}"
+                 "${PROJECT_BINARY_DIR}/docs/cmake_install.cmake" "${CMAKE_INSTALL_DOCDIR}")
+add_test(NAME "docs: the checks refuse mistakes"
+         COMMAND Python3::Interpreter -m pytest -q -p no:cacheprovider "${here}/test_checks.py")
 add_test(NAME "docs: the API reference is up to date"
-         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/api_index.py" --check)
-add_test(NAME "docs: every link leads somewhere"
-         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_links.py")
+         COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/toolchain/api_reference.py" --check)
+add_test(NAME "docs: the figures are up to date"
+         COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/bench/figures.py" --check)
 add_test(NAME "docs: the table of imports is true"
-         COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_imports.py")
+         COMMAND Python3::Interpreter "${here}/check_imports.py")
+
 get_property(tests DIRECTORY PROPERTY TESTS)
-set_tests_properties(${tests} PROPERTIES LABELS docs)
+set(paths "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin"
+          "PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
+set_tests_properties(${tests} PROPERTIES LABELS docs ENVIRONMENT_MODIFICATION "${paths}")
