@@ -8,6 +8,7 @@ find_file(CUBIST_LIBDEVICE libdevice.10.bc HINTS "${CUBIST_CUDA_ROOT}/nvvm/libde
 cubist_add_module(clang_cuda
   INTERFACES clang_cuda.cppm
   SOURCES clang_cuda.cpp
-  IMPORTS cubist::ir)
+  IMPORTS cubist::ir
+  USES cubist::process)
 set_source_files_properties(clang_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
   "CUBIST_CLANG=\"${CUBIST_CLANG}\";CUBIST_LIBDEVICE=\"${CUBIST_LIBDEVICE}\";CUBIST_PTXAS=\"${CUBIST_PTXAS}\"")

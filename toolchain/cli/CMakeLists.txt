@@ -13,5 +13,12 @@ set_source_files_properties(command.cpp PROPERTIES
                             COMPILE_DEFINITIONS CUBIST_VERSION="${PROJECT_VERSION}")
 
 if(PROJECT_IS_TOP_LEVEL OR CUBIST_BUILD_TESTS)
-  cubist_add_program(cubist SOURCES main.cpp IMPORTS cubist::command cubist::kernels)
+  set(CUBIST_PACKAGES_LIBRARIES OFF)
+  cubist_add_module(file_commands
+    INTERFACES files.cppm project.cppm
+    SOURCES files.cpp new.cpp
+    IMPORTS cubist::command
+    USES cubist::builder cubist::files cubist::process CLI11::CLI11)
+  set_source_files_properties(files.cpp new.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  cubist_add_program(cubist SOURCES main.cpp IMPORTS cubist::file_commands cubist::kernels)
 endif()

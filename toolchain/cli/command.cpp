@@ -94,7 +94,8 @@ const auto& chosen(const CLI::App& app, const std::string& kind, const auto& cho
 }
 
 ExitStatus parse_and_execute(const std::string& program, int argc, char** argv,
-                             const std::vector<const op::Operation*>& operations) {
+                             const std::vector<const op::Operation*>& operations,
+                             const std::vector<OtherCommand>& others) {
   const std::array commands{run_command(), emit_command(), inspect_command(), tune_command()};
   std::vector<std::unique_ptr<Source>> sources;
   sources.reserve(operations.size());
@@ -119,6 +120,13 @@ ExitStatus parse_and_execute(const std::string& program, int argc, char** argv,
   std::vector<std::string> sizes;
   CLI::App& size_class = *app.add_subcommand("size-class", "Print a size class's key, in decimal");
   size_class.add_option("problem", sizes, size_class_forms);
+  for (const auto& [name, summary] : others) {
+    if (CLI::App* known = app.get_subcommand_no_throw(name)) {
+      known->description(known->get_description() + "; " + summary);
+    } else {
+      app.add_subcommand(name, summary);
+    }
+  }
   app.footer(overview(operations));  // last, since a subcommand inherits it when it is added
 
   std::string stray;
@@ -143,15 +151,15 @@ ExitStatus parse_and_execute(const std::string& program, int argc, char** argv,
   return command.execute(source);
 }
 
-ExitStatus guarded_main(int argc, char** argv,
-                        const std::vector<const op::Operation*>& operations) {
+ExitStatus guarded_main(int argc, char** argv, const std::vector<const op::Operation*>& operations,
+                        const std::vector<OtherCommand>& others) {
   const std::string program = std::filesystem::path(argv[0]).filename().string();
   const auto report = [&](ExitStatus status, const char* message) {
     std::cerr << program << ": " << message << '\n';
     return status;
   };
   try {
-    const ExitStatus status = parse_and_execute(program, argc, argv, operations);
+    const ExitStatus status = parse_and_execute(program, argc, argv, operations, others);
     return std::cout.flush() ? status : report(ExitStatus::bad_input, "cannot write to stdout");
   } catch (const InputError& error) {
     return report(ExitStatus::bad_input, error.what());
@@ -167,10 +175,16 @@ ExitStatus guarded_main(int argc, char** argv,
 }
 
 }  // namespace
+
+int operation_command(int argc, char** argv, const std::vector<const op::Operation*>& operations,
+                      const std::vector<OtherCommand>& others) {
+  // Past a limit on file sizes, a write then fails and its draft is removed.
+  std::signal(SIGXFSZ, SIG_IGN);
+  return static_cast<int>(guarded_main(argc, argv, operations, others));
+}
+
 }  // namespace cubist::cli
 
 int cubist::op::command(int argc, char** argv, const std::vector<const Operation*>& operations) {
-  // Past a limit on file sizes, a write then fails and its draft is removed.
-  std::signal(SIGXFSZ, SIG_IGN);
-  return static_cast<int>(cli::guarded_main(argc, argv, operations));
+  return cli::operation_command(argc, argv, operations, {});
 }

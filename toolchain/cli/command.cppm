@@ -1,5 +1,6 @@
 // The `cubist` command, for any operations. See docs/reference/command-line.md.
 module;
+#include <string>
 #include <vector>
 
 export module cubist.command;
@@ -13,3 +14,16 @@ export namespace cubist::op {
 int command(int argc, char** argv, const std::vector<const Operation*>& operations);
 
 }  // namespace cubist::op
+
+export namespace cubist::cli {
+
+/// One that the caller handles itself. Help and messages list it; `run` only gains the summary.
+struct OtherCommand {
+  std::string name;
+  std::string summary;
+};
+
+int operation_command(int argc, char** argv, const std::vector<const op::Operation*>& operations,
+                      const std::vector<OtherCommand>& others);
+
+}  // namespace cubist::cli

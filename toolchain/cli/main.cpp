@@ -1,8 +1,6 @@
-#include <vector>
-
-import cubist.command;
+import cubist.command.files;
 import cubist.kernels;
 
 int main(int argc, char** argv) {
-  return cubist::op::command(argc, argv, cubist::library::operations());
+  return cubist::cli::main_of_cubist(argc, argv, cubist::library::operations());
 }

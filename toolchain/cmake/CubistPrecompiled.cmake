@@ -51,13 +51,14 @@ import std;
   foreach(header
       algorithm any array atomic barrier bit bitset charconv chrono codecvt compare complex concepts
       condition_variable cstddef deque exception filesystem format forward_list fstream functional
-      future initializer_list iomanip ios iosfwd iostream istream iterator latch limits list locale map
+      future initializer_list iomanip ios iosfwd iostream istream iterator latch limits list map
       memory memory_resource mutex new numbers numeric optional ostream queue random ranges ratio regex
       scoped_allocator semaphore set shared_mutex source_location span sstream stack stdexcept
       stop_token streambuf string string_view system_error thread tuple type_traits typeindex typeinfo
       unordered_map unordered_set utility valarray variant vector)
     cubist_write_stand_in("${folder}/${header}" "")
   endforeach()
+  cubist_write_stand_in("${folder}/locale" "#include <ctype.h>\n")
 
   # C has these as macros, and C++ as functions.
   set(functions_of_math fpclassify isfinite isgreater isgreaterequal isinf isless islessequal

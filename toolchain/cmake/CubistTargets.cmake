@@ -8,6 +8,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 # The build folder is laid out as the package is, so that the `cubist` command works in both.
 set(CUBIST_LIBRARY_FOLDER lib/cubist)
+set(CUBIST_DATA_FOLDER share/cubist)
+set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
 
 function(cubist_set_flags target)
   # Without contraction the host computes what the written semantics says, on any processor.
@@ -40,6 +42,7 @@ function(cubist_add_module name)
       target_sources(cubist_${name} PRIVATE FILE_SET internal TYPE CXX_MODULES FILES "${file}")
     else()
       target_sources(cubist_${name} PUBLIC FILE_SET CXX_MODULES FILES "${file}")
+      set_property(TARGET cubist_${name} APPEND PROPERTY CUBIST_INTERFACES "${file}")
     endif()
   endforeach()
   target_compile_features(cubist_${name} PUBLIC cxx_std_20)
@@ -63,8 +66,16 @@ function(cubist_package_library name)
   set_target_properties(cubist_${name} PROPERTIES EXPORT_NAME ${name}
                         ARCHIVE_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CUBIST_LIBRARY_FOLDER}")
   install(TARGETS cubist_${name} EXPORT cubist
-          ARCHIVE DESTINATION "${CMAKE_INSTALL_LIBDIR}/cubist"
-          FILE_SET CXX_MODULES DESTINATION "${CMAKE_INSTALL_DATADIR}/cubist/modules/${name}")
+          ARCHIVE DESTINATION "${CUBIST_LIBRARY_FOLDER}"
+          FILE_SET CXX_MODULES DESTINATION "${CUBIST_DATA_FOLDER}/modules/${name}")
+endfunction()
+
+# cubist_link_shared(target library...)
+# The target imports these libraries' modules, and takes their code and the C++ library's from
+# libcubist.so. That comes first, so the linker takes nothing from their archives.
+function(cubist_link_shared target)
+  target_link_libraries(${target} PRIVATE cubist_shared ${ARGN})
+  target_link_options(${target} PRIVATE -nostdlib++ LINKER:-Bsymbolic,--no-gnu-unique)
 endfunction()
 
 # cubist_add_program(name SOURCES ... IMPORTS ...)

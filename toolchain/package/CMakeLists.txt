@@ -1,18 +1,40 @@
-# What `cmake --install` and CPack put in the package. No installed file names a path outside it.
+# What `cmake --install` and CPack put in the package, which can be moved. The target cubist_package
+# builds all of it, and the build folder holds the same files for the `cubist` command's sake.
 include(CMakePackageConfigHelpers)
+include(CubistInterfaces.cmake)
 
-set(archive_folder "${CMAKE_INSTALL_LIBDIR}/cubist")
+set(library_folder "${CUBIST_LIBRARY_FOLDER}")
+set(data_folder "${CUBIST_DATA_FOLDER}")
 set(cmake_folder "${CMAKE_INSTALL_LIBDIR}/cmake/cubist")
-set(data_folder "${CMAKE_INSTALL_DATADIR}/cubist")
 
 get_property(libraries GLOBAL PROPERTY CUBIST_LIBRARIES)
 cubist_package_library(generator)
 cubist_package_library(hana)
-install(EXPORT cubist NAMESPACE cubist:: FILE cubistTargets.cmake DESTINATION "${cmake_folder}"
+install(EXPORT cubist NAMESPACE cubist_source:: FILE cubistTargets.cmake DESTINATION "${cmake_folder}"
         CXX_MODULES_DIRECTORY modules)
+install(TARGETS cubist_uncaught DESTINATION "${library_folder}")
+if(TARGET cubist_clang_plugin)
+  install(TARGETS cubist_clang_plugin DESTINATION "${library_folder}")
+  if(NOT CMAKE_CONFIGURATION_TYPES)
+    cubist_ship_interfaces(${libraries})
+  endif()
+endif()
 
-set(archives ${libraries} generator)
-list(TRANSFORM archives REPLACE ".+" "libcubist_\\0.a")
+# Every library and libstdc++ in one. A process whose own C++ library is older can load it, and the
+# Python extension shares one runtime with the files that it loads.
+list(REMOVE_ITEM libraries checker)
+list(TRANSFORM libraries PREPEND cubist_ OUTPUT_VARIABLE targets)
+list(TRANSFORM targets REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE archives)
+file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")
+add_library(cubist_shared SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.c")
+add_dependencies(cubist_shared ${targets})
+target_link_options(cubist_shared PRIVATE
+  LINKER:--whole-archive ${archives} -l:libstdc++.a LINKER:--no-whole-archive -lm -ldl -pthread
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shared.map" LINKER:-Bsymbolic,--no-gnu-unique)
+set_target_properties(cubist_shared PROPERTIES OUTPUT_NAME cubist LINK_DEPENDS "${archives}"
+                      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${library_folder}")
+install(TARGETS cubist_shared DESTINATION "${library_folder}")
+
 string(REGEX MATCH "^[0-9]+" compiler_major "${CMAKE_CXX_COMPILER_VERSION}")
 
 # As toolchain/environment.sh names the toolchain's folder.
@@ -22,28 +44,33 @@ file(SHA256 "${environment}.yml" checksum)
 string(SUBSTRING "${checksum}" 0 12 toolchain_name)
 
 configure_package_config_file(cubistConfig.cmake.in cubistConfig.cmake
-  INSTALL_DESTINATION "${cmake_folder}" PATH_VARS archive_folder data_folder CMAKE_INSTALL_BINDIR
-  NO_SET_AND_CHECK_MACRO)
+  INSTALL_DESTINATION "${cmake_folder}" PATH_VARS library_folder data_folder NO_SET_AND_CHECK_MACRO)
 write_basic_package_version_file(cubistConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/cubistConfig.cmake"
               "${CMAKE_CURRENT_BINARY_DIR}/cubistConfigVersion.cmake"
-              ../cmake/CubistKernels.cmake CubistOwnCompiler.cmake
+              ../cmake/CubistKernels.cmake CubistModules.cmake CubistOwnCompiler.cmake
         DESTINATION "${cmake_folder}")
 
-# The script finds its two files at this fixed place beside it.
-install(PROGRAMS cubist-env TYPE BIN)
-install(FILES "${environment}.sh" "${environment}.yml"
-        DESTINATION "${CMAKE_INSTALL_BINDIR}/../share/cubist/toolchain")
+configure_file(cubist-env "${PROJECT_BINARY_DIR}/bin/" COPYONLY)
+foreach(file "${environment}.sh" "${environment}.yml")
+  configure_file("${file}" "${PROJECT_BINARY_DIR}/${data_folder}/toolchain/" COPYONLY)
+endforeach()
+install(PROGRAMS cubist-env DESTINATION bin)
+install(FILES "${environment}.sh" "${environment}.yml" DESTINATION "${data_folder}/toolchain")
 install(FILES ../python/cubist_torch.py DESTINATION "${data_folder}/python")
-install(FILES "${PROJECT_SOURCE_DIR}/README.md" TYPE DOC)
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" TYPE DOC)
+add_subdirectory("${PROJECT_SOURCE_DIR}/docs" "${PROJECT_BINARY_DIR}/docs")
 
 # The toolchain's C++ library is newer than most systems', and its folder is not in the package.
 target_link_options(cubist PRIVATE "$<$<CONFIG:Release>:-static-libstdc++;-static-libgcc>")
-install(TARGETS cubist)
-install(CODE "set(program \"${CMAKE_INSTALL_BINDIR}/cubist\")" CODE [[
-  cmake_path(ABSOLUTE_PATH program BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}")
-  file(RPATH_REMOVE FILE "$ENV{DESTDIR}${program}")]])
+install(TARGETS cubist DESTINATION bin)
+
+add_custom_target(cubist_package)
+add_dependencies(cubist_package cubist cubist_generator cubist_shared cubist_uncaught)
+foreach(target cubist_checker cubist_loadable)
+  if(TARGET ${target})
+    add_dependencies(cubist_package ${target})
+  endif()
+endforeach()
 
 set(CPACK_GENERATOR TGZ)
 set(CPACK_PACKAGE_FILE_NAME "cubist-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR}")

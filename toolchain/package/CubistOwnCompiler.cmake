@@ -1,11 +1,15 @@
 # Builds the generator of cubist_add_kernels with custom commands that run Cubist's own Clang, for
-# a project whose compiler or CMake cannot import Cubist's modules.
+# a project whose compiler or CMake cannot import Cubist's modules. With the pinned Clang they use the
+# package's compiled interfaces. Any other Clang compiles its own, once for the project.
 
-# Sets `result` to the command that compiles C++ against the interfaces in this build.
+# Sets `result` to the command that compiles C++ which imports Cubist.
 function(_cubist_compiler result)
+  get_property(options GLOBAL PROPERTY CUBIST_COMPILED_OPTIONS)
+  if(NOT options)
+    set(options "-fprebuilt-module-path=${CMAKE_BINARY_DIR}/cubist.interfaces")
+  endif()
   set(${result} "${CUBIST_CLANG}" -std=c++20 -O0 -ffp-contract=off
-      -idirafter "${CUBIST_HANA_INCLUDE_DIR}"
-      "-fprebuilt-module-path=${CMAKE_BINARY_DIR}/cubist.interfaces" PARENT_SCOPE)
+      "-idirafter${CUBIST_HANA_INCLUDE_DIR}" ${options} PARENT_SCOPE)
 endfunction()
 
 # Clang looks for the partition `a:b` in `a-b.pcm`.
@@ -85,11 +89,6 @@ function(_cubist_add_imports result target libraries)
   set(files "")
   foreach(library IN LISTS libraries)
     get_property(modules GLOBAL PROPERTY CUBIST_MODULES_${library})
-    if(NOT modules)
-      message(FATAL_ERROR "cubist_add_kernels(${target}) cannot import ${library}, which is none of "
-                          "Cubist's libraries. Modules of your own take Cubist's compiler: see "
-                          "docs/how-to/shipping.md")
-    endif()
     foreach(module IN LISTS modules)
       _cubist_add_interface(${module})
       add_dependencies(${target}_interfaces ${module}.interface)
@@ -100,11 +99,46 @@ function(_cubist_add_imports result target libraries)
   set(${result} "${files}" PARENT_SCOPE)
 endfunction()
 
+# Puts the sources in the compile database, for clangd, by a target that is never built. The database
+# names the project's own compiler, so options say where Clang's standard library is.
+function(_cubist_add_editor_target target sources)
+  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS OR NOT CMAKE_CXX_COMPILER_LOADED)
+    return()
+  endif()
+  _cubist_compiler(options)
+  list(POP_FRONT options)
+  execute_process(COMMAND "${CUBIST_CLANG}" -x c++ -E -v /dev/null ERROR_VARIABLE log OUTPUT_QUIET)
+  string(REGEX MATCH "<\\.\\.\\.> search starts here:\n (.*)\nEnd of search list" log "${log}")
+  string(REPLACE "\n " ";" folders "${CMAKE_MATCH_1}")
+  list(TRANSFORM folders PREPEND -isystem)
+
+  add_library(${target}_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+  set_target_properties(${target}_sources PROPERTIES CXX_SCAN_FOR_MODULES OFF UNITY_BUILD OFF)
+  target_compile_options(${target}_sources PRIVATE ${options} -nostdinc ${folders}
+                                                   "SHELL:-Xclang -fno-validate-pch")
+  target_include_directories(${target}_sources PRIVATE "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")
+  target_compile_definitions(${target}_sources PRIVATE "$<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>")
+endfunction()
+
 # Sets `result` to the program's path.
 function(_cubist_generator_by_commands result target folder sources imports)
   _cubist_compiler(compiler)
-  list(APPEND imports cubist::cubist)
-  _cubist_add_imports(interfaces ${target} "${imports}")
+  get_property(archives GLOBAL PROPERTY CUBIST_ARCHIVES)
+  foreach(library IN LISTS imports)
+    string(REGEX REPLACE "^cubist::(.*)" "/libcubist_\\1.a" archive "${library}")
+    string(FIND "${archives}" "${archive}" position)
+    if(archive STREQUAL library OR position EQUAL -1)
+      message(FATAL_ERROR "cubist_add_kernels(${target}) cannot import ${library}, which is none of "
+                          "Cubist's libraries. Modules of your own take Cubist's compiler: see "
+                          "docs/how-to/cmake.md")
+    endif()
+  endforeach()
+  get_property(is_compiled GLOBAL PROPERTY CUBIST_COMPILED_OPTIONS)
+  set(interfaces "")
+  if(NOT is_compiled)
+    _cubist_add_imports(interfaces ${target} "cubist::cubist;${imports}")
+  endif()
+  _cubist_add_editor_target(${target} "${sources}")
 
   # The sources see the include folders and definitions that are given to the library.
   set(folders "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")
@@ -123,14 +157,13 @@ function(_cubist_generator_by_commands result target folder sources imports)
       COMMAND ${compiler} "$<$<BOOL:${folders}>:-I$<JOIN:${folders},;-I>>"
               "$<$<BOOL:${macros}>:-D$<JOIN:${macros},;-D>>"
               -MD -MF "${object}.d" -c "${source}" -o "${object}"
-      DEPENDS "${source}" ${interfaces}
+      DEPENDS "${source}" ${interfaces} ${archives}
       DEPFILE "${object}.d"
       COMMENT "Compiling ${name} for ${target}"
       COMMAND_EXPAND_LISTS VERBATIM)
     list(APPEND objects "${object}")
   endforeach()
 
-  get_property(archives GLOBAL PROPERTY CUBIST_ARCHIVES)
   set(generator "${folder}/${target}_generator")
   add_custom_command(
     OUTPUT "${generator}"

@@ -1,0 +1,171 @@
+module;
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+module cubist.builder;
+
+import cubist.files;
+import cubist.process;
+import cubist.runtime;
+import :cache;
+
+namespace cubist::builder {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::concat;
+
+constexpr std::uintmax_t limit_bytes = std::uintmax_t{512} << 20;
+
+/// A file that was used this lately may belong to a build in progress, so it stays.
+constexpr std::chrono::minutes grace{10};
+
+std::string prepared_folder() {
+  const std::string parent = cache_folder();
+  if (parent.empty()) {
+    throw CompileError("there is no folder for builds: set CUBIST_CACHE_DIR or HOME");
+  }
+  const fs::path folder = fs::absolute(parent) / "builds";
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) {
+    throw CompileError(concat("cannot create ", folder.string(), ": ", error.message(),
+                              "; set CUBIST_CACHE_DIR to a folder that you can write"));
+  }
+  return folder;
+}
+
+std::optional<std::string> contents_of(const std::string& path) {
+  try {
+    return detail::read_file(path, std::numeric_limits<i64>::max());
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+/// Whether the file exists. If so, it counts as just used.
+bool touch(const std::string& path) {
+  std::error_code error;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), error);
+  return !error;
+}
+
+/// The prerequisites of the first rule, as Clang writes them.
+std::vector<std::string> prerequisites_in(std::string_view rule) {
+  std::vector<std::string> words{""};
+  for (std::size_t i = 0; i < rule.size() && rule[i] != '\n'; ++i) {
+    const std::string_view pair = rule.substr(i, 2);
+    if (pair == "\\ " || pair == "\\#" || pair == "$$") {
+      words.back() += rule[++i];
+    } else if (pair == "\\\n") {
+      ++i;
+    } else if (rule[i] == ' ') {
+      words.emplace_back();
+    } else {
+      words.back() += rule[i];
+    }
+  }
+  words.erase(words.begin());
+  std::erase(words, "");
+  return words;
+}
+
+/// Null if a file is gone, or was written after `since`, and so perhaps while it was being read.
+std::optional<std::string> checksums_of(const std::vector<std::string>& files,
+                                        fs::file_time_type since = fs::file_time_type::max()) {
+  std::string text;
+  for (const std::string& file : files) {
+    const std::optional<std::string> contents = contents_of(file);
+    std::error_code error;
+    if (!contents || fs::last_write_time(file, error) > since) {
+      return std::nullopt;
+    }
+    text += concat(file, ' ', detail::checksum(*contents), '\n');
+  }
+  return text;
+}
+
+}  // namespace
+
+Cache::Cache() : folder_(prepared_folder()), scratch_(folder_) {}
+
+std::string Cache::path_for(std::string_view key, std::string_view extension) const {
+  return concat(folder_, '/', detail::checksum(key), extension);
+}
+
+std::string Cache::text(std::string_view contents, std::string_view extension) const {
+  const std::string path = path_for(contents, extension);
+  if (contents_of(path) != contents || !touch(path)) {
+    scratch_.write("text", contents);
+    fs::rename(scratch_.path("text"), path);
+  }
+  return path;
+}
+
+std::string Cache::result(const std::string& key, std::string_view extension,
+                          const Make& make) const {
+  const std::string record = path_for(key, ".d");
+  if (const std::optional<std::string> rule = contents_of(record)) {
+    if (const std::optional<std::string> inputs = checksums_of(prerequisites_in(*rule))) {
+      if (std::string path = path_for(key + *inputs, extension); touch(path)) {
+        touch(record);
+        return path;
+      }
+    }
+  }
+
+  const std::string output = scratch_.path("output");
+  const std::string depfile = scratch_.path("depfile");
+  scratch_.write("depfile", "output:\n");
+  const fs::file_time_type start = fs::file_time_type::clock::now();
+  make(output, depfile);
+
+  // A result whose inputs are not known gets a name that no later run looks for.
+  const std::string inputs = checksums_of(prerequisites_in(scratch_.read("depfile")), start)
+                                 .value_or(concat(output, start.time_since_epoch().count()));
+  const std::string path = path_for(key + inputs, extension);
+  // If another process was first, its file stays, since it may be in use.
+  std::error_code error;
+  fs::create_hard_link(output, path, error);
+  if (error && error != std::errc::file_exists) {
+    fs::rename(output, path);
+  }
+  fs::remove(output);
+  fs::rename(depfile, record);
+  trim();
+  return path;
+}
+
+void Cache::trim() const {
+  std::vector<std::pair<fs::file_time_type, fs::path>> entries;
+  std::error_code gone;  // another process may be trimming too
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_, gone)) {
+    entries.emplace_back(entry.last_write_time(gone), entry.path());
+  }
+  std::ranges::sort(entries, std::greater{});
+
+  const fs::file_time_type now = fs::file_time_type::clock::now();
+  std::uintmax_t bytes = 0;
+  for (const auto& [used, path] : entries) {
+    const std::uintmax_t size = fs::file_size(path, gone);
+    bytes += gone ? 0 : size;
+    // A folder is the scratch of a run, which was killed if it is this old.
+    if (fs::is_directory(path, gone) ? used < now - std::chrono::days{1}
+                                     : bytes > limit_bytes && used < now - grace) {
+      fs::remove_all(path, gone);
+    }
+  }
+}
+
+}  // namespace cubist::builder

@@ -1,0 +1,39 @@
+// The results of compiling and linking, kept between runs. A file's name is a hash of all that went
+// into it, and no file changes once it has its name, so any number of processes may share them.
+module;
+#include <functional>
+#include <string>
+#include <string_view>
+
+module cubist.builder:cache;
+
+import cubist.process;
+
+namespace cubist::builder {
+
+class Cache {
+ public:
+  Cache();
+
+  [[nodiscard]] const detail::Scratch& scratch() const { return scratch_; }
+
+  /// The path of a file with these contents.
+  [[nodiscard]] std::string text(std::string_view contents, std::string_view extension) const;
+
+  /// Writes `output`. It may also write `depfile`, a Make rule with the files that it read.
+  using Make = std::function<void(const std::string& output, const std::string& depfile)>;
+
+  /// The path of what `make` gives. It runs unless an earlier result has the same key, and the files
+  /// that were read for that one still have the same contents.
+  [[nodiscard]] std::string result(const std::string& key, std::string_view extension,
+                                   const Make& make) const;
+
+ private:
+  [[nodiscard]] std::string path_for(std::string_view key, std::string_view extension) const;
+  void trim() const;
+
+  std::string folder_;
+  detail::Scratch scratch_;
+};
+
+}  // namespace cubist::builder

@@ -1,0 +1,25 @@
+// The user's own modules that a file imports.
+module;
+#include <functional>
+#include <string>
+#include <vector>
+
+module cubist.builder:modules;
+
+namespace cubist::builder {
+
+struct ModuleUnit {
+  std::string name;  ///< such as "a" or "a:b"
+  std::string path;
+};
+
+/// Refuses what is not a text file of a source's size.
+std::string read_source(const std::string& path);
+
+/// Those that `text` imports, directly or not, each after its own imports. A module is the first
+/// .cppm file in `folders` that declares it; Clang reports any that none does.
+std::vector<ModuleUnit> imported_units(const std::string& text,
+                                       const std::vector<std::string>& folders,
+                                       const std::function<bool(const std::string&)>& is_packaged);
+
+}  // namespace cubist::builder
