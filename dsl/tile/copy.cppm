@@ -98,6 +98,7 @@ void copy(const SharedTile<T>& to, const TensorTile<U>& from, Here here = {}) {
   detail::copy_to_shared(to.any(), from.any().facing(to.rows(), to.columns()));
 }
 
+/// Stores a register tile in shared memory.
 template <Scalar T, StagedTile X>
 void copy(const SharedTile<T>& to, const X& from, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
@@ -130,6 +131,7 @@ void copy(const TensorTile<T>& to, const SharedTile<U>& from, Here here = {}) {
   detail::copy_to_tensor(to.any().facing(from.rows(), from.columns()), from.any());
 }
 
+/// Stores a register tile in a tensor. What overhangs the tensor is dropped.
 template <Scalar T, StagedTile X>
 void copy(const TensorTile<T>& to, const X& from, Here here = {}) {
   detail::check_same_elements<T, ElementOf<X>>();
@@ -174,6 +176,7 @@ void copy(const TensorTile<T>& to, const SharedTile<U>& from, AtomicOp reduce, H
   detail::copy_to_tensor(to.any().facing(from.rows(), from.columns()), from.any(), reduce);
 }
 
+/// Loads a shared tile into registers.
 template <Scalar T>
 RegisterTile<T> to_registers(const SharedTile<T>& from, Here here = {}) {
   const CallSite site{here};
@@ -189,6 +192,8 @@ struct LoadOptions {
   }
 };
 
+/// Loads `rows` x `columns` elements of a tensor, from the corner that `at` names. What overhangs
+/// the tensor reads as `options.other`, or as zero.
 template <Scalar T>
 RegisterTile<T> to_registers(const TensorTile<T>& from, TileExtent rows, TileExtent columns,
                              const LoadOptions<T>& options = {}, Here here = {}) {

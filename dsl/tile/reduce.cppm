@@ -122,6 +122,7 @@ detail::ReturnedFor<X> row_reduce(const X& x, const Combine& combine, Here here 
   return detail::reduce_object(x, detail::Over::each_row, combine, here);
 }
 
+/// Combines each column into one element.
 template <class X, class Combine>
 detail::ReturnedFor<X> column_reduce(const X& x, const Combine& combine, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_column, combine, here);
@@ -133,11 +134,13 @@ auto team_reduce(const X& x, const Combine& combine, Here here = {}) {
   return detail::as_total(detail::reduce_object(x, detail::Over::team, combine, here));
 }
 
+/// A column that holds the sum of each row.
 template <StagedTile X>
 SnapshotOf<X> row_sum(const X& x, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_row, detail::BuiltIn::sum, here);
 }
 
+/// A column that holds the maximum of each row.
 template <StagedTile X>
 SnapshotOf<X> row_max(const X& x, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_row, detail::BuiltIn::max, here);
@@ -148,6 +151,7 @@ SnapshotOf<X> row_min(const X& x, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_row, detail::BuiltIn::min, here);
 }
 
+/// A row that holds the sum of each column.
 template <StagedTile X>
 SnapshotOf<X> column_sum(const X& x, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_column, detail::BuiltIn::sum, here);
@@ -163,6 +167,7 @@ SnapshotOf<X> column_min(const X& x, Here here = {}) {
   return detail::reduce_object(x, detail::Over::each_column, detail::BuiltIn::min, here);
 }
 
+/// One value: the sum of a tile's elements, or of a value from each of the team's threads.
 template <Staged X>
 auto team_sum(const X& x, Here here = {}) {
   return detail::as_total(detail::reduce_object(x, detail::Over::team, detail::BuiltIn::sum, here));
@@ -195,6 +200,7 @@ detail::ReturnedFor<X> row_exclusive_scan(const X& x, const Initial& initial,
   return detail::scan_object(x, detail::Over::each_row, combine, options, here, initial);
 }
 
+/// The inclusive sums along each row.
 template <StagedTile X>
 SnapshotOf<X> row_cumsum(const X& x, const TileScanOptions& options = {}, Here here = {}) {
   const CallSite site{here};

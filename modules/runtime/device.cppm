@@ -54,6 +54,7 @@ class Device {
   /// Uses the GPU's primary context, as the CUDA runtime does. Throws a `DeviceError`.
   static Device cuda(int ordinal = 0);
 
+  /// Runs programs on the CPU, and checks them for races, deadlocks and other hazards.
   static Device simulator(const SimulatorOptions& options = {}, const Target& target = sm_90a);
 
   [[nodiscard]] const std::string& name() const;

@@ -11,6 +11,7 @@ import cubist.base;
 
 export namespace cubist {
 
+/// What `Device::simulator` takes.
 struct SimulatorOptions {
   int sm_count = 4;
   u64 seed = 0;        ///< picks the schedule; the same seed replays it
@@ -34,6 +35,7 @@ struct SimulatorOptions {
   u64 step_limit = 0;
 };
 
+/// The kinds of mistake that the simulator reports.
 enum class Hazard : u8 {
   deadlock,
   step_limit,
@@ -85,6 +87,7 @@ struct Wait {
   i64 actual_bytes = 0;
 };
 
+/// One hazard, with the lines and threads that caused it.
 struct Report {
   Hazard hazard = Hazard::deadlock;
   std::string message;  ///< the whole report, as a person reads it
@@ -134,6 +137,7 @@ struct Coverage {
 /// `incomplete` means that no hazard was found, but something that mattered was not simulated.
 enum class Outcome : u8 { clean, incomplete, hazard };
 
+/// What the simulator found in one launch.
 struct Verdict {
   Outcome outcome = Outcome::clean;
   std::optional<Report> report;  ///< the first hazard, at which the run stopped

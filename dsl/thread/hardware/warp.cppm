@@ -50,6 +50,7 @@ detail::ReturnedFor<X> shuffle_up(const X& x, const Value<i32>& distance, Here h
   return detail::shuffle_all(ir::ShuffleMode::up, x, distance, here);
 }
 
+/// From `distance` lanes above. A lane that has none keeps its own.
 template <class X>
 detail::ReturnedFor<X> shuffle_down(const X& x, const Value<i32>& distance, Here here = {}) {
   return detail::shuffle_all(ir::ShuffleMode::down, x, distance, here);
@@ -57,7 +58,11 @@ detail::ReturnedFor<X> shuffle_down(const X& x, const Value<i32>& distance, Here
 
 /// Bit `i` is lane `i`'s condition.
 Value<u32> ballot(const Value<bool>& condition, Here here = {});
+
+/// Whether the condition holds in any lane of the warp.
 Value<bool> warp_any(const Value<bool>& condition, Here here = {});
+
+/// Whether the condition holds in every lane of the warp.
 Value<bool> warp_all(const Value<bool>& condition, Here here = {});
 
 /// True in one lane, always the same one.
@@ -77,6 +82,7 @@ detail::ReturnedFor<X> warp_reduce(const X& x, const Combine& combine, int width
   return total;
 }
 
+/// The sum over each group of `width` neighbouring lanes. Every lane gets it.
 template <Staged X>
 auto warp_sum(const X& x, int width = warp_size, Here here = {}) {
   const auto add = [](const auto& a, const auto& b) { return a + b; };

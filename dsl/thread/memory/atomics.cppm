@@ -38,6 +38,7 @@ Value<T> atomic(AtomicOp op, const Pointer<T>& target, const detail::ValueFor<T>
   return Value<T>{detail::atomic(op, target, {value.any()}, ordering, here)};
 }
 
+/// Adds `value` to the target atomically, and returns what the target held before.
 template <Scalar T>
 Value<T> atomic_add(const Pointer<T>& target, const detail::ValueFor<T>& value,
                     const Ordering& ordering = {}, Here here = {}) {
@@ -78,6 +79,7 @@ void atomic_store(const Pointer<T>& target, const detail::ValueFor<T>& value,
   Pointer<T>{target.ordered(ordering)}.store(value, here);
 }
 
+/// Orders this thread's memory accesses before it against those after it, within a scope.
 void fence(const Ordering& ordering = {.order = MemoryOrder::acq_rel}, Here here = {});
 
 /// Orders ordinary accesses to shared memory before later ones by TMA, bulk copies and wgmma. A

@@ -35,6 +35,7 @@ struct Place {
 
 }  // namespace detail
 
+/// An element of an `InOut` tensor: its value, which can also be assigned to.
 template <Scalar T>
 class Element : public Value<T> {
   using Right = const detail::AssignedOperand<Value<T>>&;
@@ -76,6 +77,7 @@ class Element : public Value<T> {
   detail::Place place_;
 };
 
+/// An element of an `Out` tensor, which can only be assigned to.
 template <Scalar T>
 class OutElement : public detail::Operators<Value<T>, T> {
  public:

@@ -95,6 +95,7 @@ class Address : public detail::Handle<Address> {
   std::optional<detail::TilePlace> tile_place_;
 };
 
+/// The address of an element, from `TensorRef::pointer`.
 template <Scalar T>
 class Pointer : public Address, public detail::Handle<Pointer<T>> {
  public:

@@ -84,6 +84,7 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
     return tensor_.axis(axis).extent;
   }
 
+  /// In elements.
   [[nodiscard]] Size stride(int axis, Here here = {}) const {
     const CallSite site{here};
     return tensor_.axis(axis).stride;
@@ -110,6 +111,7 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
     return Line<T, N>{tensor_.load(at.indices, N)};
   }
 
+  /// Stores a value, or a line at an index that is a multiple of its size.
   template <detail::ValueOrLineOf<T> X>
   void store(const Coordinates<Rank>& at, const X& line) const {
     static_assert(writable, "an In tensor cannot be written: declare it Out or InOut");
@@ -137,11 +139,13 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
     tensor_.store_if(at.indices, detail::bundle_of<T>(line, {}));
   }
 
+  /// Whether these coordinates are in range.
   [[nodiscard]] Value<bool> contains(const Coordinates<Rank>& at) const {
     const CallSite site{at.here};
     return tensor_.contains(at.indices);
   }
 
+  /// The address of an element, for atomics and copy instructions.
   template <class... Rest>
   [[nodiscard]] Pointer<T> pointer(const Index& first, const Rest&... rest) const {
     const CallSite site{first.here};
@@ -255,12 +259,15 @@ class TensorRef : public detail::Handle<TensorRef<T, Rank, Rights>> {
   detail::AnyTensor tensor_;
 };
 
+/// A tensor parameter that the kernel only reads.
 template <Scalar T, int Rank = 1>
 using In = TensorRef<T, Rank, Access::in>;
 
+/// A tensor parameter that the kernel only writes.
 template <Scalar T, int Rank = 1>
 using Out = TensorRef<T, Rank, Access::out>;
 
+/// A tensor that the kernel both reads and writes.
 template <Scalar T, int Rank = 1>
 using InOut = TensorRef<T, Rank, Access::in_out>;
 
@@ -271,9 +278,11 @@ struct TmaTensor : TensorRef<T, Rank, Rights> {
   using TensorRef<T, Rank, Rights>::TensorRef;
 };
 
+/// An `In` that TMA must be able to load.
 template <Scalar T, int Rank = 2>
 using TmaIn = TmaTensor<T, Rank, Access::in>;
 
+/// An `Out` that TMA must be able to store.
 template <Scalar T, int Rank = 2>
 using TmaOut = TmaTensor<T, Rank, Access::out>;
 

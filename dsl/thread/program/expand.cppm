@@ -108,6 +108,7 @@ class Exports {
   [[nodiscard]] const Target& target() const { return target_; }
   [[nodiscard]] const std::vector<Program>& programs() const { return programs_; }
 
+  /// Exports a program as a C function of that name.
   void add(std::string name, Program program);
 
   template <class Function, class... Specs>

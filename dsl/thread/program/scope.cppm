@@ -70,18 +70,30 @@ class Scope {
 
   // ---- Position ----
 
+  /// This thread's index within its block.
   [[nodiscard]] Value<i32> thread_index(Here here = {}) const;
+
+  /// This thread's index within its warp, from 0 to 31.
   [[nodiscard]] Value<i32> lane(Here here = {}) const;
 
   /// Within the block. The device compiler knows it to be the same in all lanes.
   [[nodiscard]] Value<i32> warp(Here here = {}) const;
 
+  /// This block's index along one axis of the grid.
   [[nodiscard]] Value<i32> block_index(int axis = 0, Here here = {}) const;
+
+  /// The grid's extent along one axis.
   [[nodiscard]] Size block_count(int axis = 0, Here here = {}) const;
+
+  /// The number of threads in a block.
   [[nodiscard]] int block_size(Here here = {}) const;
+
   [[nodiscard]] int cluster_size() const;
   [[nodiscard]] int blocks_per_sm() const;
+
+  /// This block's index within its cluster.
   [[nodiscard]] Value<i32> cluster_rank(Here here = {}) const;
+
   [[nodiscard]] Value<i32> cluster_index(Here here = {}) const;
 
   /// Among all threads of the grid. As an i32, it refuses a launch of 2^31 threads or more.
@@ -91,10 +103,12 @@ class Scope {
     return Value<T>{global_index_as(dtype_of<T>, here)};
   }
 
+  /// The number of threads in the whole grid.
   [[nodiscard]] Size global_size(Here here = {}) const;
 
   // ---- Control flow ----
 
+  /// A branch that the device takes. `if_true` runs once on the host, to record its code.
   template <std::invocable Then>
   void if_(const Value<bool>& condition, const Then& if_true, Here here = {}) {
     static_assert(std::is_void_v<std::invoke_result_t<Then>>,
@@ -139,6 +153,7 @@ class Scope {
     return if_(first, second, no, here);
   }
 
+  /// `first || second()`: the second runs only where the first is false.
   template <std::invocable Second>
   Value<bool> or_else(const Value<bool>& first, const Second& second, Here here = {}) {
     const auto yes = [] { return true; };
@@ -158,6 +173,7 @@ class Scope {
     return range<T>(0, stop, 1, here);
   }
 
+  /// A loop on the device, which evaluates `condition` before each iteration.
   void while_(FunctionRef<Value<bool>()> condition, detail::Body body, Here here = {});
 
   /// Repeats until a `break_`.
@@ -214,7 +230,10 @@ class Scope {
 
   // ---- Synchronisation ----
 
+  /// Waits for the warp's lanes, like CUDA's `__syncwarp`.
   void sync_warp(Here here = {});
+
+  /// Waits for the block's threads, like CUDA's `__syncthreads`.
   void sync_block(Here here = {});
 
   /// The same as `sync_block` in a kernel without clusters.

@@ -33,6 +33,7 @@ struct Dimension {
 /// Known only at launch. `dynamic.multiple_of(8)` promises a little more.
 constexpr Dimension dynamic;
 
+/// What is known of a tensor argument at expansion. `shape`, `like` and `any_tensor` make one.
 struct TensorSpec {
   enum class Order : u8 { any, row_major, column_major };
 

@@ -143,6 +143,7 @@ auto min(const A& a, const B& b, Here here = {}) {
   return detail::pick(ir::Opcode::min, here, a, b);
 }
 
+/// A NaN on either side is the result.
 template <class A, class B>
   requires detail::Operands<A, B>
 auto max(const A& a, const B& b, Here here = {}) {

@@ -106,6 +106,7 @@ class Line : public detail::Immutable<Line<T, N>, T> {
   }
 };
 
+/// The sum of a line's elements.
 template <Scalar T, int N>
 Value<T> sum(const Line<T, N>& line, Here here = {}) {
   const CallSite site{here};
@@ -123,6 +124,7 @@ detail::Promoted<Value<T>> sum(const detail::Promoted<Line<T, N>>& line, Here he
   return total;
 }
 
+/// The sum of the products of two lines' elements.
 template <Scalar T, int N>
 Value<T> dot(const Line<T, N>& a, const Line<T, N>& b, Here here = {}) {
   const CallSite site{here};

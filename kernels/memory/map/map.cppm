@@ -86,6 +86,7 @@ using Gelu = UnaryMap<Unary::gelu>;
 
 export namespace cubist {
 
+/// Applies `function` to each element of the inputs, which broadcast to the shape of `out`.
 void map(const Device& device, const Elementwise& function, const std::vector<TensorView>& inputs,
          const TensorView& out, Stream stream = nullptr);
 

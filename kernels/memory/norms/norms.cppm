@@ -106,13 +106,19 @@ struct NormOptions {
   bool exact = false;  ///< compiles for this very row count; a job takes it in `run`
 };
 
+/// The softmax of `x` over its last axis. `out` may be `x`.
 void softmax(const Device& device, const TensorView& x, const TensorView& out,
              Stream stream = nullptr);
+
+/// `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis. `out` may be `x`.
 void layer_norm(const Device& device, const TensorView& x, const TensorView& out,
                 const NormOptions& options = {}, Stream stream = nullptr);
+
+/// `x / sqrt(mean(x * x) + eps) * weight + bias`, over the last axis. `out` may be `x`.
 void rms_norm(const Device& device, const TensorView& x, const TensorView& out,
               const NormOptions& options = {}, Stream stream = nullptr);
 
+/// The `_job` forms check a call but do not run it, so that it can be tuned or shipped.
 MemoryJob softmax_job(const TensorView& x, const TensorView& out);
 MemoryJob layer_norm_job(const TensorView& x, const TensorView& out,
                          const NormOptions& options = {});

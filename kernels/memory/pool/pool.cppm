@@ -26,6 +26,7 @@ struct PoolOptions {
 
 Extents pool_extents(const TensorView& x, const PoolOptions& options);
 
+/// The maximum or the average over each window of `x`, which is [N, H, W, C].
 void pool(const Device& device, Pooling pooling, const TensorView& x, const TensorView& out,
           const PoolOptions& options = {}, Stream stream = nullptr);
 MemoryJob pool_job(Pooling pooling, const TensorView& x, const TensorView& out,

@@ -25,6 +25,7 @@ struct RandomKey {
   std::optional<TensorView> offset;
 };
 
+/// Fills `out` with random numbers, which depend only on the key and on their row-major index.
 void fill_random(const Device& device, Distribution distribution, const RandomKey& key,
                  const TensorView& out, Stream stream = nullptr);
 MemoryJob random_job(Distribution distribution, const RandomKey& key, const TensorView& out);

@@ -88,6 +88,7 @@ struct NarrowFloat {
   explicit operator f64() const { return decode(Type, bits); }
 };
 
+/// The 8-bit floats, IEEE half precision, bfloat16 and TensorFloat-32.
 using e4m3 = NarrowFloat<DType::e4m3, u8>;
 using e5m2 = NarrowFloat<DType::e5m2, u8>;
 using f16 = NarrowFloat<DType::f16, u16>;

@@ -53,18 +53,21 @@ struct Target {
   friend constexpr bool operator==(const Target&, const Target&) = default;
 };
 
+/// Ampere: the A100.
 constexpr Target sm_80{.compute_capability = 80,
                        .shared_bytes = 166912,
                        .threads_per_sm = 2048,
                        .sm_count = 108,
                        .memory_bandwidth = 2039};
 
+/// Ampere: the RTX 30 series.
 constexpr Target sm_86{.compute_capability = 86,
                        .shared_bytes = 101376,
                        .threads_per_sm = 1536,
                        .sm_count = 84,
                        .memory_bandwidth = 1008};
 
+/// Ada: the RTX 40 series.
 constexpr Target sm_89 = Target{.compute_capability = 89,
                                 .shared_bytes = 101376,
                                 .threads_per_sm = 1536,
@@ -72,6 +75,7 @@ constexpr Target sm_89 = Target{.compute_capability = 89,
                                 .memory_bandwidth = 1008}
                              .with(Feature::fp8_mma);
 
+/// Hopper: the H100 and the H200.
 constexpr Target sm_90a =
     Target{.compute_capability = 90,
            .shared_bytes = 232448,
@@ -81,6 +85,7 @@ constexpr Target sm_90a =
         .with(Feature::fp8_mma, Feature::tma, Feature::clusters, Feature::stmatrix, Feature::elect,
               Feature::dependent_launch, Feature::wgmma, Feature::register_budgets);
 
+/// Blackwell: the RTX 50 series.
 constexpr Target sm_120 =
     Target{.compute_capability = 120,
            .shared_bytes = 101376,
