@@ -9,7 +9,7 @@ endif()
 
 set(CMAKE_CXX_FLAGS "${CUBIST_PLAIN_CXX_FLAGS}")
 set(folder "${PROJECT_BINARY_DIR}/${CUBIST_LIBRARY_FOLDER}")
-add_library(cubist_clang_plugin MODULE plugin.cpp)
+add_library(cubist_clang_plugin MODULE kernel_list.cpp plugin.cpp)
 target_include_directories(cubist_clang_plugin SYSTEM PRIVATE "${CUBIST_CLANG_INCLUDE_DIR}")
 # Clang may have been built without type information, and no sanitizer runs inside it.
 target_compile_options(cubist_clang_plugin PRIVATE -O0 -fno-rtti -fno-sanitize=all)
