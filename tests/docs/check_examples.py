@@ -1,6 +1,6 @@
 """Compiles and runs the manual's examples, exactly as they are printed.
 
-Usage: check_examples.py [PAGE...], with `cubist` on PATH. A fenced block is one of these:
+It needs `cubist` on PATH. A fenced block is one of these:
 
 - A whole C++ file, if it has an `import` or an `#include`. It is built alone, with nothing added.
 - C++ statements, under `<!-- given: Scope& s, View x -->`. They become the body of a function with
@@ -11,11 +11,12 @@ Usage: check_examples.py [PAGE...], with `cubist` on PATH. A fenced block is one
   of that file. A block of C must be an excerpt, or a file that a session on its page builds.
 - A `console` session. Each `$ command` runs without a GPU, in a folder of the page's own, and must
   print the lines below it, where `...` stands for any text. If no text is shown, it must succeed.
-  The folder has the checkout's samples, and each earlier block whose first line is a comment that
+  The folder has the samples, and each earlier block whose first line is a comment that
   names a file, such as `// scale.cpp`.
 - Python, which is parsed, and runs only if a session runs it.
 """
 
+import argparse
 import ast
 import os
 import re
@@ -95,7 +96,6 @@ def is_whole_file(block: Block) -> bool:
 
 def page_faults(blocks: list[Block], folder: Path) -> Iterator[str]:
     """Checks all but the page's fragments of C++."""
-    (folder / "samples").symlink_to(ROOT / "samples")
     sessions = "".join(block.code for block in blocks if block.language == "console")
     built_by_sessions = re.findall(r"^\$ cubist (?:run|check|build) (\S+)", sessions, re.MULTILINE)
     project = "".join(block.code for block in blocks if block.language == "cmake")
@@ -135,13 +135,14 @@ def fragments_of(blocks: list[Block]) -> Iterator[str]:
             )
 
 
-def faults_of(pages: list[Path]) -> Iterator[str]:
+def faults_of(pages: list[Path], samples: Path = ROOT / "samples") -> Iterator[str]:
     # All the fragments go into one file, since a compile costs more than any of them. Nothing
     # uses what is in its unnamed namespace, so a function there needs no definition.
     fragments = ""
     for index, page in enumerate(pages):
         blocks = list(blocks_of(page))
         with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "samples").symlink_to(samples)
             yield from page_faults(blocks, Path(folder))
         if code := "".join(fragments_of(blocks)):
             fragments += f"namespace page_{index} {{\n{code}}}\n"
@@ -151,16 +152,22 @@ def faults_of(pages: list[Path]) -> Iterator[str]:
             yield from build_faults(f"{context}namespace {{\n{fragments}}}\n", Path(folder))
 
 
-def main(arguments: list[str]) -> int:
-    written = [page for page in pages_of(ROOT) if page.parent != GENERATED]
-    pages = [Path(each).resolve() for each in arguments] or written
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pages", nargs="*", type=Path, help="default: the whole manual")
+    parser.add_argument("--samples", type=Path, default=ROOT / "samples")
+    arguments = parser.parse_args()
+    pages = arguments.pages or [page for page in pages_of(ROOT) if page.parent != GENERATED]
+
     faults = 0
-    for fault in faults_of(pages):
+    for fault in faults_of([page.resolve() for page in pages], arguments.samples.resolve()):
         faults += 1
         print(fault, flush=True)
     print(f"{len(pages)} pages, with {faults} faults in their examples")
-    return 1 if faults else 0
+    return 1 if faults or not pages else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
