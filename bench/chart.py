@@ -1,79 +1,77 @@
-"""Draws the JSON of cubist-bench in SVG, with a line for each group and a dot for each row."""
+"""Draws ratios in SVG, with a line for each kind of kernel and a dot for each shape."""
 
-import argparse
-import json
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
-WIDTH, LEFT, RIGHT, TOP, LINE_HEIGHT = 720, 110, 690, 70, 26
-INK, FAINT, FASTER, SLOWER = "#24292f", "#d8dee4", "#0969da", "#bc4c00"
-
-Groups = dict[str, dict[str, float]]
+WIDTH, LEFT, RIGHT, TOP, LINE_HEIGHT = 860, 290, 836, 96, 40
+INK, GREY, FAINT, FASTER, SLOWER = "#24292f", "#57606a", "#d8dee4", "#0969da", "#d1570a"
+TICKS = (0.125, 0.25, 0.35, 0.5, 0.7, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32)
 
 
-def ratios_by_group(results: Path) -> Groups:
-    groups: Groups = {}
-    for row in json.loads(results.read_text(encoding="utf-8")):
-        # The copy row is the memory group's yardstick.
-        if row["ratio"] is not None and row["name"] != "copy":
-            groups.setdefault(row["group"], {})[row["name"]] = row["ratio"]
-    if not groups:
-        raise ValueError("no row was measured")
-    return groups
+@dataclass(frozen=True)
+class Series:
+    label: str
+    peer: str
+    card: str
+    ratios: dict[str, float]  # by the name of each shape
 
 
-def text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(words)}</text>'
+def text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}"{style and " "}{style}>{escape(words)}</text>'
 
 
-def shapes(groups: Groups, card: str) -> Iterator[str]:
-    powers = [math.log2(ratio) for rows in groups.values() for ratio in rows.values()]
-    lowest, highest = min(math.floor(min(powers)), -1), max(math.ceil(max(powers)), 1)
-    bottom = TOP + LINE_HEIGHT * len(groups)
+def dot(x: float, y: float, ratio: float, title: str = "") -> str:
+    colour = FASTER if ratio >= 1 else SLOWER
+    tip = title and f"<title>{escape(title)}: {ratio:.2f}</title>"
+    return f'<circle cx="{x:.1f}" cy="{y:.0f}" r="5" fill="{colour}" opacity="0.6">{tip}</circle>'
+
+
+def mean_mark(x: float, y: float) -> str:
+    return f'<path d="M{x:.1f} {y - 11:.0f}v22" stroke="{INK}" stroke-width="3"/>'
+
+
+def legend(y: float) -> Iterator[str]:
+    yield dot(22, y, 1) + text(34, y + 5, "a shape on which Cubist is faster")
+    yield dot(296, y, 0) + text(308, y + 5, "a shape on which Cubist is slower")
+    yield mean_mark(570, y) + text(582, y + 5, "the geometric mean of the line")
+
+
+def shapes(lines: Sequence[Series]) -> Iterator[str]:
+    ratios = [ratio for line in lines for ratio in line.ratios.values()]
+    lowest, highest = min(*ratios, 1) / 1.1, max(*ratios, 1) * 1.1
+    bottom = TOP + LINE_HEIGHT * len(lines)
+    cards = {line.card for line in lines}
 
     def x_of(ratio: float) -> float:
-        return LEFT + (RIGHT - LEFT) * (math.log2(ratio) - lowest) / (highest - lowest)
+        return LEFT + (RIGHT - LEFT) * math.log(ratio / lowest) / math.log(highest / lowest)
 
-    yield text(16, 24, f"The vendor's time over Cubist's, on an {card}. Each dot is a shape.")
-    for power in range(lowest, highest + 1):
-        x = x_of(2.0**power)
-        yield text(x, TOP - 14, f"{2.0**power:g}" if power else "1: as fast", "middle")
-        yield f'<path d="M{x:.0f} {TOP - 6}V{bottom}" stroke="{FAINT if power else INK}"/>'
+    title = f"Cubist's speed beside its peers, on an NVIDIA {' or '.join(sorted(cards))}"
+    yield text(16, 28, title, 'font-size="17" font-weight="bold"')
+    yield from legend(58)
+    for tick in (tick for tick in TICKS if lowest <= tick <= highest):
+        x = x_of(tick)
+        yield f'<path d="M{x:.0f} {TOP - 8}V{bottom}" stroke="{GREY if tick == 1 else FAINT}"/>'
+        yield text(x, bottom + 18, f"{tick:g}", 'text-anchor="middle"')
+    axis = "The peer's time divided by Cubist's (logarithmic; 1 is equally fast)"
+    yield text((LEFT + RIGHT) / 2, bottom + 42, axis, 'text-anchor="middle"')
 
-    for line, (group, rows) in enumerate(groups.items()):
-        y = TOP + LINE_HEIGHT * (line + 0.5)
-        yield text(16, y + 5, group)
-        for name, ratio in rows.items():
-            yield (
-                f'<circle cx="{x_of(ratio):.1f}" cy="{y:.0f}" r="5" fill-opacity="0.6" '
-                f'fill="{FASTER if ratio >= 1 else SLOWER}">'
-                f"<title>{escape(name)}: {ratio:.2f}</title></circle>"
-            )
+    for index, line in enumerate(lines):
+        y = TOP + LINE_HEIGHT * (index + 0.5)
+        against = f"against {line.peer}" + (f" ({line.card})" if len(cards) > 1 else "")
+        yield text(16, y - 2, line.label)
+        yield text(16, y + 13, against, f'font-size="12" fill="{GREY}"')
+        yield from (dot(x_of(ratio), y, ratio, name) for name, ratio in line.ratios.items())
+        yield mean_mark(x_of(statistics.geometric_mean(line.ratios.values())), y)
 
 
-def chart(groups: Groups, card: str) -> str:
-    height = TOP + LINE_HEIGHT * len(groups) + 16
+def chart(lines: Sequence[Series]) -> str:
+    height = TOP + LINE_HEIGHT * len(lines) + 58
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
         f'font-family="sans-serif" font-size="14" fill="{INK}">'
     )
-    background = '<rect width="100%" height="100%" fill="white"/>'
-    return "\n".join([opening, background, *shapes(groups, card), "</svg>"])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="what cubist-bench --json wrote")
-    parser.add_argument("--card", required=True, help="for the title, as in H100")
-    arguments = parser.parse_args()
-    try:
-        groups = ratios_by_group(arguments.results)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{arguments.results} holds no results of cubist-bench: {error!r}")
-    print(chart(groups, arguments.card))
-
-
-if __name__ == "__main__":
-    main()
+    background = f'<rect width="{WIDTH}" height="{height}" fill="white"/>'
+    return "\n".join([opening, background, *shapes(lines), "</svg>\n"])

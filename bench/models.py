@@ -295,7 +295,8 @@ def time(program: Path, case: Case, parent: Connection) -> None:
 
             def read_line() -> str:
                 assert sample.stdout
-                return sample.stdout.readline() or sys.exit(f"{program} failed")
+                line: str = sample.stdout.readline()
+                return line or sys.exit(f"{program} failed")
 
             def wait_for_turn() -> None:
                 read_line()  # The sample names its device once it has compiled its kernels.

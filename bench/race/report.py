@@ -43,7 +43,8 @@ def summary(rows: Sequence[Row]) -> str:
 
 def table(rows: Sequence[Row]) -> str:
     """The table of docs/explanation/performance.md."""
-    text = ["| Sample | Twin | Lines | Twin's | Shape | us | Twin's | Ratio |", "|---" * 8 + "|"]
+    headings = "| Lesson | Twin | Lines | Twin's lines | Shape | Cubist, µs | Twin, µs | Ratio |"
+    text = [headings, "|---" * 8 + "|"]
     for name, group in itertools.groupby(rows, lambda row: row["name"]):
         for index, row in enumerate(group):
             sample = [f"`{name}`", row["peer"], row["lines"], row["peer_lines"]]
@@ -53,4 +54,4 @@ def table(rows: Sequence[Row]) -> str:
             cells = [*([""] * 4 if index else sample), _shape(row), *times]
             text.append("|" + "|".join(f" {cell} " if cell else " " for cell in cells) + "|")
     cards = " and ".join(sorted({row["card"] for row in rows if row["card"]}))
-    return "\n".join([*text, "", f"Measured on an {cards}.", summary(rows)])
+    return "\n".join([*text, "", f"Measured on an {cards}."])

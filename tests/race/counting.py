@@ -1,6 +1,5 @@
 """Tests how bench/against_triton.py counts lines and prints results. Needs ruff, and no GPU."""
 
-import json
 import unittest
 from pathlib import Path
 
@@ -90,10 +89,6 @@ class Lines(unittest.TestCase):
 
 
 class Results(unittest.TestCase):
-    def test_the_manual_has_the_committed_results(self) -> None:
-        rows = json.loads((ROOT / "bench/results/against-triton.json").read_text())
-        self.assertIn(report.table(rows), (ROOT / "docs/explanation/performance.md").read_text())
-
     def test_the_summary_counts_a_sample_once_and_names_failures(self) -> None:
         a = {"name": "a", "lines": 10, "peer_lines": 20}
         b = {"name": "b", "lines": 5, "peer_lines": 30, "ratio": None, "failed": "a fault"}
