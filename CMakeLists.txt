@@ -30,12 +30,30 @@ add_subdirectory(modules/runtime/safetensors)
 add_subdirectory(toolchain/process)
 add_subdirectory(toolchain/clang_cuda)
 add_subdirectory(toolchain/generator)
+add_subdirectory(toolchain/loadable)
 add_subdirectory(toolchain/cli)
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(toolchain/checker)
+  add_subdirectory(toolchain/template)
+endif()
 set(CUBIST_PACKAGES_LIBRARIES OFF)
 add_subdirectory(toolchain/builder)
 
+# A project that builds Cubist gets the staging check in each file that can import the language.
+if(TARGET cubist_staging_check AND NOT PROJECT_IS_TOP_LEVEL)
+  get_target_property(option cubist_staging_check OPTION)
+  target_compile_options(cubist_thread INTERFACE "${option}")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(toolchain/package)
+endif()
+
+include(CMakeDependentOption)
+cmake_dependent_option(CUBIST_BUILD_PYTHON "Build the Python package" ON
+                       "PROJECT_IS_TOP_LEVEL;TARGET cubist_clang_plugin" OFF)
+if(CUBIST_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(CUBIST_BUILD_TESTS)

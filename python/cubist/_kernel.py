@@ -1,0 +1,87 @@
+"""A kernel as Python calls it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ._backward import Backward
+from ._function import REQUIRED, Function, Parameter, Values
+from ._signatures import Operation, python_function
+
+__all__ = ["REQUIRED", "Kernel", "Parameter", "with_backward"]
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
+
+
+class Kernel(Function):
+    """A kernel from `cubist.load`. It takes its C++ function's arguments, and returns nothing."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        launch: Callable[[Values, bool], Any],
+        doc: str = "",
+    ) -> None:
+        super().__init__(name, parameters, launch)
+        self.__name__ = name
+        self.__doc__ = doc
+        self._names = tuple(parameter.name for parameter in self.parameters)
+        self._count = len(self.parameters)
+
+    def __call__(self, /, *values: object, **named: object) -> None:
+        if named or len(values) != self._count:
+            stream = None if "stream" in self._names else named.pop("stream", None)
+            self.run(self._bound(values, named), stream)
+        else:
+            self.run(values, None)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._usage()}>"
+
+    def with_backward(self, backward: Callable[..., Any]) -> "Kernel":
+        """The same kernel with this derivative; see `cubist.with_backward`."""
+        return with_backward(self, backward)
+
+    def _usage(self) -> str:
+        return f"{self.name}({', '.join(self._names)})"
+
+    def _bound(self, given: Values, named: dict[str, object]) -> Values:
+        if len(given) > self._count:
+            raise TypeError(f"{self._usage()} takes {self._count} arguments, not {len(given)}")
+        for name in named:
+            if name not in self._names:
+                raise TypeError(f"{self._usage()} has no parameter '{name}'")
+            if name in self._names[: len(given)]:
+                raise TypeError(f"{self._usage()} got '{name}' twice")
+        values = list(given)
+        for parameter in self.parameters[len(given) :]:
+            if parameter.name not in named and parameter.default is REQUIRED:
+                raise TypeError(f"{self._usage()} needs '{parameter.name}'")
+            values.append(named.get(parameter.name, parameter.default))
+        return tuple(values)
+
+
+def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
+    """A kernel or an operation that records `backward` as its derivative, for PyTorch's autograd.
+
+    `forward` itself stays as it is. The parameters of `backward` are matched by name: `x` gets the
+    forward's argument or result of that name, and `grad_out` the gradient of its output `out`.
+    A kernel writes the gradient of `x` to its parameter `grad_x`, which starts as zeros.
+    A Python function returns one gradient for each array that `forward` was given to read.
+    """
+    function = forward if isinstance(forward, Kernel) else getattr(forward, "_operation", None)
+    if not isinstance(function, Function):
+        raise TypeError(f"{forward!r} is neither a loaded kernel nor one of Cubist's operations")
+    if isinstance(backward, Kernel):
+        parameters = backward.parameters
+    else:
+        parameters = tuple(
+            Parameter(name, None, REQUIRED if own.default is own.empty else own.default)
+            for name, own in inspect.signature(backward).parameters.items()
+        )
+    twin: Any = copy.copy(function)
+    twin.backward = Backward(function, backward, parameters)
+    differentiable: Forward = python_function(twin) if isinstance(twin, Operation) else twin
+    return differentiable

@@ -1,0 +1,210 @@
+"""What a call needs from each library of arrays, beyond DLPack: its stream and its allocator.
+
+A library is imported only once one of its arrays has been seen.
+"""
+
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ._dtypes import COMMON_NAMES
+from ._errors import InputError
+
+HOST = -1
+Shape = tuple[int, ...]
+
+_stream = contextvars.ContextVar("cubist.stream", default=0)
+
+
+class Library:
+    """NumPy, and any producer of DLPack about which nothing else is known."""
+
+    exchange: object = None  # DLPack's table of C functions, for a library that is read through it
+    is_immutable = False
+    has_streams = False  # without them, a call on a GPU waits for its kernels
+
+    def device_of(self, array: Any) -> tuple[int, int]:
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError("it is not an array; pass one of NumPy, PyTorch, CuPy or JAX")
+        kind, ordinal = array.__dlpack_device__()
+        return int(kind), int(ordinal)
+
+    def export(self, array: Any, stream: int | None) -> object:
+        """A capsule, for use on that stream."""
+        # DLPack calls the default stream 1.
+        options = {} if stream is None else {"stream": stream or 1}
+        try:
+            capsule = array.__dlpack__(max_version=(1, 3), **options)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(**options)
+        if type(capsule).__name__ != "PyCapsule":
+            raise TypeError(f"its __dlpack__ gave a {type(capsule).__name__}, not a capsule")
+        return capsule
+
+    def stream(self, ordinal: int) -> int:
+        return _stream.get()
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: object, handle: int, ordinal: int) -> Iterator[None]:
+        token = _stream.set(handle)
+        try:
+            yield
+        finally:
+            _stream.reset(token)
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: str, ordinal: int
+    ) -> Callable[[], object]:
+        if ordinal != HOST:
+            raise TypeError(
+                "Cubist allocates results on a GPU only for PyTorch, CuPy and JAX; pass out="
+            )
+        import numpy
+
+        return functools.partial(numpy.empty, shape, _numpy_type(dtype, "NumPy"))
+
+    def workspace(self, size: int, ordinal: int) -> object:
+        """Memory that is reused only by later work on the current stream, or None."""
+        return None
+
+
+def _numpy_type(dtype: str, library: str) -> object:
+    import numpy
+
+    if dtype in ("bf16", "e4m3", "e5m2"):
+        raise InputError(
+            f"the result is of {dtype}, which {library} lacks; choose another out_dtype"
+        )
+    return numpy.dtype(COMMON_NAMES[dtype])
+
+
+class CuPy(Library):
+    has_streams = True
+
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def export(self, array: Any, stream: int | None) -> object:
+        with array.device:
+            return super().export(array, stream)
+
+    def stream(self, ordinal: int) -> int:
+        with self.cupy.cuda.Device(ordinal):
+            return int(self.cupy.cuda.get_current_stream().ptr)
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: object, handle: int, ordinal: int) -> Iterator[None]:
+        with self.cupy.cuda.Device(ordinal), self.cupy.cuda.ExternalStream(handle):
+            yield
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: str, ordinal: int
+    ) -> Callable[[], object]:
+        # CuPy has bf16 where NumPy has been taught it.
+        is_taught = dtype == "bf16" and "ml_dtypes" in sys.modules
+        own = COMMON_NAMES[dtype] if is_taught else _numpy_type(dtype, "CuPy")
+        return functools.partial(self._empty, shape, own, ordinal)
+
+    def _empty(self, shape: Shape, dtype: object, ordinal: int) -> object:
+        with self.cupy.cuda.Device(ordinal):
+            return self.cupy.empty(shape, dtype)
+
+
+class Jax(Library):
+    is_immutable = True
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: str, ordinal: int
+    ) -> Callable[[], object]:
+        jax = sys.modules["jax"]
+        devices = jax.local_devices(backend="cpu" if ordinal == HOST else "cuda")
+        device = next(d for d in devices if ordinal in (HOST, d.local_hardware_id))
+
+        def empty() -> object:
+            # Unless 64-bit types are enabled, JAX has the 32-bit ones in their place.
+            own = jax.dtypes.canonicalize_dtype(COMMON_NAMES[dtype])
+            # A constant may share its buffer with others, and a copy does not.
+            return jax.numpy.zeros(shape, own, device=device).copy()
+
+        return empty
+
+
+class Torch(Library):
+    """The extension reads the attributes that `__init__` sets."""
+
+    has_streams = True
+
+    def __init__(self, kind: type) -> None:
+        import torch
+
+        import cubist.torch  # noqa: F401
+
+        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            raise TypeError(f"Cubist needs PyTorch 2.10 or later, and this is {torch.__version__}")
+        self.torch = torch
+        self.exchange = torch.Tensor.__dlpack_c_exchange_api__
+        self.is_subclass = kind not in (torch.Tensor, torch.nn.Parameter)
+        self.is_grad_enabled = torch.is_grad_enabled
+        self.is_negated = torch.Tensor.is_neg
+        self.mark_written = torch._C._increment_version
+
+        forward_ad = torch.autograd.forward_ad
+        count_modes, is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+        self.is_traced = lambda: count_modes() > 0 or is_tracing() or forward_ad._current_level >= 0
+
+    def export(self, array: Any, stream: int | None) -> object:
+        return super().export(array.detach(), stream)
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: object, handle: int, ordinal: int) -> Iterator[None]:
+        cuda = self.torch.cuda
+        if not isinstance(stream, cuda.Stream):
+            is_default = handle in (0, 1)
+            stream = (
+                cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(handle, ordinal)
+            )
+        elif stream.device.index != ordinal:
+            raise InputError(
+                f"the stream is of GPU {stream.device.index}, but the arrays are on GPU {ordinal}"
+            )
+        with cuda.stream(stream):
+            yield
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: str, ordinal: int
+    ) -> Callable[[], object]:
+        own = getattr(self.torch, COMMON_NAMES[dtype])
+        if ordinal == HOST:
+            return functools.partial(self.torch.empty, shape, dtype=own, device="cpu")
+        return functools.partial(self._empty_on_gpu, shape, strides, own, ordinal)
+
+    def workspace(self, size: int, ordinal: int) -> object:
+        return self._empty_on_gpu((size,), (1,), self.torch.uint8, ordinal)
+
+    def _empty_on_gpu(self, shape: Shape, strides: Shape, dtype: object, ordinal: int) -> object:
+        # DLPack's allocator gives tensors that PyTorch cannot resize or record on a stream. This
+        # is the call with which compiled graphs allocate, and it passes the dispatcher by.
+        native = self.torch._C
+        if native._cuda_getDevice() == ordinal:
+            return native._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+        return self.torch.empty(shape, dtype=dtype, device=f"cuda:{ordinal}")
+
+
+_PLAIN = Library()
+
+
+@functools.cache
+def library_of(kind: type) -> Library:
+    def is_of(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if is_of("torch", "Tensor"):
+        return Torch(kind)
+    if is_of("cupy", "ndarray"):
+        return CuPy()
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        return Jax()
+    return _PLAIN

@@ -1,0 +1,321 @@
+// From Python's arrays to views, a device and a stream. python/cubist/_libraries.py says what is
+// particular to each library of arrays.
+module;
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+module cubist.python;
+
+import cubist.dlpack;
+import cubist.runtime;
+
+namespace cubist::python {
+
+/// What is known of one Python type.
+struct Library {
+  nb::object type;  ///< held, so that its address is never another's
+  nb::object adaptor;
+  i64 number = 0;
+  bool is_immutable = false;
+
+  /// The rest is PyTorch's alone, whose tensors are read without a call into Python.
+  const DLPackExchangeAPI* exchange = nullptr;
+  bool is_subclass = false;
+  nb::object is_traced;
+  nb::object is_grad_enabled;
+  nb::object mark_written;
+  nb::object requires_grad;  ///< the attribute's name
+  nb::object is_negated;
+};
+
+namespace {
+
+using detail::concat;
+
+/// It is never destroyed, since its Python objects cannot be once the interpreter is gone.
+const Library& library_of(nb::handle array) {
+  static auto& libraries = *new std::map<PyObject*, Library>;
+  const nb::handle type = array.type();
+  if (const auto found = libraries.find(type.ptr()); found != libraries.end()) {
+    return found->second;
+  }
+  Library library{.type = nb::borrow(type),
+                  .adaptor = python_function("_libraries", "library_of")(type)};
+  const nb::handle adaptor = library.adaptor;
+  library.is_immutable = nb::cast<bool>(adaptor.attr("is_immutable"));
+  if (const nb::object exchange = adaptor.attr("exchange"); !exchange.is_none()) {
+    library.exchange = static_cast<const DLPackExchangeAPI*>(
+        nb::cast<nb::capsule>(exchange).data("dlpack_exchange_api"));
+    library.is_subclass = nb::cast<bool>(adaptor.attr("is_subclass"));
+    library.is_traced = adaptor.attr("is_traced");
+    library.is_grad_enabled = adaptor.attr("is_grad_enabled");
+    library.mark_written = adaptor.attr("mark_written");
+    library.requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
+    library.is_negated = adaptor.attr("is_negated");
+  }
+  library.number = std::ssize(libraries);
+  return libraries.try_emplace(type.ptr(), std::move(library)).first->second;
+}
+
+bool is_true(const nb::object& flag) {
+  return flag.is(Py_True);
+}
+
+bool needs_dispatcher(const Library& library, nb::handle tensor) {
+  return library.is_subclass || is_true(library.is_negated(tensor)) ||
+         (is_true(nb::getattr(tensor, library.requires_grad)) &&
+          is_true(library.is_grad_enabled()));
+}
+
+std::string device_name(int ordinal) {
+  return ordinal < 0 ? "the host" : concat("GPU ", ordinal);
+}
+
+/// The first line of what Python raised.
+std::string reason_of(const nb::python_error& error) {
+  const std::string words = nb::str(error.value()).c_str();
+  return words.substr(0, words.find('\n'));
+}
+
+const Device& gpu_at(int ordinal) {
+  static auto& gpus = *new std::map<int, Device>;
+  auto found = gpus.find(ordinal);
+  if (found == gpus.end()) {
+    found = gpus.emplace(ordinal, Device::cuda(ordinal)).first;
+  }
+  return found->second;
+}
+
+const Device& simulator_of(const std::string& target, int sm_count) {
+  static auto& simulators = *new std::map<std::pair<std::string, int>, Device>;
+  const Device fresh = Device::simulator({.sm_count = sm_count}, parse_target(target));
+  return simulators.try_emplace({target, sm_count}, fresh).first->second;
+}
+
+/// The capsule's destructor frees the tensor, so the view lasts as long as the capsule does.
+TensorView view_in(const nb::capsule& capsule) {
+  constexpr const char* versioned = "dltensor_versioned";
+  if (PyCapsule_IsValid(capsule.ptr(), versioned) == 0) {
+    return from_dlpack(static_cast<DLManagedTensor*>(capsule.data("dltensor"))->dl_tensor);
+  }
+  DLManagedTensorVersioned lent = *static_cast<DLManagedTensorVersioned*>(capsule.data(versioned));
+  lent.deleter = nullptr;
+  const TensorView view = from_dlpack(&lent);
+  return view.at_address(view.data());  // which lets go of `lent` while that still exists
+}
+
+}  // namespace
+
+Arrays::Arrays(const char* function, bool is_dispatched)
+    : function_(function), is_dispatched_(is_dispatched) {}
+
+TensorView Arrays::view(nb::handle array, std::string_view name, Access access) {
+  const Library& library = library_of(array);
+  if (library.exchange != nullptr && !is_dispatched_ && !is_intercepted_) {
+    is_intercepted_ =
+        needs_dispatcher(library, array) || (library_ == nullptr && is_true(library.is_traced()));
+  }
+  if (is_intercepted_) {
+    return {};
+  }
+  if (library_ == nullptr) {
+    first_ = array;
+    first_name_ = name;
+  }
+  TensorView view = read(library, array, name);
+  if (library.is_immutable) {
+    view = view.read_only();
+  }
+  if (access != Access::in) {
+    if (view.is_read_only()) {
+      throw InputError(concat(function_, " writes '", name, "', but that array is read-only"));
+    }
+    if (library.exchange != nullptr && !is_dispatched_) {
+      written_.push_back(array);
+    }
+  }
+  return view;
+}
+
+TensorView Arrays::view_of_new(nb::handle array) {
+  const Library& library = library_of(array);
+  if (library.exchange != nullptr) {
+    return read_in_place(library, array);
+  }
+  // Nobody else has seen it yet, so even a library of immutable arrays may have it written.
+  const TensorView view = read_exported(library, array);
+  return {view.data(), view.dtype(), view.extents(), view.strides()};
+}
+
+TensorView Arrays::read(const Library& library, nb::handle array, std::string_view name) {
+  // An array of another library than the first has its own stream, which exporting it waits for.
+  const bool shares_stream = library_ == nullptr || library_->exchange == library.exchange;
+  try {
+    return library.exchange != nullptr && shares_stream ? read_in_place(library, array)
+                                                        : read_exported(library, array);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) {
+      throw;
+    }
+    if (library.exchange != nullptr && !is_dispatched_) {
+      is_intercepted_ = true;  // such as a tensor of vmap, or of the meta device
+      return {};
+    }
+    throw nb::type_error(concat(function_, ": '", name, "', of type ",
+                                nb::inst_name(array).c_str(),
+                                ", cannot be read through DLPack: ", reason_of(error))
+                             .c_str());
+  } catch (const InputError& error) {
+    throw InputError(concat(function_, ": '", name, "': ", error.what()));
+  }
+}
+
+TensorView Arrays::read_in_place(const Library& library, nb::handle array) {
+  DLTensor tensor{};
+  if (library.exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+    throw nb::python_error();
+  }
+  place(library, tensor.device.device_type, tensor.device.device_id);
+  return from_dlpack(tensor);
+}
+
+TensorView Arrays::read_exported(const Library& library, nb::handle array) {
+  const nb::object where = library.adaptor.attr("device_of")(array);
+  place(library, nb::cast<int>(where[0]), nb::cast<int>(where[1]));
+  const nb::object stream =
+      ordinal_ == host ? nb::none() : nb::cast(reinterpret_cast<std::uintptr_t>(stream_));
+  const nb::object capsule = library.adaptor.attr("export")(array, stream);
+  must_wait_ = must_wait_ || !library.adaptor.is(library_->adaptor) ||
+               !is_true(library.adaptor.attr("has_streams"));
+  return view_in(nb::borrow<nb::capsule>(held_.emplace_back(capsule)));
+}
+
+void Arrays::place(const Library& library, int device_type, int ordinal) {
+  if (device_type == kDLCPU || device_type == kDLCUDAHost) {
+    ordinal = host;
+  } else if (device_type != kDLCUDA && device_type != kDLCUDAManaged) {
+    throw InputError(concat("it lies neither on the host nor on a CUDA device, but on one of "
+                            "DLPack's type ",
+                            device_type));
+  }
+  if (library_ != nullptr) {
+    if (ordinal != ordinal_) {
+      throw InputError(concat("it is on ", device_name(ordinal), ", but '", first_name_, "' is on ",
+                              device_name(ordinal_), "; a call's arrays must share a device"));
+    }
+    return;
+  }
+  library_ = &library;
+  ordinal_ = ordinal;
+  if (ordinal == host) {
+    return;
+  }
+  void* stream = nullptr;
+  if (library.exchange == nullptr) {
+    stream =
+        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(library.adaptor.attr("stream")(ordinal)));
+  } else if (library.exchange->current_work_stream(kDLCUDA, ordinal, &stream) != 0) {
+    throw nb::python_error();
+  }
+  stream_ = static_cast<Stream>(stream);
+}
+
+const Device& Arrays::device() {
+  if (device_ != nullptr) {
+    return *device_;
+  }
+  if (ordinal_ != host) {
+    device_ = &gpu_at(ordinal_);
+  } else {
+    const nb::object chosen = python_function("_simulator", "current")();
+    seed_ = nb::cast<u64>(chosen.attr("seed"));
+    device_ =
+        &simulator_of(nb::str(chosen.attr("arch")).c_str(), nb::cast<int>(chosen.attr("sm_count")));
+  }
+  return *device_;
+}
+
+i64 Arrays::origin() const {
+  return (library_ != nullptr ? library_->number << 32 : 0) | (ordinal_ - host);
+}
+
+nb::object Arrays::allocator(const TensorView& layout) const {
+  nb::list shape;
+  nb::list strides;
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    shape.append(layout.extent(axis));
+    strides.append(layout.stride(axis));
+  }
+  return library_->adaptor.attr("allocator")(nb::tuple(shape), nb::tuple(strides),
+                                             std::string{name_of(layout.dtype())}.c_str(),
+                                             ordinal_);
+}
+
+TensorView Arrays::workspace(i64 bytes) {
+  if (bytes == 0) {
+    return {};
+  }
+  const nb::object array = library_->adaptor.attr("workspace")(bytes, ordinal_);
+  return array.is_none() ? TensorView{} : view_of_new(held_.emplace_back(array));
+}
+
+void Arrays::launch(const Executable& executable, std::span<const KernelArgument> arguments) {
+  if (ordinal_ == host) {
+    simulate(executable.program(), arguments);
+    return;
+  }
+  const bool has_scratch = !executable.program().plan.scratch.empty();
+  const LaunchOptions options{
+      .stream = stream_,
+      .workspace = workspace(has_scratch ? executable.workspace_bytes(arguments) : 0)};
+  {
+    const WithoutGil released;
+    executable.launch(options, arguments);
+  }
+  finish();
+}
+
+void Arrays::simulate(const Program& program, std::span<const KernelArgument> arguments) {
+  const int sm_count = device().target().sm_count;
+  Verdict verdict;
+  {
+    const WithoutGil released;
+    verdict =
+        cubist::simulate(program, {.sm_count = sm_count, .seed = seed_, .counts = false}, arguments);
+  }
+  finish();
+  const std::string gaps = verdict.outcome == Outcome::incomplete
+                               ? concat(program.name, ": ", describe(verdict))
+                               : std::string{};
+  python_function("_simulator", "tell")(nb::bytes(verdict.printed.data(), verdict.printed.size()),
+                                        nb::bytes(gaps.data(), gaps.size()));
+  if (verdict.outcome == Outcome::hazard) {
+    throw HazardError(std::move(verdict));
+  }
+}
+
+void Arrays::finish() {
+  for (const nb::handle tensor : written_) {
+    library_of(tensor).mark_written(nb::make_tuple(tensor));
+  }
+  if (must_wait_ && ordinal_ != host) {
+    const Device& gpu = device();
+    const WithoutGil released;
+    gpu.synchronize(stream_);
+  }
+}
+
+DType dtype_of_object(nb::handle object) {
+  return parse_dtype(nb::str(python_function("_dtypes", "name_of")(object)).c_str()).value();
+}
+
+}  // namespace cubist::python
