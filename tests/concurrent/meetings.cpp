@@ -107,8 +107,9 @@ void by_peer_mbarriers(Author& a, const Trip& trip) {
 /// One thread adds to a counter, and spins until it reaches `total`.
 void count_and_spin(Author& a, const Pointer<u32>& counter, const Value<u32>& total,
                     MemoryScope scope) {
-  const bool by_fences = a.random.chance(50);
-  const bool is_sequential = by_fences && a.random.chance(30);
+  Random& random = at_expansion(a.random);
+  const bool by_fences = random.chance(50);
+  const bool is_sequential = by_fences && random.chance(30);
   a.note(by_fences ? "fences round relaxed atomics" : "release and acquire");
   const bool releases = !a.weakens(by_fences ? "release fence dropped" : "release relaxed");
   const bool acquires = !a.weakens(by_fences ? "acquire fence dropped" : "acquire relaxed");

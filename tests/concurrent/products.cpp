@@ -148,7 +148,7 @@ class Multiplier {
   static void assign(Operands& operands, const Fragments& fragments) {
     for (int link = 0; link < std::ssize(fragments); ++link) {
       if (link == std::ssize(operands)) {
-        operands.emplace_back(fragments[link], "a");
+        at_expansion(operands).emplace_back(fragments[link], "a");
       } else {
         operands[link] = fragments[link];
       }
@@ -158,7 +158,7 @@ class Multiplier {
   void issue(const Operands& operands, const Value<i32>& turn) {
     const MatrixDescriptor b =
         matrix_descriptor(right_, {.leading_bytes = 16 * Columns, .stride_bytes = 128});
-    if (!a_.random.chance(30) || !a_.weakens("wgmma fence dropped")) {
+    if (!at_expansion(a_).random.chance(30) || !a_.weakens("wgmma fence dropped")) {
       wgmma_fence();
     }
     for (int link = 0; link < p_.chain; ++link) {
@@ -173,7 +173,8 @@ class Multiplier {
   }
 
   void wait() const {
-    wgmma_wait(pending_ + (a_.random.chance(50) && a_.weakens("wgmma wait count raised") ? 1 : 0));
+    const bool raises = at_expansion(a_).random.chance(50) && a_.weakens("wgmma wait count raised");
+    wgmma_wait(pending_ + (raises ? 1 : 0));
   }
 
   /// The two groups of a trip have operands of their own, declared in the loop or before it.

@@ -63,7 +63,7 @@ Refusal changing(const Container& initial, const Change& change) {
     Container container = initial;
     for (const auto k : s.range(s.lane())) {
       blame_next_line();
-      change(container, k + 1);
+      change(at_expansion(container), k + 1);
     }
   };
   return refusal(kernel);
@@ -131,7 +131,7 @@ TEST_CASE("a container from outside a staged block gains no elements") {
   const auto in_a_branch = [](Scope& s, Matrix x) {
     std::optional<InOut<f32>> row;
     blame_next_line();
-    s.if_(s.lane() == 0, [&] { row = x.select(0, 1); });
+    s.if_(s.lane() == 0, [&] { at_expansion(row) = x.select(0, 1); });
     row.value_or(x.select(0, 0))(0) = 1;
   };
   refusal(in_a_branch).says({gained});

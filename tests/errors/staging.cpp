@@ -90,8 +90,8 @@ TEST_CASE("a value that escapes its block names both lines") {
   const auto kernel = [&](Scope& s, Matrix x) {
     std::optional<Value<f32>> escaped;
     s.if_(s.lane() == 0, [&] {
-      made = next_line();
-      escaped.emplace(x(0, 0) * 2);
+      at_expansion(made) = next_line();
+      at_expansion(escaped).emplace(x(0, 0) * 2);
     });
     blame_next_line();
     x(0, 1) = *escaped;
@@ -106,8 +106,8 @@ TEST_CASE("a variable that outlives its block names both lines") {
     std::optional<Var<f32>> escaped;
     for (const auto k : s.range(4)) {
       const Value<f32> element = x(0, k);
-      declared = next_line();
-      escaped.emplace(element, "escaped", Here{});
+      at_expansion(declared) = next_line();
+      at_expansion(escaped).emplace(element, "escaped", Here{});
     }
     blame_next_line();
     x(0, 1) = *escaped;

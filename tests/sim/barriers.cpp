@@ -157,7 +157,7 @@ TEST_CASE("a block barrier that only even threads reach is reported with its lin
       [&](Scope& s, X, Y) {
         s.grid(1, 64);
         s.if_(s.thread_index() % 2 == 0, [&] {
-          line = next_line();
+          at_expansion(line) = next_line();
           s.sync_block();
         });
       },

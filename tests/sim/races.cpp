@@ -77,11 +77,11 @@ TEST_CASE("a race report names the element, both threads and both chains of line
     s.grid(1, 64);
     auto buffer = s.shared<i32>("buffer", 64);
     s.if_(s.thread_index() == 37, [&] {
-      call_line = next_line();
-      put(buffer, 5, helper_line);
+      at_expansion(call_line) = next_line();
+      put(buffer, 5, at_expansion(helper_line));
     });
     s.if_(s.thread_index() == 2, [&] {
-      load_line = next_line();
+      at_expansion(load_line) = next_line();
       const auto value = buffer(5);
       buffer(6) = value;
     });

@@ -73,7 +73,7 @@ TEST_CASE("assume_multiple_of is checked, whatever becomes of its value", "[prom
     const Var<i32> held = x(0) + 1;
     const Value<i32> number = use == Use::from_a_variable ? held.read() : x(0) + 1;
     const auto promised = [&] {
-      line = __LINE__ + 1;
+      at_expansion(line) = __LINE__ + 1;
       return promises ? number.assume_multiple_of(factor) : number;
     };
     if (use == Use::at_once || use == Use::merged) {
@@ -210,7 +210,7 @@ TEST_CASE("every thread of a team gets to each tile operation", "[promises]") {
       for (const auto trip : s.range(4)) {
         const std::vector<Value<bool>> takes_part{team == 1, s.warp() == 5, s.lane() < 16,
                                                   s.warp() == trip + 4};
-        line = __LINE__ + 2;
+        at_expansion(line) = __LINE__ + 2;
         s.if_(takes_part[static_cast<int>(who)],
               [&] { copy(y.at(team * 4 + trip, 0), RegisterTile<f32>::filled(1, 512, 1)); });
       }

@@ -120,7 +120,9 @@ TEST_CASE("a variable of a tile takes values of any layout, in loops and from br
     Var total = Tile::filled(c.rows, c.columns, 1);
     const Tile before = total;
     for (const auto step : s.range(hidden(3))) {
-      const auto turned = [&] { return x.with_layout(c.any_layout(c.rows, c.columns)); };
+      const auto turned = [&] {
+        return x.with_layout(at_expansion(c).any_layout(c.rows, c.columns));
+      };
       total += s.if_(step == 1, turned, [&] { return x * 2; }) + row_max(x * 0 + before);
     }
     return total + before;
@@ -230,7 +232,7 @@ TEST_CASE("a load sees memory as it was where it is written, however late its fi
     const Tile first = to_registers(place.at(0, 0), c.rows, c.columns);
     for ([[maybe_unused]] const auto step : s.range(hidden(2))) {
       const Tile next = to_registers(place.at(0, 0), c.rows, c.columns) + 1;
-      copy(place.at(0, 0), next.with_layout(c.any_layout(c.rows, c.columns)));
+      copy(place.at(0, 0), next.with_layout(at_expansion(c).any_layout(c.rows, c.columns)));
       sync_team();
     }
     copy(old.at(0, 0), first);
