@@ -1,4 +1,4 @@
-// The README's kernel: one block for each row, compiled once for matrices of any shape.
+// A kernel with one block for each row, compiled once for matrices of any shape.
 #include <cstdio>
 #include <string>
 #include <vector>
