@@ -284,10 +284,17 @@ def triton_lines() -> str:
 # ---- Cubist's own costs ----
 
 
-def named_times(name: str, heading: str, unit: str, field: str) -> str:
+def named_times(name: str, subject: str, headings: dict[str, str]) -> str:
+    """A column for each field that `headings` names."""
     run = results(name)
-    rows = ([row["name"], f"{row[field]:.2f}"] for row in run["rows"])
-    return f"{table([heading, unit], rows)}\n\n{paragraph('Measured on ' + run['machine'] + '.')}"
+    rows = ([row["name"], *(f"{row[field]:.2f}" for field in headings)] for row in run["rows"])
+    machine = paragraph(f"Measured on: {run['machine']}.")
+    return f"{table([subject, *headings.values()], rows)}\n\n{machine}"
+
+
+def first_build() -> str:
+    headings = {"seconds": "First build, s", "edit_seconds": "After an edit, s"}
+    return named_times("first-build", "Built by", headings)
 
 
 def dispatch() -> str:
@@ -342,8 +349,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "memory": memory,
     "models": models,
     "triton": lambda: f"{report.table(results('against-triton'))}\n\n{triton_lines()}",
-    "first-build": lambda: named_times("first-build", "Build", "Processor seconds", "seconds"),
-    "python-call": lambda: named_times("python-call", "Call", "Host time, µs", "us"),
+    "first-build": first_build,
+    "python-call": lambda: named_times("python-call", "Call", {"us": "Host time, µs"}),
     "dispatch": dispatch,
     "picks": picks,
     "any-shape": any_shape,
