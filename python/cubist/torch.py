@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from ._autograd import differentiate
 from ._dtypes import COMMON_NAMES, name_of, plain_number
+from ._errors import InputError
 from ._function import REQUIRED, Function, Values, functions
 from ._shapes import symbolic_outputs
 from ._signatures import Operation, operations
@@ -29,11 +30,12 @@ _SCHEMA_TYPES = {
 
 def dispatch(function: Any, values: Values) -> Any:
     """Make the call through operators. torch.compile traces this."""
-    recorded = []
+    recorded, devices = [], []
     is_writing = not function.allocates
     for parameter, value in zip(function.parameters, values, strict=True):
         if isinstance(value, torch.Tensor) and parameter.access is not None:
             _refuse_tangent(function, parameter.name, value)
+            devices.append((parameter.name, value.device))
             is_writing = is_writing or parameter.access != "in"
             if value.requires_grad and torch.is_grad_enabled():
                 recorded.append(parameter.name)
@@ -41,6 +43,13 @@ def dispatch(function: Any, values: Values) -> Any:
             raise TypeError(
                 f"{function.name}: '{parameter.name}' is a {type(value).__name__}, but a call that "
                 "PyTorch records or traces takes only tensors"
+            )
+
+    for name, device in devices:
+        if device != devices[0][1]:
+            raise InputError(
+                f"{function.name}: '{name}' is on {device}, but '{devices[0][0]}' is on "
+                f"{devices[0][1]}; a call's arrays must share a device"
             )
 
     if recorded and function.allocates and is_writing:
