@@ -37,8 +37,7 @@ target_link_options(cubist_python PRIVATE
                     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map")
 set_target_properties(cubist_python PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX ".${abi}.so" LIBRARY_OUTPUT_DIRECTORY "${package}"
-  INSTALL_RPATH "$ORIGIN/_package/${CUBIST_LIBRARY_FOLDER}" BUILD_WITH_INSTALL_RPATH ON
-  INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
+  INSTALL_RPATH "$ORIGIN/_package/${CUBIST_LIBRARY_FOLDER}")
 
 file(GLOB package_files CONFIGURE_DEPENDS cubist/*.py cubist/*.pyi cubist/py.typed)
 set(top_files "${CMAKE_CURRENT_SOURCE_DIR}/_cubist_launcher.py"

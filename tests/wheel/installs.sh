@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Usage: installs.sh FUNCTION [BUILD]
+# Usage: installs.sh FUNCTION BUILD
 #
 # Installs Cubist with pip outside the checkout, and uses it as the manual says. pip downloads NumPy
 # and NVRTC.
-toolchain=${CUBIST_ENV-} build=${2-}
+toolchain=${CUBIST_ENV-} build=$2
 # shellcheck source=tests/toolchain/harness.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/../toolchain/harness.sh"
 
@@ -33,13 +33,13 @@ uses_pips_nvrtc() {
 check_the_files() {
   local file dynamic notice
   while IFS= read -r -d '' file; do
-    dynamic=$(readelf --wide --dynamic --version-info --sections "$file" 2>/dev/null) || continue
+    dynamic=$("$toolchain/bin/llvm-readelf" --dynamic --version-info --sections "$file")
     [[ $dynamic != *.symtab* ]] || fail "$file is not stripped"
-    ! grep -E '(RPATH|RUNPATH|NEEDED).*[[:]/' <<<"$dynamic" || fail "$file names an absolute path"
-    ! grep -E 'GLIBC_2\.(29|[3-9][0-9])' <<<"$dynamic" || fail "$file needs more than glibc 2.28"
+    [[ ! $dynamic =~ [\[:](/[^]:]*) ]] || fail "$file names ${BASH_REMATCH[1]}"
+    [[ ! $dynamic =~ GLIBC_2\.(29|[3-9][0-9]) ]] || fail "$file needs ${BASH_REMATCH[0]}"
     # Only the toolchain's Clang loads the plugin.
     [[ $file == *clang_plugin.so || $dynamic != *'[libstdc++'* ]] || fail "$file needs libstdc++"
-  done < <(find "$packages/cubist" -type f \( -name '*.so' -o -path '*/_package/bin/*' \) -print0)
+  done < <(find "$packages/cubist" -type f \( -name '*.so' -o -name cubist \) -print0)
 
   for notice in "$source_dir"/NOTICES.md "$source_dir"/toolchain/notices/*; do
     cmp "$notice" "$packages/cubist/_package/share/doc/cubist/${notice#"$source_dir"/}"
@@ -55,7 +55,9 @@ use_without_the_toolchain() {
   expect 0 _cubist_launcher as_user PYTHONPROFILEIMPORTTIME=1 "$venv/bin/cubist" --version
   [[ $output != *_native* ]] || fail "the command imports the extension"
 
-  uses_pips_nvrtc "the matmul is right" "$venv/bin/python" "$here/library.py"
+  expect 0 "the matmul is right" as_user "$venv/bin/python" "$here/library.py"
+  uses_pips_nvrtc "" CUBIST_CUDA_DRIVER="$build/tests/runtime/libcubist_fake_driver.so" \
+    "$venv/bin/python" "$here/on_fake_gpu.py"
   uses_pips_nvrtc .entry "$venv/bin/cubist" "${emit[@]}"
   expect 2 "cannot load NVRTC from CUBIST_NVRTC_DIR: $scratch/libnvrtc.so.13" \
     as_user CUBIST_NVRTC_DIR="$scratch" CUBIST_CACHE_DIR="$scratch/empty" "$venv/bin/cubist" "${emit[@]}"
@@ -105,7 +107,7 @@ test_the_source_distribution_holds_every_tracked_file() {
     python -c 'import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])' "$scratch")
   tar -tf cubist-*.tar.gz | cut -d/ -f2- | sort >packed
   git -C "$source_dir" -c core.quotePath=false ls-files | sort >tracked
-  ! comm -23 tracked packed | grep . || fail "it lacks those files"
+  [[ -z $(comm -23 tracked packed) ]] || fail "it lacks $(comm -23 tracked packed)"
   ! grep '^build/' packed || fail "it holds the build"
 }
 
