@@ -35,4 +35,3 @@ import cubist.untyped;
 using namespace cubist;
 
 using View = const TensorView&;
-constexpr f32 infinity = std::numeric_limits<f32>::infinity();
