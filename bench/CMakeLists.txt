@@ -52,6 +52,5 @@ cubist_add_program(cubist-expansion-cost SOURCES expansion_cost.cpp IMPORTS cubi
 cubist_add_program(cubist-adaptive-conv SOURCES adaptive_conv.cpp
                    IMPORTS cubist::conv cubist::lowering cubist::reference)
 set_source_files_properties(adaptive_conv.cpp PROPERTIES COMPILE_OPTIONS -O0)
-add_subdirectory(build_cost)
 add_subdirectory(picks)
 add_subdirectory(race)

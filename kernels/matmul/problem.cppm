@@ -137,7 +137,7 @@ struct Matmul {
 
     static constexpr auto list = op::settings(
         op::setting("alpha", &Settings::alpha, "Scales the product"),
-        op::setting("beta", &Settings::beta, "Scales c (default: 1 if the file has a c, else 0)"),
+        op::setting("beta", &Settings::beta, "Scales c (default: 1 if there is a c, else 0)"),
         op::setting("epilogue", &Settings::activation, "The activation")
             .among("linear relu gelu silu swiglu"),
         op::setting("tf32", &Settings::tf32, "Round f32 operands to tf32, for tensor cores"),

@@ -47,7 +47,7 @@ def matmul(
 
     Args:
         alpha: Scales the product.
-        beta: Scales c (default: 1 if the file has a c, else 0).
+        beta: Scales c (default: 1 if there is a c, else 0).
         epilogue: The activation.
         tf32: Round f32 operands to tf32, for tensor cores.
         out: An array to write this result to. Without one, a new array is returned.

@@ -57,7 +57,8 @@ add_subdirectory(consumers/kernels/rows)
 cubist_add_kernels(shipped SOURCES consumers/modules/exports.cpp IMPORTS cubist::sample_gemm
                    ARCHITECTURES 90a)
 add_library(consumer_mains OBJECT consumers/kernels/main.cpp consumers/modules/command.cpp
-                                  consumers/modules/main.cpp)
+                                  consumers/modules/host.c consumers/modules/main.cpp
+                                  consumers/modules/squares.cpp)
 target_link_libraries(consumer_mains PRIVATE rows shipped sums cubist::command cubist::sample_gemm
                                              cubist::sample_quantise)
 cubist_set_flags(consumer_mains)
@@ -73,13 +74,18 @@ add_test(NAME "package: CPack makes an archive"
          WORKING_DIRECTORY "${PROJECT_BINARY_DIR}")
 set_tests_properties("package: CPack makes an archive" PROPERTIES
                      LABELS package FIXTURES_SETUP archive RESOURCE_LOCK build_folder)
-foreach(name "the archive stands alone" "find_package builds and runs a gemm and a command"
-             "gcc 12 and cmake 3.25 build kernels and rebuild only what changed")
-  string(MAKE_C_IDENTIFIER "test ${name}" function)
-  add_test(NAME "package: ${name}" COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/consumers.sh" ${function}
-                                           "${archive}.tar.gz" "$<TARGET_FILE_DIR:fake_driver>")
-  set_tests_properties("package: ${name}" PROPERTIES
-                       LABELS package FIXTURES_REQUIRED archive SKIP_RETURN_CODE 77 TIMEOUT 900)
+foreach(script consumers one_file)
+  set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
+  file(STRINGS "${path}" functions REGEX "^test_[a-z_0-9]+\\(\\)")
+  list(TRANSFORM functions REPLACE "^test_([a-z_0-9]+).*" "\\1")
+  foreach(function IN LISTS functions)
+    string(REPLACE "_" " " name "package: ${function}")
+    add_test(NAME "${name}"
+             COMMAND "${path}" test_${function} "${archive}.tar.gz" "$<TARGET_FILE_DIR:fake_driver>")
+    set_tests_properties("${name}" PROPERTIES
+                         LABELS package FIXTURES_REQUIRED archive SKIP_RETURN_CODE 77 TIMEOUT 900)
+  endforeach()
 endforeach()
 
 add_test(NAME "package: PyTorch calls libraries as operators"

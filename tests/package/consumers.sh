@@ -2,30 +2,10 @@
 # Usage: consumers.sh FUNCTION [ARCHIVE FAKE_DRIVER_FOLDER]
 #
 # Projects outside the checkout that use Cubist as its docs say. Their paths have spaces.
-toolchain=${CUBIST_ENV-} archive=${2-} fake_driver=${3-}
-# shellcheck source=tests/toolchain/harness.sh
-source "$(dirname -- "${BASH_SOURCE[0]}")/../toolchain/harness.sh"
+# shellcheck source=tests/package/unpack.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/unpack.sh"
 
-package="$scratch/a package" project="$scratch/a project" build="$scratch/a build"
-
-skip() {
-  echo "skipped: $*"
-  exit 77
-}
-
-# Unpacks the archive, in a home whose toolchain is not where the package was built with it.
-unpack() {
-  [[ -n $toolchain ]] || skip "it needs the pinned toolchain: run it through toolchain/do"
-  mkdir "$package"
-  tar -xf "$archive" -C "$package" --strip-components=1
-  export HOME=$scratch/home PATH=/usr/bin:/bin
-  unset XDG_CACHE_HOME CC CXX LDFLAGS CMAKE_PREFIX_PATH CMAKE_GENERATOR CUDA_HOME
-  mkdir -p "$HOME/.cache/cubist/toolchain"
-  local name
-  name=$(sha256sum <toolchain/environment.yml | cut -c1-12)
-  [[ -e $toolchain/.complete ]] || export CUBIST_ENV=$toolchain
-  ln -s "$toolchain" "$HOME/.cache/cubist/toolchain/$name"
-}
+fake_driver=${3-} project="$scratch/a project" build="$scratch/a build"
 
 # copy_project NAME [FILE OF THE CHECKOUT...]
 copy_project() {
@@ -37,6 +17,7 @@ copy_project() {
 run_programs() {
   expect 0 "0 of 35904 elements are wrong" "$build/app"
   [[ $output == *square_gemm* ]] || fail "the kernel was not shipped: $output"
+  expect 0 "" "$build/host"
   expect 0 "all 5 elements (scales)" "$build/tool" run quantise --rows 5 --cols 64 --device sim
 }
 
@@ -51,7 +32,8 @@ rebuild() {
 
 test_the_archive_stands_alone() {
   unpack
-  if grep -rIlF -e "$source_dir/" -e "$toolchain" "$package"; then
+  # Those two lead the paths in the compiled interfaces to the package's own files.
+  if grep -rIlF -e "$source_dir/" -e "$toolchain" --exclude={sources,compiler}.json "$package"; then
     fail "those files name a path of the build"
   fi
   expect 0 "" ldd "$package/bin/cubist"
@@ -65,9 +47,30 @@ test_the_archive_stands_alone() {
 test_find_package_builds_and_runs_a_gemm_and_a_command() {
   unpack
   copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
-  expect 0 "" "$package/bin/cubist-env" cmake -S "$project" -B "$build" -G Ninja
-  expect 0 "" "$package/bin/cubist-env" cmake --build "$build"
+  local cmake=("$package/bin/cubist-env" cmake)
+  expect 0 "" "${cmake[@]}" -S "$project" -B "$build" -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  clangd_accepts "$project/unbuilt.cpp" "--compile-commands-dir=$build"
+  expect 0 "" "${cmake[@]}" --build "$build"
+  [[ -z $(find "$build" -name 'cubist*.pcm' -o -name '*.bmi') ]] || fail "it compiled Cubist's interfaces"
   run_programs
+  clangd_accepts "$project/exports.cpp" "--compile-commands-dir=$build"
+
+  # As on a machine with no toolchain, they must not need its C++ library.
+  expect 0 libc.so ldd "$build/app" "$build/libsquares.so"
+  [[ $output != *stdc++* ]] || fail "they load a C++ library: $output"
+
+  expect 1 "at_expansion" "${cmake[@]}" --build "$build" --target unbuilt
+
+  touch "$package/lib/cubist/libcubist_ir.a"
+  expect 0 "Building CXX" "${cmake[@]}" --build "$build" --target squares
+}
+
+test_a_project_in_cxx_23_compiles_its_own_interfaces() {
+  unpack
+  copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
+  expect 0 "which has CXX_STANDARD=23" "$package/bin/cubist-env" cmake -S "$project" -B "$build" \
+    -G Ninja -DCMAKE_CXX_STANDARD=23
+  grep -qF "modules/thread/thread.cppm" "$build/build.ninja" || fail "it builds no interface"
 }
 
 test_gcc_12_and_cmake_3_25_build_kernels_and_rebuild_only_what_changed() {
@@ -80,8 +83,9 @@ test_gcc_12_and_cmake_3_25_build_kernels_and_rebuild_only_what_changed() {
   local configure=(cmake -S "$project" "${options[@]}")
   expect 1 "Importing Cubist's modules takes Clang" cmake "${options[@]}" -B "$scratch/modules" \
     -S "$source_dir/tests/package/consumers/modules"
-  expect 0 "" "${configure[@]}" -B "$build"
-  rebuild "Built target app" warning
+  expect 0 "" "${configure[@]}" -B "$build" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  clangd_accepts "$project/rows/rows.cpp" "--compile-commands-dir=$build"
+  rebuild "Built target app" warning "Compiling the interface"
 
   expect 0 "64 columns: status 0" env "LD_LIBRARY_PATH=$fake_driver" "$build/app"
   [[ $output == *"65 columns: status 1 none of the 2 specialisations fits"*"of 24 bytes"* ]] ||
@@ -103,6 +107,19 @@ test_gcc_12_and_cmake_3_25_build_kernels_and_rebuild_only_what_changed() {
   expect 0 "" "${configure[@]}" -B "$build" -DROW_SHAPES=8,64
   rebuild "kernels of rows" "kernels of sums" Compiling\ rows
   expect 0 "64 columns: status 1 extent 0 of x is 5" env "LD_LIBRARY_PATH=$fake_driver" "$build/app"
+
+  cat "$source_dir/tests/package/consumers/modules/unbuilt.cpp" >"$project/sums.cpp"
+  expect 2 "at_expansion" cmake --build "$build"
+}
+
+# It takes minutes, so it is no CTest test.
+check_interfaces_from_source() {
+  unpack
+  copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
+  "$package/bin/cubist-env" cmake -S "$project" -B "$build" -G Ninja -DCMAKE_CXX_STANDARD=23
+  "$package/bin/cubist-env" cmake --build "$build"
+  run_programs
+  echo "A project in C++23 compiled the package's interfaces, and ran a GEMM and a command"
 }
 
 # It builds Cubist again, so it is no CTest test. Git gives it the last commit, not the files.
@@ -113,6 +130,7 @@ check_fetch_content() {
   cmake -S "$project" -B "$build" -G Ninja "-DREPOSITORY=file://$source_dir" "-DCOMMIT=$commit"
   cmake --build "$build"
   run_programs
+  expect 1 "at_expansion" cmake --build "$build" --target unbuilt
   # The checkout's precompiled headers hide a forgotten #include, so every library is built here.
   cmake --build "$build" --target _deps/cubist-build/all
   echo "FetchContent built every library, and ran a GEMM and a command"

@@ -3,6 +3,7 @@
 # shellcheck source=tests/toolchain/harness.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/harness.sh"
 
+build=$2
 need cmake ninja clang++
 [[ $(clang++ -dumpversion) == 22.* ]] || { echo "skipped: clang++ is not Clang 22" && exit 77; }
 
@@ -43,6 +44,15 @@ test_the_module_follows_its_headers_and_is_otherwise_kept() {
   rm -r build/precompiled
   expect 0 "" cmake --build build
   expect 42 "" build/bin/answer
+}
+
+test_clangd_reads_the_checkout() {
+  need clangd
+  local file
+  for file in samples/01_vector_add.cpp dsl/tile/copy.cppm tests/errors/staging.cpp; do
+    expect 0 "All checks completed, 0 errors" clangd "--check=$source_dir/$file" --check-lines=1 \
+      "--compile-commands-dir=$build"
+  done
 }
 
 test_a_compiler_with_arguments_goes_without() {

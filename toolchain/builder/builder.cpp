@@ -1,4 +1,5 @@
 module;
+#include <algorithm>
 #include <filesystem>
 #include <functional>
 #include <iostream>
@@ -55,17 +56,15 @@ class Build {
     const auto is_packaged = [&](const std::string& name) { return package_.has_module(name); };
     for (const ModuleUnit& unit :
          imported_units(text, CommandLine{folder()} + source_.include_folders, is_packaged)) {
-      const std::string interface = compile(unit.path, {"--precompile", "./" / fs::path(unit.path)}, ".pcm");
-      compiler_.push_back(concat("-fmodule-file=", unit.name, '=', interface));
-      objects_.push_back(compile(unit.path, {"-Qunused-arguments", "-c", interface}, ".o"));
+      const std::string made = compile(unit.path, "./" / fs::path(unit.path));
+      compiler_.push_back(concat("-fmodule-file=", unit.name, '=', made, "/unit.pcm"));
     }
-
     // Clang reads a copy, so that the file cannot change between its hash and its compile.
-    std::string whole = line_directive(source_.path) + text;
-    if (product == Product::checker || product == Product::loadable) {
-      whole += "\n\n" + line_directive("<the list of kernels>") + package_.kernel_lister();
-    }
-    objects_.push_back(compile(source_.path, {"-c", cache_.text(whole, ".cpp")}, ".o"));
+    const bool lists_kernels = product == Product::checker || product == Product::loadable;
+    const std::string whole =
+        line_directive(source_.path) + (lists_kernels ? with_kernel_list(text) : text);
+    const bool is_interface = source_.path.ends_with(".cppm");
+    compile(source_.path, cache_.text(whole, is_interface ? ".cppm" : ".cpp"));
     return {.path = link(product), .toolchain = package_.toolchain()};
   }
 
@@ -84,23 +83,41 @@ class Build {
     return key;
   }
 
-  [[nodiscard]] std::string compile(const std::string& name, const CommandLine& input,
-                                    std::string_view extension) const {
-    const CommandLine command = compiler_ + input;
-    const auto run = [&](const std::string& output, const std::string& depfile) {
-      const CommandLine outputs{"-o", output, "-MD", "-MT", "output", "-MF", depfile};
+  /// A module must have all of its imports straight after its declaration.
+  [[nodiscard]] std::string with_kernel_list(const std::string& text) const {
+    const std::string head = text.substr(0, end_of_module_declaration(text));
+    const std::string import = "\nimport cubist.loadable;\n";
+    const std::string list = "\n\n#line 1 \"<the list of kernels>\"\n" + package_.kernel_lister();
+    if (head.empty()) {
+      return concat(text, '\n', import, list);
+    }
+    return concat(head, import, "#line ", std::ranges::count(head, '\n') + 1, '\n',
+                  text.substr(head.size()), list);
+  }
+
+  /// Adds an object, and gives its folder, where a module's interface is unit.pcm.
+  std::string compile(const std::string& name, const std::string& path) {
+    const CommandLine command = compiler_ + CommandLine{"-c", path};
+    const auto run = [&](const std::string& folder, const std::string& depfile) {
+      CommandLine outputs{"-o", folder + "/unit.o", "-MD", "-MT", "output", "-MF", depfile};
+      if (path.ends_with(".cppm")) {
+        outputs.push_back("-fmodule-output=" + folder + "/unit.pcm");
+      }
       if (!run_program(cache_.scratch(), command + outputs, detail::Errors::shown).succeeded) {
         throw CompileError(name + " does not compile");
       }
     };
-    return cache_.result(key_of(command), extension, run);
+    const std::string made = cache_.result(key_of(command), run);
+    objects_.push_back(made + "/unit.o");
+    return made;
   }
 
   [[nodiscard]] std::string link(Product product) const {
     const CommandLine command = package_.linker(product, objects_);
-    const auto run = [&](const std::string& output, const std::string& /*depfile*/) {
+    const std::string name = product == Product::loadable ? "/kernels.so" : "/program";
+    const auto run = [&](const std::string& folder, const std::string& /*depfile*/) {
       const auto [succeeded, log] = run_program(
-          cache_.scratch(), command + CommandLine{"-o", output}, detail::Errors::captured);
+          cache_.scratch(), command + CommandLine{"-o", folder + name}, detail::Errors::captured);
       if (log.find("undefined symbol: main\n") != std::string::npos) {
         throw CompileError(concat(source_.path, " has no main function. To run its kernels on ",
                                   "random inputs, use `cubist check`"));
@@ -110,7 +127,7 @@ class Build {
         throw CompileError(source_.path + " does not link");
       }
     };
-    return cache_.result(key_of(command), product == Product::loadable ? ".so" : "", run);
+    return cache_.result(key_of(command), run) + name;
   }
 
   const Source& source_;

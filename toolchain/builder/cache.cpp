@@ -96,6 +96,19 @@ std::optional<std::string> checksums_of(const std::vector<std::string>& files,
   return text;
 }
 
+/// What another process has just removed counts as nothing.
+std::uintmax_t bytes_in(const fs::path& entry) {
+  std::error_code error;
+  std::uintmax_t bytes = fs::file_size(entry, error);
+  if (error) {
+    bytes = 0;
+    for (const fs::directory_entry& file : fs::directory_iterator(entry, error)) {
+      bytes += bytes_in(file);
+    }
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Cache::Cache() : folder_(prepared_folder()), scratch_(folder_) {}
@@ -113,12 +126,11 @@ std::string Cache::text(std::string_view contents, std::string_view extension) c
   return path;
 }
 
-std::string Cache::result(const std::string& key, std::string_view extension,
-                          const Make& make) const {
+std::string Cache::result(const std::string& key, const Make& make) const {
   const std::string record = path_for(key, ".d");
   if (const std::optional<std::string> rule = contents_of(record)) {
     if (const std::optional<std::string> inputs = checksums_of(prerequisites_in(*rule))) {
-      if (std::string path = path_for(key + *inputs, extension); touch(path)) {
+      if (std::string path = path_for(key + *inputs, ""); touch(path)) {
         touch(record);
         return path;
       }
@@ -127,6 +139,8 @@ std::string Cache::result(const std::string& key, std::string_view extension,
 
   const std::string output = scratch_.path("output");
   const std::string depfile = scratch_.path("depfile");
+  fs::remove_all(output);
+  fs::create_directory(output);
   scratch_.write("depfile", "output:\n");
   const fs::file_time_type start = fs::file_time_type::clock::now();
   make(output, depfile);
@@ -134,14 +148,13 @@ std::string Cache::result(const std::string& key, std::string_view extension,
   // A result whose inputs are not known gets a name that no later run looks for.
   const std::string inputs = checksums_of(prerequisites_in(scratch_.read("depfile")), start)
                                  .value_or(concat(output, start.time_since_epoch().count()));
-  const std::string path = path_for(key + inputs, extension);
-  // If another process was first, its file stays, since it may be in use.
+  const std::string path = path_for(key + inputs, "");
+  // This fails if another process was first, whose result may be in use.
   std::error_code error;
-  fs::create_hard_link(output, path, error);
-  if (error && error != std::errc::file_exists) {
-    fs::rename(output, path);
+  fs::rename(output, path, error);
+  if (!touch(path)) {
+    throw CompileError(concat("cannot create ", path, ": ", error.message()));
   }
-  fs::remove(output);
   fs::rename(depfile, record);
   trim();
   return path;
@@ -158,12 +171,14 @@ void Cache::trim() const {
   const fs::file_time_type now = fs::file_time_type::clock::now();
   std::uintmax_t bytes = 0;
   for (const auto& [used, path] : entries) {
-    const std::uintmax_t size = fs::file_size(path, gone);
-    bytes += gone ? 0 : size;
-    // A folder is the scratch of a run, which was killed if it is this old.
-    if (fs::is_directory(path, gone) ? used < now - std::chrono::days{1}
-                                     : bytes > limit_bytes && used < now - grace) {
-      fs::remove_all(path, gone);
+    bytes += bytes_in(path);
+    // The scratch folder of a run is this old only if that was killed.
+    if (path.filename().string().starts_with("cubist-")
+            ? used < now - std::chrono::days{1}
+            : bytes > limit_bytes && used < now - grace) {
+      // In one step, so that no run finds half of it.
+      fs::rename(path, scratch_.path("dropped"), gone);
+      fs::remove_all(scratch_.path("dropped"), gone);
     }
   }
 }

@@ -1,5 +1,5 @@
-// The results of compiling and linking, kept between runs. A file's name is a hash of all that went
-// into it, and no file changes once it has its name, so any number of processes may share them.
+// The results of compiling and linking, kept between runs. An entry's name is a hash of all that
+// went into it, and none changes once it has its name, so any number of processes may share them.
 module;
 #include <functional>
 #include <string>
@@ -20,13 +20,12 @@ class Cache {
   /// The path of a file with these contents.
   [[nodiscard]] std::string text(std::string_view contents, std::string_view extension) const;
 
-  /// Writes `output`. It may also write `depfile`, a Make rule with the files that it read.
-  using Make = std::function<void(const std::string& output, const std::string& depfile)>;
+  /// Fills `folder`. It may also write `depfile`, a Make rule with the files that it read.
+  using Make = std::function<void(const std::string& folder, const std::string& depfile)>;
 
-  /// The path of what `make` gives. It runs unless an earlier result has the same key, and the files
+  /// The folder that `make` fills. It runs unless an earlier result has the same key, and the files
   /// that were read for that one still have the same contents.
-  [[nodiscard]] std::string result(const std::string& key, std::string_view extension,
-                                   const Make& make) const;
+  [[nodiscard]] std::string result(const std::string& key, const Make& make) const;
 
  private:
   [[nodiscard]] std::string path_for(std::string_view key, std::string_view extension) const;

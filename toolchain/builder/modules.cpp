@@ -1,5 +1,6 @@
 module;
 #include <algorithm>
+#include <cstddef>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -9,6 +10,7 @@ module;
 #include <sstream>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 module cubist.builder;
@@ -25,6 +27,7 @@ constexpr i64 most_source_bytes = i64{64} << 20;
 
 struct Declarations {
   std::string name;
+  std::size_t end_of_name = 0;
   std::vector<std::string> imports;
 };
 
@@ -33,7 +36,9 @@ Declarations declarations_in(const std::string& text) {
   static const std::regex directive(R"(^\s*(?:export\s+)?(module|import)\s*([\w.:]+)\s*;)");
   Declarations found;
   std::istringstream lines(text);
+  std::size_t next = 0;
   for (std::string line; std::getline(lines, line);) {
+    const std::size_t start = std::exchange(next, next + line.size() + 1);
     line.resize(std::min<std::size_t>(line.size(), 256));
     std::smatch match;
     if (!std::regex_search(line, match, directive)) {
@@ -45,6 +50,7 @@ Declarations declarations_in(const std::string& text) {
       found.imports.push_back(name.starts_with(':') ? module + name : name);
     } else if (found.name.empty()) {
       found.name = name;
+      found.end_of_name = start + match.length();
     }
   }
   return found;
@@ -81,6 +87,10 @@ std::string read_source(const std::string& path) {
     return text;
   };
   return detail::naming_file("read", path, read);
+}
+
+std::size_t end_of_module_declaration(const std::string& text) {
+  return declarations_in(text).end_of_name;
 }
 
 std::vector<ModuleUnit> imported_units(const std::string& text,

@@ -1,5 +1,6 @@
 // The user's own modules that a file imports.
 module;
+#include <cstddef>
 #include <functional>
 #include <string>
 #include <vector>
@@ -15,6 +16,9 @@ struct ModuleUnit {
 
 /// Refuses what is not a text file of a source's size.
 std::string read_source(const std::string& path);
+
+/// The offset just past `module NAME;`, or 0 if the text declares no module.
+std::size_t end_of_module_declaration(const std::string& text);
 
 /// Those that `text` imports, directly or not, each after its own imports. A module is the first
 /// .cppm file in `folders` that declares it; Clang reports any that none does.

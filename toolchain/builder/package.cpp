@@ -64,8 +64,9 @@ Package::Package(const detail::Scratch& scratch)
       first_line(run_program(scratch, {clang, "--version"}, detail::Errors::captured).output);
   const std::string wanted = built.at("version");
   if (version != wanted) {
-    throw CompileError(concat("this package's interfaces were compiled by ", wanted, ", and ", clang,
-                              " is ", version, ". Unset CUBIST_ENV, or set it to that toolchain"));
+    throw CompileError(concat("this package's interfaces were compiled by ", wanted, ", and ",
+                              clang, " is ", version,
+                              ". Unset CUBIST_ENV, or set it to that toolchain"));
   }
 
   identity_ = stamp_of(clang) + stamp_of(prefix_ / "share/cubist/list_kernels.inc");
@@ -99,8 +100,8 @@ CommandLine Package::compiler(const std::string& toolchain_overlay) const {
 
 CommandLine Package::linker(Product product, const CommandLine& objects) const {
   // The toolchain's own configuration would put its folder in the program's search path.
-  CommandLine command{toolchain_ + "/bin/clang++", "--no-default-config", "-fuse-ld=lld", "-pthread",
-                      "--sysroot=" + toolchain_ + "/x86_64-conda-linux-gnu/sysroot"};
+  CommandLine command{toolchain_ + "/bin/clang++", "--no-default-config", "-fuse-ld=lld",
+                      "-pthread", "--sysroot=" + toolchain_ + "/x86_64-conda-linux-gnu/sysroot"};
   command.insert(command.end(), objects.begin(), objects.end());
   if (product != Product::loadable) {
     command.insert(command.end(), {"-Wl,--whole-archive", libraries_ / "libcubist_uncaught.a",

@@ -29,7 +29,7 @@ using Words = std::vector<std::string>;
 constexpr int bad_input = 2;
 
 const std::vector<OtherCommand> file_commands{
-    {"run", "or `run FILE.cpp`: build one file that has a main function, and run it"},
+    {"run", "or build and run a C++ file that has a main function"},
     {"check", "Run every kernel of a C++ file on the simulator, with random inputs"},
     {"build", "Build one C++ file into a program that stands alone"},
     {"new", "Start a CMake project with a kernel and a test"}};
@@ -77,7 +77,8 @@ void parse(CLI::App& app, const Words& words) {
 void run_file(CLI::App& app, const Words& words) {
   builder::Source source;
   declare(app, source);
-  app.footer("The program's own arguments follow --. Exit status: its own, or 2 if it does not build.");
+  app.footer(
+      "The program's own arguments follow --. Exit status: its own, or 2 if it does not build.");
   const auto dashes = std::ranges::find(words, "--");
   try {
     parse(app, {words.begin(), dashes});
@@ -93,11 +94,13 @@ void check_file(CLI::App& app, const Words& words) {
   builder::Source source;
   declare(app, source);
   app.allow_extras();
-  app.footer("The checker's own options follow the file; `cubist check FILE.cpp --help` lists them.");
-  if (!words.empty() && !words[0].starts_with('-')) {
-    app.set_help_flag();
+  try {
+    parse(app, words);
+  } catch (const CLI::CallForHelp&) {
+    const fs::path options = builder::package_prefix() / "share/cubist/check_options.txt";
+    std::cout << app.help() << '\n' << detail::read_file(options, 1 << 16);
+    return;
   }
-  parse(app, words);
   Words arguments{"cubist check", source.path};
   const Words options = app.remaining();
   arguments.insert(arguments.end(), options.begin(), options.end());

@@ -1,6 +1,4 @@
 // `cubist check` and `cubist build --loadable` compile this after the user's file.
-import cubist.loadable;
-
 extern "C" [[gnu::visibility("default")]] void cubist_list_kernels(
     ::cubist::loadable::File& cubist_file) {
   [[maybe_unused]] ::cubist::loadable::Listing cubist_listing{cubist_file};

@@ -25,13 +25,21 @@ endif()
 list(REMOVE_ITEM libraries checker)
 list(TRANSFORM libraries PREPEND cubist_ OUTPUT_VARIABLE targets)
 list(TRANSFORM targets REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE archives)
+set(interfaces "")
+foreach(target IN LISTS targets)
+  list(APPEND interfaces "$<TARGET_PROPERTY:${target},CXX_MODULE_SET>")
+endforeach()
+set(version_script "${CMAKE_CURRENT_BINARY_DIR}/shared.map")
+add_custom_command(OUTPUT "${version_script}" DEPENDS version_script.cmake ${interfaces}
+  COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/version_script.cmake" "${version_script}" ${interfaces}
+  COMMENT "Naming the version of libcubist.so" COMMAND_EXPAND_LISTS VERBATIM)
 file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")
-add_library(cubist_shared SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.c")
+add_library(cubist_shared SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.c" "${version_script}")
 add_dependencies(cubist_shared ${targets})
 target_link_options(cubist_shared PRIVATE
   LINKER:--whole-archive ${archives} -l:libstdc++.a LINKER:--no-whole-archive -lm -ldl -pthread
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shared.map" LINKER:-Bsymbolic,--no-gnu-unique)
-set_target_properties(cubist_shared PROPERTIES OUTPUT_NAME cubist LINK_DEPENDS "${archives}"
+  "LINKER:--version-script=${version_script}" LINKER:-Bsymbolic,--no-gnu-unique)
+set_target_properties(cubist_shared PROPERTIES OUTPUT_NAME cubist LINK_DEPENDS "${archives};${version_script}"
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${library_folder}")
 install(TARGETS cubist_shared DESTINATION "${library_folder}")
 
@@ -51,9 +59,9 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/cubistConfig.cmake"
               ../cmake/CubistKernels.cmake CubistModules.cmake CubistOwnCompiler.cmake
         DESTINATION "${cmake_folder}")
 
-configure_file(cubist-env "${PROJECT_BINARY_DIR}/bin/" COPYONLY)
-foreach(file "${environment}.sh" "${environment}.yml")
-  configure_file("${file}" "${PROJECT_BINARY_DIR}/${data_folder}/toolchain/" COPYONLY)
+configure_file(cubist-env "${PROJECT_BINARY_DIR}/bin/cubist-env" COPYONLY)
+foreach(file environment.sh environment.yml)
+  configure_file(../${file} "${PROJECT_BINARY_DIR}/${data_folder}/toolchain/${file}" COPYONLY)
 endforeach()
 install(PROGRAMS cubist-env DESTINATION bin)
 install(FILES "${environment}.sh" "${environment}.yml" DESTINATION "${data_folder}/toolchain")
@@ -64,11 +72,12 @@ add_subdirectory("${PROJECT_SOURCE_DIR}/docs" "${PROJECT_BINARY_DIR}/docs")
 target_link_options(cubist PRIVATE "$<$<CONFIG:Release>:-static-libstdc++;-static-libgcc>")
 install(TARGETS cubist DESTINATION bin)
 
+add_dependencies(cubist cubist_shared cubist_uncaught)
 add_custom_target(cubist_package)
-add_dependencies(cubist_package cubist cubist_generator cubist_shared cubist_uncaught)
+add_dependencies(cubist_package cubist cubist_generator)
 foreach(target cubist_checker cubist_loadable)
   if(TARGET ${target})
-    add_dependencies(cubist_package ${target})
+    add_dependencies(cubist ${target})
   endif()
 endforeach()
 

@@ -99,7 +99,9 @@ function(_cubist_choose_interfaces)
   list(FILTER options INCLUDE REGEX "-fplugin=")
   foreach(library IN LISTS libraries)
     if(conflict)
-      target_link_libraries(cubist::${library} INTERFACE cubist_source::${library})
+      # CMake compiles the interfaces only of libraries that a target links directly.
+      set_property(TARGET cubist::${library} PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT
+                   cubist_source::${library})
       target_compile_options(cubist::${library} INTERFACE ${options})
     else()
       target_link_libraries(cubist::${library} INTERFACE cubist::compiled)

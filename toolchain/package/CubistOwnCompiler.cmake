@@ -113,7 +113,8 @@ function(_cubist_add_editor_target target sources)
   list(TRANSFORM folders PREPEND -isystem)
 
   add_library(${target}_sources OBJECT EXCLUDE_FROM_ALL ${sources})
-  set_target_properties(${target}_sources PROPERTIES CXX_SCAN_FOR_MODULES OFF UNITY_BUILD OFF)
+  set_target_properties(${target}_sources PROPERTIES CXX_STANDARD 20 CXX_EXTENSIONS OFF
+                        CXX_SCAN_FOR_MODULES OFF UNITY_BUILD OFF)
   target_compile_options(${target}_sources PRIVATE ${options} -nostdinc ${folders}
                                                    "SHELL:-Xclang -fno-validate-pch")
   target_include_directories(${target}_sources PRIVATE "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")

@@ -30,7 +30,8 @@ std::string temporary_folder() {
   std::error_code error;
   const fs::path folder = fs::temp_directory_path(error);
   if (error) {
-    throw CompileError(concat("cannot make a temporary folder: ", error.message(), "; check TMPDIR"));
+    throw CompileError(
+        concat("cannot make a temporary folder: ", error.message(), "; check TMPDIR"));
   }
   return folder;
 }

@@ -23,3 +23,13 @@ target_link_libraries(app PRIVATE my_gemm shipped)
 add_executable(tool command.cpp)
 target_sources(tool PRIVATE FILE_SET CXX_MODULES FILES quantise.cppm)
 target_link_libraries(tool PRIVATE cubist::command cubist::operation)
+
+# Cubist inside a shared library, whose source includes no header.
+add_library(squares SHARED squares.cpp)
+target_link_libraries(squares PRIVATE cubist::cubist)
+add_executable(host host.c)
+target_link_libraries(host PRIVATE squares)
+
+# It has a staging mistake.
+add_library(unbuilt OBJECT EXCLUDE_FROM_ALL unbuilt.cpp)
+target_link_libraries(unbuilt PRIVATE cubist::cubist)
