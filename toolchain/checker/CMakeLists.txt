@@ -10,7 +10,7 @@ set_source_files_properties(checker.cpp main.cpp options.cpp report.cpp subjects
                             PROPERTIES COMPILE_OPTIONS -O0)
 
 # The `cubist` command prints the same help when it is given no file.
-configure_file(check_options.txt "${PROJECT_BINARY_DIR}/${CUBIST_DATA_FOLDER}/" COPYONLY)
+configure_file(check_options.txt "${PROJECT_BINARY_DIR}/${CUBIST_DATA_FOLDER}/check_options.txt" COPYONLY)
 install(FILES check_options.txt DESTINATION "${CUBIST_DATA_FOLDER}")
 file(READ check_options.txt text)
 file(CONFIGURE OUTPUT check_options.hpp @ONLY
