@@ -92,4 +92,4 @@ add_test(NAME "package: PyTorch calls libraries as operators"
          COMMAND sh -c [["${CUBIST_TORCH_PYTHON:-python3}" "$@"]] --
                  "${CMAKE_CURRENT_SOURCE_DIR}/torch_ops.py" "${CMAKE_CURRENT_BINARY_DIR}")
 set_tests_properties("package: PyTorch calls libraries as operators" PROPERTIES
-  LABELS package SKIP_RETURN_CODE 77 ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/toolchain/python")
+  LABELS "package;torch" SKIP_RETURN_CODE 77 ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/toolchain/python")

@@ -1,5 +1,5 @@
-# Python cannot load a sanitized library, and only the top-level project makes a package.
-if(CMAKE_CXX_FLAGS MATCHES -fsanitize OR NOT PROJECT_IS_TOP_LEVEL)
+# Python cannot load a sanitized library.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize OR NOT CUBIST_BUILD_PYTHON)
   return()
 endif()
 

@@ -12,8 +12,9 @@ here=$source_dir/tests/wheel venv="$scratch/a venv"
 cd "$scratch"
 
 # A user's shell, with an empty home. Nothing of the toolchain is on its paths.
+variables=(HOME="$scratch/home" PATH=/usr/bin:/bin)
 as_user() {
-  env -i HOME="$scratch/home" PATH=/usr/bin:/bin "$@"
+  env -i "${variables[@]}" "$@"
 }
 
 # uses_pips_nvrtc TEXT COMMAND...: it does so, with an empty cache, though CUDA 12 is on its paths.
@@ -68,9 +69,7 @@ use_with_the_toolchain() {
   local home=$scratch/home/.cache/cubist/toolchain
   mkdir -p "$home"
   ln -s "$toolchain" "$home/$(sha256sum <"$source_dir/toolchain/environment.yml" | cut -c1-12)"
-  [[ -e $toolchain/.complete ]] || as_user() {
-    env -i HOME="$scratch/home" PATH=/usr/bin:/bin CUBIST_ENV="$toolchain" "$@"
-  }
+  [[ -e $toolchain/.complete ]] || variables+=(CUBIST_ENV="$toolchain")
   cp "$here"/{scale.cpp,loaded.py} .
   expect 0 "the loaded kernel is right" as_user "$venv/bin/python" loaded.py
   uses_pips_nvrtc .entry "$venv/bin/cubist" run scale.cpp

@@ -1,7 +1,8 @@
 """What a user without a compiler does first."""
 
-import cubist
 import numpy as np
+
+import cubist
 
 # Small integers, whose products and sums are exact.
 random = np.random.default_rng(0)

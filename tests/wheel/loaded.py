@@ -1,7 +1,8 @@
 """Calls the kernel of scale.cpp, in the current folder."""
 
-import cubist
 import numpy as np
+
+import cubist
 
 x = np.arange(300, dtype=np.float32)
 y = np.zeros_like(x)

@@ -2,8 +2,9 @@
 
 import ctypes
 
-import cubist
 import numpy as np
+
+import cubist
 
 CUDA = 2  # DLPack's device type
 
