@@ -9,7 +9,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-TOP_FOLDERS = ("modules", "dsl", "kernels", "toolchain")
+TOP_FOLDERS = ("modules", "dsl", "kernels", "toolchain", "python")
+TEMPLATE = "toolchain/template/"  # a user's project, which `cubist new` copies
 PAGE = "docs/explanation/architecture.md"
 ROW = re.compile(r"^\| `([\w/*]+)` \|([^|]*)\|([^|]*)\|([^|]*)\|$", re.MULTILINE)
 DECLARATION = re.compile(r"^export module ([\w.]+);", re.MULTILINE)
@@ -139,7 +140,7 @@ def main(root: Path) -> int:
     sources = {
         file: text
         for file, text in texts.items()
-        if DECLARATION.search(text) or IMPORT.search(text)
+        if (DECLARATION.search(text) or IMPORT.search(text)) and not file.startswith(TEMPLATE)
     }
     report = check((root / PAGE).read_text(encoding="utf-8"), sources)
     print("\n".join(report) or f"the table agrees with {len(sources)} files")
