@@ -1,4 +1,4 @@
-"""Holds the table of modules in docs/explanation/architecture.md to the sources' own declarations and imports.
+"""Holds the table of modules in docs/explanation/architecture.md to the sources.
 
 A file belongs to the row with the longest folder that holds it, where `kernels/*` is any folder
 under kernels/. Other rows name a row by its first module, without the prefix "cubist.".
