@@ -11,13 +11,15 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import _native
 from ._dtypes import plain_number
 from ._errors import CompileError, InputError
-from ._kernel import Kernel, Parameter
+from ._kernel import Kernel, Parameter, with_backward
+from ._returning import Maker, Returning
 
 AnyPath = str | os.PathLike[str]
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -52,11 +54,22 @@ class LoadedKernel(Kernel):
         """The same kernel, where `y="x"` lets the output `y` be the very same array as `x`."""
         return self._variant(self._is_exact, self._in_place | partners)
 
+    def with_backward(self, backward: Callable[..., Any]) -> "LoadedKernel":
+        """The same kernel with this derivative; see `cubist.with_backward`."""
+        return with_backward(self, backward)
+
+    def returning(self, /, **outputs: Maker) -> Returning:
+        """A function that allocates these outputs, and returns them.
+
+        `y="x"` makes `y` like the argument `x`. `y=lambda a, b: ...` makes it from those arguments.
+        """
+        return Returning(self, outputs)
+
     def _variant(self, is_exact: bool, in_place: dict[str, str]) -> "LoadedKernel":
         pairs = {}
         for written, partner in in_place.items():
             if not isinstance(partner, str):
-                raise TypeError(f"in_place_with takes a parameter's name, as in {written}=\"x\"")
+                raise TypeError(f'in_place_with takes a parameter\'s name, as in {written}="x"')
             pairs[self._cpp_names.get(written, written)] = self._cpp_names.get(partner, partner)
         key = (is_exact, frozenset(pairs.items()), self.backward)
         if key not in self._variants:
@@ -244,5 +257,7 @@ def _open(path: str, contents: bytes, shapes: Shapes) -> Kernels:
             native = _native.open_kernels(os.fsencode(copy.name), [*shapes])
         except InputError as error:
             reason = str(error).replace(f"{copy.name}: ", "").replace(copy.name, path)
+            if "version `CUBIST_" in reason:
+                reason = "it was built for another version of Cubist; build it again with this one"
             raise InputError(f"cannot load {path}: {reason}") from None
     return Kernels(native)

@@ -68,11 +68,12 @@ Argument host_argument(const std::string& kernel, const Parameter& parameter, nb
     argument = plain_argument(python_function("_load", "plain_value")(object));
   }
   const bool is_text = argument && std::holds_alternative<std::string>(*argument);
-  if (argument && (parameter.kind == Kind::enumeration || is_text == (parameter.kind == Kind::text))) {
+  if (argument &&
+      (parameter.kind == Kind::enumeration || is_text == (parameter.kind == Kind::text))) {
     return *argument;
   }
-  const std::string start = concat(kernel, ": argument '", parameter.name, "' must be ",
-                                   parameter.describe(), ", but ");
+  const std::string start =
+      concat(kernel, ": argument '", parameter.name, "' must be ", parameter.describe(), ", but ");
   if (!argument && PyLong_Check(object.ptr())) {
     throw InputError(start + "is an integer of more than 64 bits");
   }
@@ -151,7 +152,8 @@ nb::list describe_parameters(const loadable::Kernel& kernel) {
   return all;
 }
 
-loadable::Kernel with_choices(const loadable::Kernel& kernel, bool exact, const nb::dict& in_place) {
+loadable::Kernel with_choices(const loadable::Kernel& kernel, bool exact,
+                              const nb::dict& in_place) {
   loadable::Choices choices{.exact = exact};
   for (const auto& [written, partner] : in_place) {
     choices.in_place.emplace_back(string_of(written), string_of(partner));

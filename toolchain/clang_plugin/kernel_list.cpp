@@ -129,7 +129,7 @@ class Finder {
 
   void add_function(FunctionDecl& function) {
     if (!function.doesThisDeclarationHaveABody() || !function.getIdentifier() ||
-        function.isFunctionTemplateSpecialization()) {
+        function.isFunctionTemplateSpecialization() || function.isConsteval()) {
       return;
     }
     if (scope_of(function).empty() && function.getName() == "cubist_exports") {
@@ -243,8 +243,13 @@ class Writer {
       const QualType type = parameter.getType();
       const string local = "argument" + std::to_string(i);
       const string name = parameter.getName().empty() ? local : parameter.getNameAsString();
-      const bool is_changed = type->isReferenceType() && !type->getPointeeType().isConstQualified();
-      if (!is_changed && can_be_given(plain(type))) {
+      const bool is_changed =
+          type->isRValueReferenceType() ||
+          (type->isReferenceType() && !type->getPointeeType().isConstQualified());
+      if (is_changed && can_be_given(plain(type))) {
+        refusal = "it may change its parameter '" + name +
+                  "'; a kernel takes each by value or by const reference, even an output";
+      } else if (can_be_given(plain(type))) {
         reads += "const auto " + local + " = " + read(plain(type), name, default_of(parameter));
         reads += ';';
         arguments += ", " + local;
@@ -271,8 +276,8 @@ class Writer {
     const FunctionDecl& function = *entry.function;
     const string name = entry.name->getNameAsString();
     if (function.isTemplated()) {
-      return "it is a template; name an instance, as in `constexpr auto " + name + "_f32 = " +
-             name + "<f32>;`, or call it from a function that is no template";
+      return "it is a template; name an instance, as in `constexpr auto " + name +
+             "_f32 = " + name + "<f32>;`, or call it from a function that is no template";
     }
     if (!function.getReturnType()->isVoidType()) {
       return "it returns a value, as a helper does; call it from a kernel, which returns void";
@@ -310,11 +315,13 @@ class Writer {
     if (type->isPointerType()) {
       return context_.hasSameType(type->getPointeeType(), context_.CharTy.withConst());
     }
-    if (type->isEnumeralType() || (type->isBuiltinType() && type->isArithmeticType())) {
-      return !type->isHalfType() && context_.getTypeSize(type) <= 64;
+    if (type->isEnumeralType() || (type->isBuiltinType() && type->isIntegerType())) {
+      return context_.getTypeSize(type) <= 64;
     }
-    return name == "cubist::TensorRef" || name == "cubist::TmaTensor" ||
-           name == "cubist::UntypedParameter" || name == "cubist::Value" || name == "cubist::Size";
+    return context_.hasSameType(type, context_.FloatTy) ||
+           context_.hasSameType(type, context_.DoubleTy) || name == "cubist::TensorRef" ||
+           name == "cubist::TmaTensor" || name == "cubist::UntypedParameter" ||
+           name == "cubist::Value" || name == "cubist::Size";
   }
 
   [[nodiscard]] bool can_be_given(QualType type) const {

@@ -33,7 +33,8 @@ bool is_unnamed(const ir::Argument& argument, std::size_t position) {
 }
 
 std::vector<Parameter> parameters_of(const Program& program, const Function* namesake) {
-  std::vector<Parameter> own = namesake != nullptr ? namesake->parameters : std::vector<Parameter>{};
+  std::vector<Parameter> own =
+      namesake != nullptr ? namesake->parameters : std::vector<Parameter>{};
   std::erase_if(own, [](const Parameter& parameter) { return !parameter.is_staged(); });
   const std::vector<ir::Argument>& arguments = program.plan.arguments;
   std::vector<Parameter> parameters;
@@ -132,7 +133,8 @@ class ExportSpecialisations final : public Specialisations {
       found.push_back({simulator.load(std::move(program))});
     }
     if (found.empty()) {
-      throw InputError(concat("the file does not export ", name, " for ", name_of(device.target())));
+      throw InputError(
+          concat("the file does not export ", name, " for ", name_of(device.target())));
     }
     return candidates = std::move(found);
   }

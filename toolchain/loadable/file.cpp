@@ -96,26 +96,26 @@ std::optional<Argument> as_enumerator(const Argument& argument, const Parameter&
 }
 
 std::optional<Argument> converted(const Argument& argument, const Parameter& parameter) {
-  const auto if_ = [&](bool fits) { return fits ? std::optional{argument} : std::nullopt; };
+  const auto only_if = [&](bool fits) { return fits ? std::optional{argument} : std::nullopt; };
   if (std::holds_alternative<std::monostate>(argument)) {
-    return if_(parameter.is_optional);
+    return only_if(parameter.is_optional);
   }
   const DType type = parameter.type.value_or(DType::u8);
   switch (parameter.kind) {
     case Kind::tensor: {
       const auto* view = std::get_if<TensorView>(&argument);
-      return if_(view != nullptr && (!parameter.type || view->dtype() == type) &&
-                 (parameter.rank == any_rank || view->rank() == parameter.rank));
+      return only_if(view != nullptr && (!parameter.type || view->dtype() == type) &&
+                     (parameter.rank == any_rank || view->rank() == parameter.rank));
     }
     case Kind::scalar:
-      return if_(number_in(argument).has_value());  // the launch checks its range
+      return only_if(number_in(argument).has_value());  // the launch checks its range
     case Kind::number:
       return is_float(type) ? as_real(argument, type) : as_integer(argument, type);
     case Kind::enumeration:
     case Kind::dtype:
       return as_enumerator(argument, parameter);
     case Kind::text:
-      return if_(std::holds_alternative<std::string>(argument));
+      return only_if(std::holds_alternative<std::string>(argument));
   }
   return std::nullopt;
 }
@@ -132,6 +132,7 @@ std::string describe_present(const Parameter& parameter) {
       return "a constant " + type;
     case Kind::enumeration: {
       std::vector<std::string> names;
+      names.reserve(parameter.enumerators.size());
       for (const Enumerator& each : parameter.enumerators) {
         names.push_back(concat('\'', each.name, '\''));
       }

@@ -61,6 +61,7 @@ const Function* only_function(const File& file, std::string_view name) {
 
 std::string explain_ambiguity(std::string_view name, const std::vector<const Function*>& found) {
   std::vector<std::string> places;
+  places.reserve(found.size());
   for (const Function* function : found) {
     places.push_back(concat(function->scope, function->name, " at ", function->place));
   }
@@ -195,8 +196,8 @@ Kernel Kernels::find(std::string_view name) const {
         lacks_shapes ? ". Its cubist_exports takes a shape, so load it with shapes=[...]" : ""));
   }
   if (!found.front()->refusal.empty()) {
-    throw InputError(concat(found.front()->place, ": ", name, " cannot be called as a kernel: ",
-                            found.front()->refusal));
+    throw InputError(concat(found.front()->place, ": ", name,
+                            " cannot be called as a kernel: ", found.front()->refusal));
   }
   throw InputError(explain_ambiguity(name, found));
 }
