@@ -173,6 +173,23 @@ std::string describe_scalar(DType type, u64 bits) {
   return text.str();
 }
 
+/// Passes one view for both, wherever a spec allows that.
+void put_in_place(const ir::Plan& plan, Call& call) {
+  for (std::size_t number = 0; number < plan.arguments.size(); ++number) {
+    const ir::Argument& argument = plan.arguments[number];
+    if (!argument.in_place_with) {
+      continue;
+    }
+    TensorView& own = call.arguments[number].tensor;
+    const TensorView& partner = call.arguments[*argument.in_place_with].tensor;
+    if (own.describe() == partner.describe() && own.strides() == partner.strides()) {
+      own = partner;
+      call.descriptions[number] =
+          concat(argument.name, " = ", plan.arguments[*argument.in_place_with].name);
+    }
+  }
+}
+
 }  // namespace
 
 Range range_of(DType type) {
@@ -274,6 +291,9 @@ Call make_call(const Program& program, const Uses& uses, const Given& given, con
         concat(argument.name, " = ", tensor.describe(),
                tensor.is_dense() ? "" : concat(" with strides [", join(tensor.strides()), "]"),
                elements.empty() ? "" : " ", elements));
+  }
+  if (seed % 2 == 1) {
+    put_in_place(program.plan, call);
   }
   return call;
 }

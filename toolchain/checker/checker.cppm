@@ -97,7 +97,8 @@ struct Unknown {
   int axis = 0;
   bool sizes_work = false;  ///< a grid or a loop depends on it
   bool is_compared = false;
-  bool has_unchecked_index = false;
+  bool is_indexed = false;
+  bool has_unchecked_index = false;  ///< whose axis is not known
   bool has_index_from_data = false;
   bool has_next_index = false;  ///< some index is another plus one
   Set bounds;                   ///< the unknowns on which its indices depend
@@ -106,6 +107,7 @@ struct Unknown {
 /// What the kernels do with a tensor's elements.
 struct ElementUse {
   bool steers = false;       ///< they reach an index or a loop's bounds
+  bool ends_loops = false;
   bool starts_runs = false;  ///< a loop starts at one, or one is subtracted from another
   bool is_atomic = false;
   bool has_strides_read = false;
@@ -146,6 +148,7 @@ class Constraints {
   std::map<int, i64> fixed;                  ///< unknowns that must have one value
   std::vector<i64> multiples;                ///< for each unknown
   std::set<std::pair<int, int>> equalities;  ///< between unknowns
+  std::vector<Set> equations;                ///< the unknowns of each, such as x and y in x = 2 * y
 
   /// Changes the sizes a little, until they pass or no change helps. A change applies to a whole
   /// group, the first of `groupings` for choice, and never to a fixed unknown.
@@ -187,8 +190,12 @@ class Sizer {
   /// How many lengths there are to choose.
   [[nodiscard]] int lengths() const { return static_cast<int>(free_.size()); }
 
-  /// They satisfy the program's checks if that can be done.
-  [[nodiscard]] Sizes sizes(const std::vector<i64>& lengths) const;
+  /// The groups of unknowns that are taken to agree, but for those that are fixed.
+  [[nodiscard]] std::vector<int> open_groups() const;
+
+  /// They satisfy the program's checks if that can be done. `chosen` sets some groups outright.
+  [[nodiscard]] Sizes sizes(const std::vector<i64>& lengths,
+                            const std::map<int, i64>& chosen = {}) const;
 
   /// The extent that an out-of-bounds report is about, if no work depends on it and nothing fixes it.
   [[nodiscard]] std::optional<int> guess_behind(const Report& report) const;

@@ -69,6 +69,9 @@ void Constraints::add(ExpressionId condition, const std::vector<bool>& condition
     rule = plan_[rule].operands[0];
   }
   if (const auto [left, right] = plan_[rule].operands; plan_[rule].kind == Kind::equal) {
+    if (rule == condition) {
+      equations.push_back(uses_.leaves[index(rule)]);
+    }
     learn_from(left, right, rule == condition);
     if (plan_[left].kind != Kind::stride) {
       learn_from(right, left, rule == condition);

@@ -41,12 +41,11 @@ std::string describe_resources(const KernelResources& kernel) {
                 occupancy.most_warps, " warps)");
 }
 
-std::string describe_failure(const Result& result, const Options& options) {
+std::string describe_failure(const Result& result) {
   const Failure& failure = *result.failure;
   std::string text = indented(failure.verdict.printed + cubist::describe(failure.verdict));
   text += indented("arguments: " + join(failure.arguments, "; "));
-  text += indented(concat("replay:    add --only ", result.name, " --seed ", failure.seed,
-                          options.seeds > 1 ? " --seeds 1" : ""));
+  text += indented(concat("replay:    add --only ", result.name, " --seed ", failure.seed));
   for (const std::string& hint : failure.hints) {
     text += indented("hint:      " + hint);
   }
@@ -122,7 +121,7 @@ std::string describe(const Result& result, const Options& options) {
       concat(result.name, " for ", name_of(result.target),
              result.shape.empty() ? "" : " and the shape ", result.shape, ": ");
   if (result.failure) {
-    return concat(title, "FAILED\n", describe_failure(result, options));
+    return concat(title, "FAILED\n", describe_failure(result));
   }
   if (result.error) {
     return concat(title, "ERROR\n", indented(*result.error));

@@ -5,6 +5,7 @@ module;
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -81,20 +82,18 @@ void Sizer::fix_given(const Given& given, Random& random) {
   }
 }
 
-/// It never makes two axes of one tensor equal, which would hide a mix-up of rows and columns.
+/// It makes no guess where the program states an equation, and never makes two axes of one tensor
+/// equal, which would hide a mix-up of rows and columns.
 bool Sizer::tie(Groups& groups, int a, int b) const {
-  const auto arguments_in = [&](int group) {
-    Set arguments;
-    for (int unknown = 0; unknown < std::ssize(groups); ++unknown) {
-      if (groups[unknown] == group) {
-        arguments.set(uses_.unknowns[unknown].argument);
+  const auto [low, high] = std::minmax({groups[a], groups[b]});
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    for (int j = 0; groups[i] == low && j < std::ssize(groups); ++j) {
+      const auto has_both = [&](const Set& equation) { return equation[i] && equation[j]; };
+      if (groups[j] == high && (uses_.unknowns[i].argument == uses_.unknowns[j].argument ||
+                                std::ranges::any_of(constraints.equations, has_both))) {
+        return false;
       }
     }
-    return arguments;
-  };
-  const auto [low, high] = std::minmax({groups[a], groups[b]});
-  if ((arguments_in(low) & arguments_in(high)).any()) {
-    return false;
   }
   std::ranges::replace(groups, high, low);
   return true;
@@ -126,7 +125,8 @@ Sizer::Role Sizer::role_of(int group) const {
   bool is_given = false;
   bool sizes_work = false;
   bool has_extent = false;
-  bool is_checked_only = true;
+  bool is_compared = false;
+  bool is_indexed = false;
   bool has_data = false;
   Set bounds;
   for (int unknown = 0; unknown < std::ssize(groups); ++unknown) {
@@ -134,7 +134,8 @@ Sizer::Role Sizer::role_of(int group) const {
       is_given |= is_fixed(unknown);
       sizes_work |= each.sizes_work;
       has_extent |= plan_.arguments[each.argument].rank > 0;
-      is_checked_only &= !each.is_compared && !each.has_unchecked_index;
+      is_compared |= each.is_compared;
+      is_indexed |= each.is_indexed && (each.bounds.any() || !each.has_unchecked_index);
       has_data |= each.has_index_from_data;
       bounds |= each.bounds;
     }
@@ -145,7 +146,7 @@ Sizer::Role Sizer::role_of(int group) const {
   if (!has_extent) {
     return Role::number;
   }
-  if (!is_checked_only || has_data) {
+  if (is_compared || !is_indexed || has_data) {
     return Role::follower;
   }
   if (bounds.none()) {
@@ -171,11 +172,22 @@ i64 Sizer::surplus(int unknown) const {
   return each.axis == 0 && uses_.holds_offsets(each.argument) ? 1 : 0;
 }
 
-Sizes Sizer::sizes(const std::vector<i64>& lengths) const {
+std::vector<int> Sizer::open_groups() const {
+  std::vector<int> open;
+  for (const auto& [group, role] : roles_) {
+    if (role != Role::fixed && role != Role::number) {
+      open.push_back(group);
+    }
+  }
+  return open;
+}
+
+Sizes Sizer::sizes(const std::vector<i64>& lengths, const std::map<int, i64>& chosen) const {
   const Groups& groups = groupings_.front();
   const int count = static_cast<int>(groups.size());
   Sizes sizes(count);
   const auto assign = [&](int group, i64 size) {
+    size = chosen.contains(group) ? chosen.at(group) : size;
     i64 multiple = 1;
     for (int unknown = 0; unknown < count; ++unknown) {
       if (groups[unknown] == group) {

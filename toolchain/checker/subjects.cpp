@@ -231,7 +231,8 @@ class Finder {
           error.what() == first_error
               ? first_error
               : concat(error.what(), "\nThat is with ", usual_extent, " for each extent that was ",
-                       "not given. Give others with --shape NAME=N,N..., for ", tensors_of(function)));
+                       "not given, and row-major tensors. Give --shape NAME=N,N... for ",
+                       tensors_of(function), ", or add the kernel with its specs in a cubist_exports"));
     }
   }
 

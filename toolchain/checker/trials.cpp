@@ -2,8 +2,10 @@
 // lengthens each axis alone, and all together, for as long as a run stays cheap.
 module;
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -59,8 +61,9 @@ class SeedTrials {
   /// They differ from each other where they can.
   std::vector<i64> short_lengths() {
     constexpr int attempts = 8;
-    std::vector<i64> choices{3, 5, 6, 7, 9, 10, 11, 13};
     std::vector<i64> lengths(sizer_.lengths());
+    std::vector<i64> choices =
+        lengths.size() < 3 ? std::vector<i64>{3, 5, 6, 7, 9, 10, 11, 13} : std::vector<i64>{2, 3, 4, 5};
     std::optional<std::string> refusal;
     for (int attempt = 0; attempt < attempts; ++attempt) {
       std::ranges::shuffle(choices, random_);
@@ -91,11 +94,15 @@ class SeedTrials {
            cost.bytes < std::max(enough_bytes, 4 * first_.bytes) &&
            lengths[axes.front()] < enough_length) {
       for (const int axis : axes) {
-        lengths[axis] = (lengths[axis] * factor + static_cast<i64>(random_() % lengths[axis])) | 1;
+        // Most lengths are odd, and those of every fourth seed fill their blocks exactly.
+        const auto length = static_cast<u64>(lengths[axis]);
+        lengths[axis] = static_cast<i64>(options_.seed % 4 == 3
+                                             ? std::bit_floor(factor * length)
+                                             : (factor * length + random_() % (length / 2)) | 1);
       }
       const Sizes sizes = sizer_.sizes(lengths);
       if (sizer_.constraints.refusal(sizes) ||
-          bytes_of(sizes) > std::max(slow_bytes, 8 * first_.bytes)) {
+          bytes_of(sizes) > std::max(4 * enough_bytes, 16 * first_.bytes)) {
         return;
       }
       if (!seen_.contains(sizes)) {
@@ -141,7 +148,7 @@ class SeedTrials {
         result_.largest = call.descriptions;
       }
       if (verdict.outcome != Outcome::clean) {
-        std::vector<std::string> hints = verdict.report ? hints_for(*verdict.report, sizes)
+        std::vector<std::string> hints = verdict.report ? hints_for(*verdict.report, lengths)
                                                         : std::vector<std::string>{};
         result_.failure = {std::move(verdict), options_.seed, call.descriptions, std::move(hints)};
       }
@@ -150,12 +157,17 @@ class SeedTrials {
   }
 
   [[nodiscard]] bool is_clean(const Sizes& sizes, const Given& given) const {
-    return !sizer_.constraints.refusal(sizes) && bytes_of(sizes) <= slow_bytes &&
-           simulate(program_, options_, call_for(sizes, given).arguments).outcome == Outcome::clean;
+    if (sizer_.constraints.refusal(sizes) || bytes_of(sizes) > slow_bytes) {
+      return false;
+    }
+    const Verdict verdict = simulate(program_, options_, call_for(sizes, given).arguments);
+    return verdict.outcome == Outcome::clean && verdict.coverage.steps > 0;
   }
 
   /// A hazard may come of a wrong guess. Each hint names options with which this run was clean.
-  [[nodiscard]] std::vector<std::string> hints_for(const Report& report, const Sizes& sizes) const {
+  [[nodiscard]] std::vector<std::string> hints_for(const Report& report,
+                                                   const std::vector<i64>& lengths) const {
+    const Sizes sizes = sizer_.sizes(lengths);
     std::vector<std::string> hints;
     for (int number = 0; number < std::ssize(program_.plan.arguments); ++number) {
       const std::string& name = program_.plan.arguments[number].name;
@@ -164,19 +176,22 @@ class SeedTrials {
                                "; if callers promise that, add the option"));
       }
     }
-    if (const std::optional<Sizes> cured = hints.empty() ? curing_sizes(report, sizes) : std::nullopt) {
-      hints.push_back(concat("this run is clean with", options_for(*cured), "; if callers promise a ",
-                             report.buffer, " that long, say so with s.require, or add the options"));
+    if (!hints.empty() || (report.hazard != Hazard::out_of_bounds &&
+                           report.hazard != Hazard::misaligned &&
+                           report.hazard != Hazard::failed_assertion)) {
+      return hints;
     }
-    const bool may_assume = report.hazard == Hazard::out_of_bounds ||
-                            report.hazard == Hazard::misaligned ||
-                            report.hazard == Hazard::failed_assertion;
-    if (hints.empty() && may_assume && sizer_.lengths() > 0) {
-      hints.emplace_back(
-          "if callers never pass such arguments, say so with s.require or in the specs; or give "
-          "others with --shape NAME=N,N..., --values NAME=LOWEST:HIGHEST or --inputs FILE");
+    std::optional<Sizes> cured = with_longer_extent(report, sizes);
+    cured = cured ? cured : with_round_extents(lengths);
+    if (cured) {
+      return {concat("it is clean with", options_for(*cured), "; if callers promise such sizes, say ",
+                     "so with s.require or in the specs, or add the options")};
     }
-    return hints;
+    if (!sizer_.open_groups().empty()) {
+      return {"if callers never pass such arguments, give others with --shape NAME=N,N..., "
+              "--values NAME=LOWEST:HIGHEST or --inputs FILE"};
+    }
+    return {};
   }
 
   [[nodiscard]] std::optional<std::string> curing_values(int number, const Report& report,
@@ -238,7 +253,7 @@ class SeedTrials {
   }
 
   /// With the least extent that makes the run clean.
-  [[nodiscard]] std::optional<Sizes> curing_sizes(const Report& report, Sizes sizes) const {
+  [[nodiscard]] std::optional<Sizes> with_longer_extent(const Report& report, Sizes sizes) const {
     const std::optional<int> unknown = sizer_.guess_behind(report);
     if (!unknown || report.element.front() > slow_bytes) {
       return std::nullopt;
@@ -258,6 +273,31 @@ class SeedTrials {
     }
     sizes[*unknown] = enough;
     return sizes;
+  }
+
+  /// With a power of two for one group of extents, or for all of them.
+  [[nodiscard]] std::optional<Sizes> with_round_extents(const std::vector<i64>& lengths) const {
+    const std::vector<int> groups = sizer_.open_groups();
+    std::vector<std::vector<int>> choices;
+    choices.reserve(groups.size() + 1);
+    for (const int group : groups) {
+      choices.push_back({group});
+    }
+    choices.push_back(groups);
+    for (const std::vector<int>& choice : choices) {
+      for (i64 size = 16; size <= 4096; size *= 2) {
+        std::map<int, i64> chosen;
+        for (const int group : choice) {
+          chosen[group] = size;
+        }
+        const Sizes sizes = sizer_.sizes(lengths, chosen);
+        if (!sizer_.constraints.refusal(sizes) && bytes_of(sizes) <= enough_bytes &&
+            is_clean(sizes, given_)) {
+          return sizes;
+        }
+      }
+    }
+    return std::nullopt;
   }
 
   [[nodiscard]] std::string options_for(const Sizes& sizes) const {
@@ -313,6 +353,8 @@ Result check(const Subject& subject, const Options& options) {
     if (options.inspects && !result.failure) {
       result.inspection = inspect(program);
     }
+  } catch (const CompileError& error) {
+    result.error = concat(error.what(), "\nThe simulation was clean. --no-resources leaves out this compile");
   } catch (const Error& error) {
     result.error = error.what();
   }

@@ -145,6 +145,7 @@ class Tracer {
     hold(value, unknown);
     mark(origin(value).data, &ElementUse::steers);
     Unknown& axis = uses_.unknowns[unknown];
+    axis.is_indexed = true;
     axis.bounds |= origin(value).bounds;
     axis.has_index_from_data |= origin(value).data.any();
     if (const ValueId source = source_of(value); is_defined_by(source, Opcode::add)) {
@@ -277,6 +278,7 @@ class Tracer {
         size_work(origin(operands[1]).bounds);
         mark(all.data, &ElementUse::steers);
         mark(origin(operands[0]).data, &ElementUse::starts_runs);
+        mark(origin(operands[1]).data, &ElementUse::ends_loops);
         return varying(origin(operands[1]).bounds, all.data);
       case Opcode::read_variable:
         return variables_[index(operation.get<ir::VariableId>())] |= varying();
@@ -378,6 +380,12 @@ Uses find_uses(const Program& program) {
   Set stored;
   for (std::size_t kernel = 0; kernel < program.kernels.size(); ++kernel) {
     Tracer(program, kernel, uses, stored).trace();
+  }
+  // A length or an offset can be as large as the extent that it indexes.
+  for (const ElementUse& use : uses.arguments) {
+    for (const int unknown : members_of(use.ends_loops ? use.limits : Set{})) {
+      uses.unknowns[unknown].sizes_work = true;
+    }
   }
   return uses;
 }

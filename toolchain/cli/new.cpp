@@ -79,6 +79,10 @@ void new_project(const std::string& folder, const fs::path& prefix) {
                             error.code().message()));
   }
 
+  if (!fs::exists(prefix / "lib/cmake/cubist")) {
+    std::cerr << "cubist: " << prefix.string() << " is a build folder, in which CMake finds no package. "
+              << "Install Cubist, and use its cubist-env below: see docs/how-to/install.md\n";
+  }
   const std::string cubist = command_named("cubist", prefix);
   const std::string in_toolchain = command_named("cubist-env", prefix);
   std::cout << "Started a project in " << folder << ". To build and test it:\n\n";
