@@ -153,7 +153,9 @@ def summary_table(lines: Sequence[Series]) -> str:
 
 def headlines() -> str:
     lines = all_series()
-    return summary_table([lines[key] for key in lines if key not in ("precisions", "awkward")])
+    left_out = len(lines.pop("awkward").ratios)
+    note = f"That is every measured shape but {left_out} matmuls on which cuBLAS is unusually slow."
+    return f"{summary_table(list(lines.values()))}\n\n{note}"
 
 
 def runs() -> str:
