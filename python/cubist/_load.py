@@ -142,7 +142,8 @@ def load(
         options.append("-I.")
     else:
         path = os.fsdecode(source)
-    contents = Path(path).read_bytes()
+    with open(path, "rb") as file:
+        contents = file.read()
     if not contents.startswith(_ELF):
         contents = _build(path, options).read_bytes()
     elif options:

@@ -5,6 +5,7 @@ module;
 
 #include <concepts>
 #include <cstddef>
+#include <exception>
 #include <map>
 #include <optional>
 #include <span>
@@ -172,6 +173,22 @@ std::vector<std::vector<Dimension>> shapes_of(const nb::list& shapes) {
   return all;
 }
 
+/// toolchain/loadable/initialisers.ld has kept the loader from running these.
+void initialise_globals(void* object) {
+  using Initialiser = void (*)();
+  const std::span all{static_cast<Initialiser*>(dlsym(object, "cubist_initialisers_begin")),
+                      static_cast<Initialiser*>(dlsym(object, "cubist_initialisers_end"))};
+  try {
+    for (const Initialiser initialise : all) {
+      initialise();
+    }
+  } catch (const std::exception& error) {
+    throw InputError(concat("the initialiser of a global variable threw: ", error.what()));
+  } catch (...) {
+    throw InputError("the initialiser of a global variable threw an exception");
+  }
+}
+
 /// The object is never closed: exceptions, programs and threads may hold addresses in it.
 loadable::Kernels open_kernels(const nb::bytes& path, const nb::list& shapes) {
   const RunningCall running;
@@ -185,9 +202,10 @@ loadable::Kernels open_kernels(const nb::bytes& path, const nb::list& shapes) {
   if (list == nullptr) {
     throw InputError("it was not made by `cubist build FILE.cpp --loadable`");
   }
+  const WithoutGil released;
+  initialise_globals(object);
   loadable::File file;
   list(file);
-  const WithoutGil released;
   return {std::move(file), all_shapes};
 }
 

@@ -27,11 +27,11 @@ struct Operands {
 };
 
 /// Writes numbers that were settled at expansion.
-void put(Scope& s, const Out<i64>& out, const std::vector<i64>& numbers) {
+void put(Scope& s, const Out<i64>& out, const std::vector<i64>& values) {
   s.grid(1, 32);
   s.if_(s.thread_index() == 0, [&] {
-    for (int i = 0; i < std::ssize(numbers); ++i) {
-      out(i) = numbers[i];
+    for (int i = 0; i < std::ssize(values); ++i) {
+      out(i) = values[i];
     }
   });
 }
@@ -136,9 +136,11 @@ void square_backward(Scope& s, In<f32> x, In<f32> grad_y, Out<f32> grad_x) {
   s.if_(i < grad_x.extent(0), [&] { grad_x(i) = 2.0F * x(i) * grad_y(i); });
 }
 
+const std::vector<i64> numbers{1, 2};  // which has an initialiser to run
+
 /// It shares its name with an export, which wins.
-void mark(Scope& s, Out<i64> marks, i64 number) {
-  put(s, marks, {number});
+void mark(Scope& s, Out<i64> marks, int which) {
+  put(s, marks, {numbers.at(which)});
 }
 
 }  // namespace
@@ -154,8 +156,8 @@ struct Second {
 };
 
 void cubist_exports(Exports& exports) {
-  exports.add("mark", mark, shape(4), i64{1});
-  exports.add("mark", mark, shape(dynamic.multiple_of(2)), i64{2});
+  exports.add("mark", mark, shape(4), 0);
+  exports.add("mark", mark, shape(dynamic.multiple_of(2)), 1);
 }
 
 int main() {

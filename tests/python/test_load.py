@@ -136,7 +136,7 @@ def test_an_export_wins_and_its_first_program_to_accept_runs(kernels: cubist.Ker
     [
         ("ad", "no kernel named ad; it has mark, add, affine"),
         ("main", "no kernel named main"),
-        ("put", rf"cpp:{line_of('void put')}: .*'numbers' is a const std::vector.*call it from"),
+        ("put", rf"cpp:{line_of('void put')}: .*'values' is a const std::vector.*call it from"),
         ("twice", "returns a value"),
         ("clear", "may change its parameter 'total'"),
         ("fill", "is a template; name an instance"),
@@ -343,7 +343,19 @@ def test_a_file_that_does_not_compile_raises_clangs_words_and_prints_nothing(
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("name", ["kernel.cpp", "kernel", "kernels/{name}.cpp", "my kernel.cpp\n"])
+@compiles
+def test_a_file_with_no_kernel_says_what_one_is() -> None:
+    with pytest.raises(AttributeError, match="a function whose first parameter is Scope&"):
+        cubist.load("int one = 1;").one()
+
+
+@compiles
+def test_a_global_variable_that_throws_is_an_exception() -> None:
+    with pytest.raises(cubist.InputError, match="initialiser of a global variable threw: stoi"):
+        cubist.load('#include <string>\nconst int width = std::stoi("wide");')
+
+
+@pytest.mark.parametrize("name", ["", "kernel.cpp", "kernel", "kernels/{name}.cpp", "my kernel.cpp\n"])
 def test_a_misspelt_name_is_not_compiled_as_text(name: str) -> None:
     with pytest.raises(FileNotFoundError):
         cubist.load(name)

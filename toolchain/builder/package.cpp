@@ -121,6 +121,7 @@ CommandLine Package::linker(Product product, const CommandLine& objects) const {
   if (product == Product::loadable) {
     // Python has loaded libcubist.so already, from wherever the package is by then.
     command.insert(command.end(), {"-shared", "-Wl,-Bsymbolic,--no-gnu-unique,--no-undefined"});
+    command.insert(command.end(), {"-T", prefix_ / "share/cubist/initialisers.ld"});
     return command;
   }
   if (product == Product::checker) {

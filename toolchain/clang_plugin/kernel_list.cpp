@@ -106,7 +106,7 @@ class Finder {
 
   std::vector<Entry> entries;
   std::vector<FunctionDecl*> exports;
-  std::set<const FunctionDecl*> called;
+  std::set<const clang::Decl*> called;
 
  private:
   void search(const clang::DeclContext& scope) {
@@ -170,6 +170,10 @@ class Finder {
     }
     if (const auto* call = dyn_cast<clang::CallExpr>(statement); call && call->getDirectCallee()) {
       called.insert(call->getDirectCallee()->getCanonicalDecl());
+    } else if (const auto* pending = dyn_cast<clang::UnresolvedLookupExpr>(statement)) {
+      for (const NamedDecl* candidate : pending->decls()) {  // of a call in a template
+        called.insert(candidate->getUnderlyingDecl()->getCanonicalDecl());
+      }
     }
     for (const clang::Stmt* child : statement->children()) {
       note_calls(child);
@@ -208,6 +212,9 @@ class Tokens {
   }
 
   void enter() {
+    if (tokens_.empty()) {
+      return;  // Clang crashes on an empty stream
+    }
     preprocessor_.EnterTokenStream(
         llvm::ArrayRef<clang::Token>(tokens_).copy(preprocessor_.getPreprocessorAllocator()),
         /*DisableMacroExpansion=*/true, /*IsReinject=*/false);

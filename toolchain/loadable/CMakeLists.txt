@@ -4,7 +4,9 @@ cubist_add_module(loadable
   IMPORTS cubist::cubist cubist::untyped)
 set_source_files_properties(file.cpp listing.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-configure_file(list_kernels.inc "${PROJECT_BINARY_DIR}/${CUBIST_DATA_FOLDER}/list_kernels.inc" COPYONLY)
 if(CUBIST_PACKAGES_LIBRARIES)
-  install(FILES list_kernels.inc DESTINATION "${CUBIST_DATA_FOLDER}")
+  foreach(file initialisers.ld list_kernels.inc)
+    configure_file(${file} "${PROJECT_BINARY_DIR}/${CUBIST_DATA_FOLDER}/${file}" COPYONLY)
+    install(FILES ${file} DESTINATION "${CUBIST_DATA_FOLDER}")
+  endforeach()
 endif()
