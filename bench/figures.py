@@ -92,8 +92,8 @@ def all_series() -> dict[str, Series]:
     """Each measured row is in exactly one."""
     cublas = "cuBLAS and cuBLASLt"
     attention = "cuDNN and FlashAttention-2"
-    run = results("runs").get("models")
-    models = [row | {"name": model_label(row)} | run for row in results("models")] if run else []
+    run = results("runs")["models"]
+    models = [row | {"name": model_label(row)} | run for row in results("models")]
     lessons = [
         row | {"name": f"{row['name']} {' x '.join(map(str, row['shape'].values()))}"}
         for row in results("against-triton")
@@ -116,7 +116,7 @@ def all_series() -> dict[str, Series]:
     shown = {name for line in lines.values() for name in line.ratios}
     if left_out := {row["name"] for row in benchmark_rows()} - shown - {"copy"}:
         sys.exit(f"no line of the summary has the rows {', '.join(sorted(left_out))}")
-    return {key: line for key, line in lines.items() if line.ratios}
+    return lines
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -154,7 +154,10 @@ def summary_table(lines: Sequence[Series]) -> str:
 def headlines() -> str:
     lines = all_series()
     left_out = len(lines.pop("awkward").ratios)
-    note = f"That is every measured shape but {left_out} matmuls on which cuBLAS is unusually slow."
+    note = paragraph(
+        f"That is every measured shape but {left_out} matmuls on which cuBLAS is unusually slow. "
+        "The library's calls are timed back to back, so they overlap, which helps the shortest ones."
+    )
     return f"{summary_table(list(lines.values()))}\n\n{note}"
 
 
@@ -241,15 +244,16 @@ def memory() -> str:
 
 def overlap() -> str:
     rows = [row for row in benchmark_rows() if "serial_us" in row and row["name"] != "copy"]
-    if not rows:
-        raise Unmeasured("serial_us")
 
     def cells(label: str, low: float, high: float) -> list[object]:
-        gains = [row["serial_us"] / row["us"] - 1 for row in rows if low <= row["us"] < high]
-        return [label, len(gains), f"{statistics.median(gains):.1%}", f"{max(gains):.1%}"]
+        band = [row for row in rows if low <= row["us"] < high]
+        savings = [1 - row["us"] / row["serial_us"] for row in band]
+        ratios = (statistics.median(row[way] for row in band) for way in ("ratio", "serial_ratio"))
+        saved = f"{statistics.median(savings):.1%}", f"{max(savings):.1%}"
+        return [label, len(band), *saved, *(f"{ratio:.2f}" for ratio in ratios)]
 
     bands = ("under 15 µs", 0, 15), ("15 to 100 µs", 15, 100), ("over 100 µs", 100, float("inf"))
-    headings = ["Calls that take", "Shapes", "Median time added without overlap", "Most"]
+    headings = ["Calls of", "Shapes", "Time saved, median", "At most", "Median ratio", "Without it"]
     return table(headings, (cells(*band) for band in bands))
 
 

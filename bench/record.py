@@ -46,8 +46,8 @@ def measure(name: str, programs: Path, out: Path) -> dict[str, str] | None:
         ) as run:
             for line in run.stdout or ():
                 print(line, end="", flush=True)
-                if cublas := re.search(r", cuBLAS (\S+)$", line):
-                    facts["cuBLAS"] = cublas[1]
+                if cublas := re.search(r", cuBLAS (\d+)(\d\d)\d\d$", line):
+                    facts["cuBLAS"] = f"{cublas[1]}.{int(cublas[2])}"
         if run.returncode != 0:
             print(f"{name} failed with status {run.returncode}, and is not recorded")
             return None
