@@ -156,7 +156,7 @@ def headlines() -> str:
     left_out = len(lines.pop("awkward").ratios)
     note = paragraph(
         f"That is every measured shape but {left_out} matmuls on which cuBLAS is unusually slow. "
-        "The library's calls are timed back to back, so they overlap, which helps the shortest ones."
+        "The library's calls are timed back to back, so they overlap, which helps short ones."
     )
     return f"{summary_table(list(lines.values()))}\n\n{note}"
 
