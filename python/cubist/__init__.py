@@ -46,5 +46,5 @@ __all__ = [
 __all__ += _operations.__all__
 
 _cubist_launcher.point_at_nvrtc()
-if "torch" in sys.modules:
+if sys.modules.get("torch") is not None:
     importlib.import_module("cubist.torch")

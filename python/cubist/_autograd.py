@@ -22,7 +22,11 @@ def differentiate(function: Any, values: Values, recorded: list[str]) -> Any:
 
     names = tuple(tensors)
     call = (function, constants, names, tuple(outputs), tuple(recorded), is_in_place)
-    results = _Recorded.apply(call, *tensors.values())
+    distinct: list[torch.Tensor] = []  # torch.compile refuses a tensor that is passed twice
+    for tensor in tensors.values():
+        is_repeated = torch.compiler.is_compiling() and any([tensor is each for each in distinct])
+        distinct.append(tensor.view_as(tensor) if is_repeated else tensor)
+    results = _Recorded.apply(call, *distinct)
     if function.allocates:
         return results[0] if len(results) == 1 else results
     if not is_in_place:

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ._backward import Backward
 from ._function import REQUIRED, Function, Parameter, Values
@@ -31,11 +32,15 @@ class Kernel(Function):
         self._count = len(self.parameters)
 
     def __call__(self, /, *values: object, **named: object) -> None:
+        stream = None
         if named or len(values) != self._count:
             stream = None if "stream" in self._names else named.pop("stream", None)
-            self.run(self._bound(values, named), stream)
-        else:
-            self.run(values, None)
+            values = self._bound(values, named)
+        # The start of `run`, without the cost of a call.
+        torch = sys.modules.get("torch")
+        is_eager = stream is None and (torch is None or not torch.compiler.is_dynamo_compiling())
+        if not is_eager or self.launch(values, False) is NotImplemented:
+            self.run(values, stream)
 
     def __repr__(self) -> str:
         return f"<kernel {self._usage()}>"
@@ -71,6 +76,8 @@ def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
     A kernel writes the gradient of `x` to its parameter `grad_x`, which starts as zeros.
     A Python function returns one gradient for each array that `forward` was given to read.
     """
+    if not isinstance(forward, Kernel) and hasattr(forward, "with_backward"):
+        return cast(Forward, forward.with_backward(backward))  # it wraps a kernel
     function = forward if isinstance(forward, Kernel) else getattr(forward, "_operation", None)
     if not isinstance(function, Function):
         raise TypeError(f"{forward!r} is neither a loaded kernel nor one of Cubist's operations")
@@ -83,5 +90,4 @@ def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
         )
     twin: Any = copy.copy(function)
     twin.backward = Backward(function, backward, parameters)
-    differentiable: Forward = python_function(twin) if isinstance(twin, Operation) else twin
-    return differentiable
+    return cast(Forward, python_function(twin) if isinstance(twin, Operation) else twin)

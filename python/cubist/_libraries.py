@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._dtypes import COMMON_NAMES
+from . import _native
+from ._dtypes import COMMON_NAMES, name_of
 from ._errors import InputError
 
 HOST = -1
@@ -20,7 +21,7 @@ _stream = contextvars.ContextVar("cubist.stream", default=0)
 
 
 class Library:
-    """NumPy, and any producer of DLPack about which nothing else is known."""
+    """Any producer of DLPack about which nothing else is known."""
 
     exchange: object = None  # DLPack's table of C functions, for a library that is read through it
     is_immutable = False
@@ -31,6 +32,10 @@ class Library:
             raise TypeError("it is not an array; pass one of NumPy, PyTorch, CuPy or JAX")
         kind, ordinal = array.__dlpack_device__()
         return int(kind), int(ordinal)
+
+    def foreign_type(self, array: Any) -> str | None:
+        """The array's element type, if `export` gives its bits as integers."""
+        return None
 
     def export(self, array: Any, stream: int | None) -> object:
         """A capsule, for use on that stream."""
@@ -59,29 +64,43 @@ class Library:
         self, shape: Shape, strides: Shape, dtype: str, ordinal: int
     ) -> Callable[[], object]:
         if ordinal != HOST:
-            raise TypeError(
-                "Cubist allocates results on a GPU only for PyTorch, CuPy and JAX; pass out="
-            )
+            return functools.partial(_native.GpuArray, shape, dtype, ordinal)
         import numpy
 
-        return functools.partial(numpy.empty, shape, _numpy_type(dtype, "NumPy"))
+        return functools.partial(numpy.empty, shape, _numpy_type(dtype))
 
     def workspace(self, size: int, ordinal: int) -> object:
         """Memory that is reused only by later work on the current stream, or None."""
         return None
 
 
-def _numpy_type(dtype: str, library: str) -> object:
+# NumPy has these only from the package ml_dtypes, and does not export them.
+_NARROW_TYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def _numpy_type(dtype: str) -> object:
     import numpy
 
-    if dtype in ("bf16", "e4m3", "e5m2"):
+    if COMMON_NAMES[dtype] in _NARROW_TYPES and "ml_dtypes" not in sys.modules:
         raise InputError(
-            f"the result is of {dtype}, which {library} lacks; choose another out_dtype"
+            f"the result is of {dtype}, which NumPy lacks; import ml_dtypes, or set out_dtype"
         )
     return numpy.dtype(COMMON_NAMES[dtype])
 
 
-class CuPy(Library):
+class NumPy(Library):
+    def foreign_type(self, array: Any) -> str | None:
+        is_narrow = array.dtype.type.__name__ in _NARROW_TYPES and array.dtype.isnative
+        return name_of(array.dtype) if is_narrow else None
+
+    def export(self, array: Any, stream: int | None) -> object:
+        if type(array).__name__ == "MaskedArray":
+            raise TypeError("its mask would be ignored; pass its filled()")
+        bits = array.view(f"u{array.itemsize}") if self.foreign_type(array) else array
+        return super().export(bits, stream)
+
+
+class CuPy(NumPy):
     has_streams = True
 
     def __init__(self) -> None:
@@ -103,10 +122,7 @@ class CuPy(Library):
     def allocator(
         self, shape: Shape, strides: Shape, dtype: str, ordinal: int
     ) -> Callable[[], object]:
-        # CuPy has bf16 where NumPy has been taught it.
-        is_taught = dtype == "bf16" and "ml_dtypes" in sys.modules
-        own = COMMON_NAMES[dtype] if is_taught else _numpy_type(dtype, "CuPy")
-        return functools.partial(self._empty, shape, own, ordinal)
+        return functools.partial(self._empty, shape, _numpy_type(dtype), ordinal)
 
     def _empty(self, shape: Shape, dtype: object, ordinal: int) -> object:
         with self.cupy.cuda.Device(ordinal):
@@ -150,10 +166,14 @@ class Torch(Library):
         self.is_grad_enabled = torch.is_grad_enabled
         self.is_negated = torch.Tensor.is_neg
         self.mark_written = torch._C._increment_version
+        self.requires_grad = torch._C.TensorBase.requires_grad
+        self.count_modes = torch._C._len_torch_dispatch_stack
+        self.is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out
+        self.forward_ad = vars(torch.autograd.forward_ad)
 
-        forward_ad = torch.autograd.forward_ad
-        count_modes, is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-        self.is_traced = lambda: count_modes() > 0 or is_tracing() or forward_ad._current_level >= 0
+        # DLPack's allocator gives tensors that PyTorch cannot resize or record on a stream. This
+        # is the call with which compiled graphs allocate, and it passes the dispatcher by.
+        self._empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
     def export(self, array: Any, stream: int | None) -> object:
         return super().export(array.detach(), stream)
@@ -179,21 +199,17 @@ class Torch(Library):
         own = getattr(self.torch, COMMON_NAMES[dtype])
         if ordinal == HOST:
             return functools.partial(self.torch.empty, shape, dtype=own, device="cpu")
+        if self.torch.cuda.device_count() == 1:
+            return functools.partial(self._empty_on_current_gpu, shape, strides, own)
         return functools.partial(self._empty_on_gpu, shape, strides, own, ordinal)
 
     def workspace(self, size: int, ordinal: int) -> object:
         return self._empty_on_gpu((size,), (1,), self.torch.uint8, ordinal)
 
     def _empty_on_gpu(self, shape: Shape, strides: Shape, dtype: object, ordinal: int) -> object:
-        # DLPack's allocator gives tensors that PyTorch cannot resize or record on a stream. This
-        # is the call with which compiled graphs allocate, and it passes the dispatcher by.
-        native = self.torch._C
-        if native._cuda_getDevice() == ordinal:
-            return native._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+        if self.torch._C._cuda_getDevice() == ordinal:
+            return self._empty_on_current_gpu(shape, strides, dtype)
         return self.torch.empty(shape, dtype=dtype, device=f"cuda:{ordinal}")
-
-
-_PLAIN = Library()
 
 
 @functools.cache
@@ -205,6 +221,8 @@ def library_of(kind: type) -> Library:
         return Torch(kind)
     if is_of("cupy", "ndarray"):
         return CuPy()
+    if is_of("numpy", "ndarray"):
+        return NumPy()
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         return Jax()
-    return _PLAIN
+    return Library()

@@ -4,6 +4,8 @@ _operations.pyi has the same signatures, as `stub` gives them.
 """
 
 import ctypes
+import functools
+import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,6 +41,7 @@ class Operation(Function):
     def __init__(self, native: _native.Operation) -> None:
         name, self.summary, operands, settings = native.describe()
         self.infer = native.infer
+        self.call_plainly = native.call_plainly
         self.settings = tuple(Setting(*setting) for setting in settings)
         self.optional = tuple(operand for operand, _, is_optional in operands if is_optional)
         parameters = [
@@ -108,18 +111,38 @@ def _docstring(operation: Operation) -> str:
     return textwrap.indent('"""' + "\n".join(lines) + '\n"""', "    ")
 
 
+# Filling in a dozen defaults would be a tenth of a warm call, so the extension gets just what was
+# given. It leaves any call that is not plain to the function that has the real parameters.
+_FUNCTIONS = """\
+from __future__ import annotations
+{head}
+{docstring}
+    return _operation.run(({values}), stream)
+
+def _entry(*arrays, **named):
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        result = _call_plainly(arrays, named)
+        if result is not NotImplemented:
+            return result
+    return {name}(*arrays, **named)
+"""
+
+
 def python_function(operation: Operation) -> Callable[..., Any]:
-    """It has real parameters, since Python binds those fastest, and torch.compile can trace it."""
-    values = ", ".join(parameter.name for parameter in operation.parameters)
-    source = (
-        f"from __future__ import annotations\n{_head(operation, None)}\n{_docstring(operation)}\n"
-        f"    return _operation.run(({values}), stream)\n"
+    """It is Python, so that torch.compile can trace it."""
+    source = _FUNCTIONS.format(
+        name=operation.name,
+        head=_head(operation, None),
+        docstring=_docstring(operation),
+        values=", ".join(parameter.name for parameter in operation.parameters),
     )
-    scope: dict[str, Any] = {"__name__": "cubist", "_operation": operation}
+    scope: dict[str, Any] = {"__name__": "cubist", "sys": sys, "_operation": operation}
+    scope["_call_plainly"] = operation.call_plainly
     exec(compile(source, f"<cubist.{operation.name}>", "exec"), scope)
-    function: Any = scope[operation.name]
-    function._operation = operation
-    return function  # type: ignore[no-any-return]
+    entry = functools.update_wrapper(scope["_entry"], scope[operation.name])
+    vars(entry)["_operation"] = operation
+    return entry
 
 
 operations = [Operation(native) for native in _native.operations]

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import operator
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -59,6 +58,6 @@ def simulator(
 def tell(printed: bytes, gaps: bytes) -> None:
     """Pass on what a kernel printed, and why its simulation was incomplete."""
     if printed:
-        print(printed.decode(errors="replace"), end="", file=sys.stdout)
+        print(printed.decode(errors="replace"), end="")
     if gaps:
-        warnings.warn(gaps.decode(errors="replace"), IncompleteWarning, stacklevel=4)
+        warnings.warn(gaps.decode(errors="replace"), IncompleteWarning, stacklevel=3)

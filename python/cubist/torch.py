@@ -40,6 +40,8 @@ def dispatch(function: Any, values: Values) -> Any:
             if value.requires_grad and torch.is_grad_enabled():
                 recorded.append(parameter.name)
         elif parameter.access is not None and not _is_absent(function, parameter, value):
+            if torch.compiler.is_dynamo_compiling():  # such a call runs between two graphs
+                return torch.compiler.disable(function.run)(values, None)
             raise TypeError(
                 f"{function.name}: '{parameter.name}' is a {type(value).__name__}, but a call that "
                 "PyTorch records or traces takes only tensors"

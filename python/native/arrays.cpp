@@ -30,10 +30,14 @@ struct Library {
   /// The rest is PyTorch's alone, whose tensors are read without a call into Python.
   const DLPackExchangeAPI* exchange = nullptr;
   bool is_subclass = false;
-  nb::object is_traced;
+  nb::object count_modes;
+  nb::object is_tracing;
+  nb::object forward_ad;  ///< that module's variables
+  nb::object dual_level;  ///< the name of one
   nb::object is_grad_enabled;
   nb::object mark_written;
-  nb::object requires_grad;  ///< the attribute's name
+  nb::object requires_grad;  ///< the attribute's descriptor
+  descrgetfunc get = nullptr;
   nb::object is_negated;
 };
 
@@ -56,10 +60,15 @@ const Library& library_of(nb::handle array) {
     library.exchange = static_cast<const DLPackExchangeAPI*>(
         nb::cast<nb::capsule>(exchange).data("dlpack_exchange_api"));
     library.is_subclass = nb::cast<bool>(adaptor.attr("is_subclass"));
-    library.is_traced = adaptor.attr("is_traced");
+    library.count_modes = adaptor.attr("count_modes");
+    library.is_tracing = adaptor.attr("is_tracing");
+    library.forward_ad = adaptor.attr("forward_ad");
+    library.dual_level = nb::steal(PyUnicode_InternFromString("_current_level"));
     library.is_grad_enabled = adaptor.attr("is_grad_enabled");
     library.mark_written = adaptor.attr("mark_written");
-    library.requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
+    library.requires_grad = adaptor.attr("requires_grad");
+    library.get = reinterpret_cast<descrgetfunc>(
+        PyType_GetSlot(Py_TYPE(library.requires_grad.ptr()), Py_tp_descr_get));
     library.is_negated = adaptor.attr("is_negated");
   }
   library.number = std::ssize(libraries);
@@ -70,10 +79,33 @@ bool is_true(const nb::object& flag) {
   return flag.is(Py_True);
 }
 
-bool needs_dispatcher(const Library& library, nb::handle tensor) {
-  return library.is_subclass || is_true(library.is_negated(tensor)) ||
-         (is_true(nb::getattr(tensor, library.requires_grad)) &&
-          is_true(library.is_grad_enabled()));
+/// Takes what a function of Python's C API returned.
+nb::object result_of(PyObject* returned) {
+  return returned != nullptr ? nb::steal(returned) : throw nb::python_error();
+}
+
+bool is_traced(const Library& torch) {
+  const nb::object modes = result_of(PyObject_CallNoArgs(torch.count_modes.ptr()));
+  const nb::object level =
+      result_of(PyObject_GetItem(torch.forward_ad.ptr(), torch.dual_level.ptr()));
+  return PyLong_AsLong(modes.ptr()) > 0 || PyLong_AsLong(level.ptr()) >= 0 ||
+         is_true(result_of(PyObject_CallNoArgs(torch.is_tracing.ptr())));
+}
+
+bool needs_gradient(const Library& torch, nb::handle tensor) {
+  return is_true(result_of(torch.get(torch.requires_grad.ptr(), tensor.ptr(), nullptr))) &&
+         is_true(result_of(PyObject_CallNoArgs(torch.is_grad_enabled.ptr())));
+}
+
+/// Whether its values are the negatives of what its memory holds. Asking is slow, and only the
+/// imaginary part of a conjugate is such a view, so one with an odd stride is not.
+bool is_negated(const Library& torch, nb::handle tensor, const TensorView& view) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.strides()[axis] % 2 != 0 && view.extents()[axis] > 1) {
+      return false;
+    }
+  }
+  return is_true(torch.is_negated(tensor));
 }
 
 std::string device_name(int ordinal) {
@@ -84,15 +116,6 @@ std::string device_name(int ordinal) {
 std::string reason_of(const nb::python_error& error) {
   const std::string words = nb::str(error.value()).c_str();
   return words.substr(0, words.find('\n'));
-}
-
-const Device& gpu_at(int ordinal) {
-  static auto& gpus = *new std::map<int, Device>;
-  auto found = gpus.find(ordinal);
-  if (found == gpus.end()) {
-    found = gpus.emplace(ordinal, Device::cuda(ordinal)).first;
-  }
-  return found->second;
 }
 
 const Device& simulator_of(const std::string& target, int sm_count) {
@@ -120,9 +143,10 @@ Arrays::Arrays(const char* function, bool is_dispatched)
 
 TensorView Arrays::view(nb::handle array, std::string_view name, Access access) {
   const Library& library = library_of(array);
-  if (library.exchange != nullptr && !is_dispatched_ && !is_intercepted_) {
-    is_intercepted_ =
-        needs_dispatcher(library, array) || (library_ == nullptr && is_true(library.is_traced()));
+  const bool is_eager_tensor = library.exchange != nullptr && !is_dispatched_;
+  if (is_eager_tensor && !is_intercepted_) {
+    is_intercepted_ = library.is_subclass || (library_ == nullptr && is_traced(library)) ||
+                      needs_gradient(library, array);
   }
   if (is_intercepted_) {
     return {};
@@ -132,6 +156,9 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
     first_name_ = name;
   }
   TensorView view = read(library, array, name);
+  if (is_eager_tensor && is_negated(library, array, view)) {
+    is_intercepted_ = true;
+  }
   if (library.is_immutable) {
     view = view.read_only();
   }
@@ -139,7 +166,7 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
     if (view.is_read_only()) {
       throw InputError(concat(function_, " writes '", name, "', but that array is read-only"));
     }
-    if (library.exchange != nullptr && !is_dispatched_) {
+    if (is_eager_tensor) {
       written_.push_back(array);
     }
   }
@@ -196,7 +223,13 @@ TensorView Arrays::read_exported(const Library& library, nb::handle array) {
   const nb::object capsule = library.adaptor.attr("export")(array, stream);
   must_wait_ = must_wait_ || !library.adaptor.is(library_->adaptor) ||
                !is_true(library.adaptor.attr("has_streams"));
-  return view_in(nb::borrow<nb::capsule>(held_.emplace_back(capsule)));
+  const TensorView view = view_in(nb::borrow<nb::capsule>(held_.emplace_back(capsule)));
+  const nb::object type = library.adaptor.attr("foreign_type")(array);
+  if (type.is_none()) {
+    return view;
+  }
+  const TensorView typed{view.data(), dtype_of_object(type), view.extents(), view.strides()};
+  return view.is_read_only() ? typed.read_only() : typed;
 }
 
 void Arrays::place(const Library& library, int device_type, int ordinal) {
@@ -312,6 +345,23 @@ void Arrays::finish() {
     const WithoutGil released;
     gpu.synchronize(stream_);
   }
+}
+
+const Device& gpu_at(int ordinal) {
+  static auto& gpus = *new std::map<int, Device>;
+  auto found = gpus.find(ordinal);
+  if (found == gpus.end()) {
+    found = gpus.emplace(ordinal, Device::cuda(ordinal)).first;
+  }
+  return found->second;
+}
+
+Extents extents_of(nb::handle shape) {
+  Extents extents;
+  for (const nb::handle extent : shape) {
+    extents.push_back(nb::cast<i64>(extent));
+  }
+  return extents;
 }
 
 DType dtype_of_object(nb::handle object) {

@@ -73,6 +73,7 @@ void bind(nb::module_& module) {
 
   module.attr("version") = CUBIST_VERSION;
   module.def("check_target", [](const char* name) { parse_target(name); });
+  bind_gpu_array(module);
   bind_operations(module);
   bind_loaded(module);
 }

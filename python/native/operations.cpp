@@ -148,6 +148,12 @@ std::shared_ptr<const Program> program_for(const op::AnyCall& call, const Device
   return programs[choice.problem] = program;
 }
 
+/// A call has one value for each operand that is no list, then for each setting, and then the first
+/// output's type. An output's value is an array, True to ask for it, or else None or False.
+using Values = std::span<const nb::handle>;
+
+constexpr std::size_t most_values = 32;
+
 /// What calls share if they differ only in their addresses.
 struct Plan {
   u64 number = detail::new_call_owner();
@@ -158,20 +164,33 @@ struct Plan {
 
 /// The tensors of one call, in the order of the operation's operands.
 struct Tensors {
-  std::vector<int> operands;
+  std::array<u8, most_values> operands{};
   std::vector<TensorView> views;
   u64 inferred = 0;  ///< a bit for each that is left to the check
 
   [[nodiscard]] bool is_inferred(std::size_t place) const { return (inferred >> place & 1) != 0; }
 };
 
-/// A call has one value for each operand that is no list, then for each setting, and then the first
-/// output's type. An output's value is an array, True to ask for it, or else None or False.
 class Operation {
  public:
   explicit Operation(const op::Operation& described) : described_(&described) {
     std::ranges::copy_if(described.operands, std::back_inserter(operands_),
                          [](const op::OperandInfo& operand) { return !operand.is_list; });
+    for (const op::OperandInfo& operand : operands_) {
+      if (!operand.is_optional && operand.access != Access::out) {
+        required_.push_back(count_);
+      } else {
+        places_[text_of(operand.name)] = count_;
+      }
+      ++count_;
+    }
+    for (const op::SettingInfo& setting : described.settings) {
+      places_[text_of(setting.name)] = count_++;
+    }
+    places_["out_dtype"] = count_++;
+    if (count_ > most_values) {
+      throw InternalError(concat(described.name, " has over ", most_values, " parameters"));
+    }
   }
 
   [[nodiscard]] nb::tuple describe() const {
@@ -193,13 +212,10 @@ class Operation {
   }
 
   /// The type and shape of each output, for a call with a type and a shape in place of each array.
-  [[nodiscard]] nb::list infer(const nb::tuple& values) const {
+  [[nodiscard]] nb::list infer(const nb::tuple& all) const {
+    const std::vector<nb::handle> values = values_in(all);
     const auto layout_of = [](nb::handle given, const op::OperandInfo& /*operand*/) {
-      Extents extents;
-      for (const nb::handle extent : given[1]) {
-        extents.push_back(nb::cast<i64>(extent));
-      }
-      return TensorView{nullptr, dtype_of_object(given[0]), extents};
+      return TensorView{nullptr, dtype_of_object(given[0]), extents_of(given[1])};
     };
     const op::AnyCall checked = described_->check(request_of(tensors_of(values, layout_of), values));
     nb::list outputs;
@@ -213,13 +229,49 @@ class Operation {
   }
 
   nb::object call(const nb::tuple& values, bool is_dispatched) {
+    return call_with(values_in(values), is_dispatched);
+  }
+
+  /// `NotImplemented` unless `arrays` are the required operands, and `named` are other values.
+  nb::object call_plainly(const nb::tuple& arrays, const nb::dict& named) {
+    if (arrays.size() != required_.size()) {
+      return nb::not_implemented();
+    }
+    std::array<nb::handle, most_values> values;
+    values.fill(Py_None);
+    for (std::size_t i = 0; const nb::handle array : arrays) {
+      values[required_[i++]] = array;
+    }
+    for (const auto [name, value] : named) {
+      PyObject* const place = PyDict_GetItem(places_.ptr(), name.ptr());
+      if (place == nullptr) {
+        return nb::not_implemented();
+      }
+      values[PyLong_AsSize_t(place)] = value;
+    }
+    return call_with(std::span{values}.first(count_), false);
+  }
+
+ private:
+  [[nodiscard]] std::vector<nb::handle> values_in(const nb::tuple& all) const {
+    if (all.size() != count_) {
+      throw nb::type_error("a call has one value for each parameter");
+    }
+    std::vector<nb::handle> values(count_);
+    for (std::size_t i = 0; const nb::handle value : all) {
+      values[i++] = value;
+    }
+    return values;
+  }
+
+  nb::object call_with(Values values, bool is_dispatched) {
     Arrays arrays{described_->name.c_str(), is_dispatched};
     const auto view_of = [&](nb::handle given, const op::OperandInfo& operand) {
       return arrays.view(given, operand.name, operand.access);
     };
     Tensors tensors = tensors_of(values, view_of);
     if (arrays.is_intercepted()) {
-      return nb::borrow(Py_NotImplemented);
+      return nb::not_implemented();
     }
     const std::shared_ptr<Plan> plan = plan_for(arrays, tensors, values);
 
@@ -230,7 +282,8 @@ class Operation {
       if (operands_[operand].access != Access::out) {
         continue;
       }
-      const nb::object result = tensors.is_inferred(i) ? plan->allocators[i]() : values[operand];
+      const nb::object result =
+          tensors.is_inferred(i) ? plan->allocators[i]() : nb::borrow(values[operand]);
       if (tensors.is_inferred(i)) {
         tensors.views[i] = arrays.view_of_new(result);
       }
@@ -243,14 +296,9 @@ class Operation {
     return count == 0 ? nb::none() : results;
   }
 
- private:
   template <class ViewOf>
-  Tensors tensors_of(const nb::tuple& values, const ViewOf& view_of) const {
-    if (values.size() != operands_.size() + described_->settings.size() + 1) {
-      throw nb::type_error("the operation has another number of values");
-    }
+  Tensors tensors_of(Values values, const ViewOf& view_of) const {
     Tensors tensors;
-    tensors.operands.reserve(operands_.size());
     tensors.views.reserve(4);
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const op::OperandInfo& operand = operands_[i];
@@ -261,7 +309,7 @@ class Operation {
       }
       const bool is_inferred = is_output && value.is(operand.is_optional ? Py_True : Py_None);
       tensors.inferred |= u64{is_inferred} << tensors.views.size();
-      tensors.operands.push_back(static_cast<int>(i));
+      tensors.operands[tensors.views.size()] = static_cast<u8>(i);
       tensors.views.push_back(is_inferred ? TensorView{} : view_of(value, operand));
     }
     return tensors;
@@ -269,7 +317,7 @@ class Operation {
 
   /// Calls `visit(setting, value)` for each that is not None.
   template <class Visit>
-  void for_each_setting(const nb::tuple& values, const Visit& visit) const {
+  void for_each_setting(Values values, const Visit& visit) const {
     for (std::size_t place = operands_.size(); const op::SettingInfo& info : described_->settings) {
       const nb::handle object = values[place++];
       if (object.is_none()) {
@@ -286,13 +334,9 @@ class Operation {
     }
   }
 
-  [[nodiscard]] static nb::handle out_dtype_in(const nb::tuple& values) {
-    return values[values.size() - 1];
-  }
-
-  [[nodiscard]] op::Request request_of(const Tensors& tensors, const nb::tuple& values) const {
+  [[nodiscard]] op::Request request_of(const Tensors& tensors, Values values) const {
     op::Request request;
-    if (const nb::handle type = out_dtype_in(values); !type.is_none()) {
+    if (const nb::handle type = values.back(); !type.is_none()) {
       request.out_dtype = dtype_of_object(type);
     }
     bool is_first_output = true;
@@ -328,7 +372,7 @@ class Operation {
     }
   }
 
-  [[nodiscard]] CallForm form_of(Arrays& arrays, const Tensors& tensors, const nb::tuple& values) {
+  [[nodiscard]] CallForm form_of(Arrays& arrays, const Tensors& tensors, Values values) {
     CallForm form = op::detail::begin_form(*described_, arrays.device());
     form.note(arrays.origin());
     form.note(static_cast<i64>(tensors.inferred << 8 | tensors.views.size()));
@@ -338,7 +382,7 @@ class Operation {
       form.note((twin - tensors.views.begin()) << 8 | tensors.operands[i]);
       form.note(view);
     }
-    const nb::handle type = out_dtype_in(values);
+    const nb::handle type = values.back();
     if (!type.is_none() && !type.is(last_out_dtype_)) {
       last_dtype_ = dtype_of_object(type);
       last_out_dtype_ = nb::borrow(type);
@@ -352,7 +396,7 @@ class Operation {
     return form;
   }
 
-  std::shared_ptr<Plan> plan_for(Arrays& arrays, const Tensors& tensors, const nb::tuple& values) {
+  std::shared_ptr<Plan> plan_for(Arrays& arrays, const Tensors& tensors, Values values) {
     const CallForm form = form_of(arrays, tensors, values);
     if (form.is_whole()) {
       if (const auto found = plans_.find(form.words()); found != plans_.end()) {
@@ -411,6 +455,9 @@ class Operation {
 
   const op::Operation* described_;
   std::vector<op::OperandInfo> operands_;
+  std::size_t count_ = 0;  ///< of a call's values
+  std::vector<std::size_t> required_;
+  nb::dict places_;  ///< of the others, by name
   detail::ByForm<std::shared_ptr<Plan>> plans_;
   nb::object last_out_dtype_;
   DType last_dtype_ = DType::f32;
@@ -422,7 +469,8 @@ void bind_operations(nb::module_& module) {
   nb::class_<Operation>(module, "Operation")
       .def("describe", &Operation::describe)
       .def("infer", &Operation::infer)
-      .def("call", &Operation::call);
+      .def("call", &Operation::call)
+      .def("call_plainly", &Operation::call_plainly);
   const auto wrap = [](const op::Operation* operation) { return Operation{*operation}; };
   module.attr("operations") = tuple_of(library::operations(), wrap);
 }

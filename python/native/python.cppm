@@ -105,12 +105,17 @@ class Arrays {
   std::vector<nb::handle> written_;
 };
 
+const Device& gpu_at(int ordinal);
+
+Extents extents_of(nb::handle shape);
+
 /// Of "f32", "float32", or a type of NumPy, PyTorch or JAX. Raises a `TypeError` for anything else.
 DType dtype_of_object(nb::handle object);
 
 /// The Python function `cubist.<module>.<name>`.
 nb::object python_function(const char* module, const char* name);
 
+void bind_gpu_array(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_loaded(nb::module_& module);
 

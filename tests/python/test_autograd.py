@@ -91,6 +91,14 @@ def test_a_kernel_in_place(trained: cubist.Kernels, wrap: Wrap, device: str) -> 
     assert_same_derivative(wrap(layer)(x), exact, x)
 
 
+def test_an_input_that_is_overwritten_is_kept(trained: cubist.Kernels, device: str) -> None:
+    cube = trained.cube.in_place_with(y="x").with_backward(trained.cube_backward)
+    x = leaf(device, 8)
+    y = x + 1
+    cube(y, y, 1.0)
+    assert_same_derivative(y, (x + 1) ** 3, x)
+
+
 def test_a_second_output(trained: cubist.Kernels, wrap: Wrap, device: str) -> None:
     product = trained.product.with_backward(trained.product_backward)
 
@@ -117,6 +125,8 @@ def test_a_function_as_an_operations_backward(wrap: Wrap, device: str) -> None:
     )
     a, b = leaf(device, 5, 7), leaf(device, 7, 3)
     assert_same_derivative(wrap(lambda a, b: matmul(a, b, alpha=2.0))(a, b), 2 * a @ b, a, b)
+    a = leaf(device, 4, 4)
+    assert_same_derivative(wrap(lambda a: matmul(a, a))(a), a @ a, a)
 
 
 def test_a_backward_gets_the_result(wrap: Wrap, device: str) -> None:

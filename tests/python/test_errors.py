@@ -1,6 +1,7 @@
 """A wrong call raises one exception that names the cause."""
 
 import pickle
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -25,6 +26,7 @@ MISTAKES = [
     (lambda: cubist.softmax(x, out=True), TypeError, "'out', of type bool"),
     (lambda: cubist.softmax(x.astype(">f4")), TypeError, "native byte order"),
     (lambda: cubist.softmax(x.astype(object)), TypeError, "cannot be read through DLPack"),
+    (lambda: cubist.softmax(np.ma.array(x)), TypeError, "its mask would be ignored"),
     (lambda: cubist.softmax(Elsewhere(1, "text")), TypeError, "gave a str, not a capsule"),
     (lambda: cubist.softmax(x.astype(np.complex64)), InputError, "softmax: 'x': .* no type"),
     (lambda: cubist.softmax(x.astype(np.float64)), InputError, "f64"),
@@ -35,7 +37,6 @@ MISTAKES = [
     (lambda: cubist.softmax(x[:3], out=x[1:]), InputError, "overlap"),
     (lambda: cubist.softmax(x, axis=0), TypeError, "unexpected keyword argument 'axis'"),
     (lambda: cubist.softmax(x, out_dtype="half"), TypeError, "'half' is not one of"),
-    (lambda: cubist.softmax(x, out_dtype="bf16"), InputError, "bf16, which NumPy lacks"),
     (lambda: cubist.softmax(x, out=x, out_dtype="f16"), InputError, "out_dtype is f16, but out"),
     (lambda: cubist.softmax(x, stream="fast"), TypeError, "stream is one of"),
     (lambda: cubist.softmax(x, stream=12345), InputError, "not the handle of a CUDA stream"),
@@ -64,6 +65,12 @@ def test_mistake(call: Callable[[], object], error: type[Exception], words: str)
     with pytest.raises(error, match=words):
         call()
     assert (x == 1).all()
+
+
+def test_a_type_that_numpy_lacks(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delitem(sys.modules, "ml_dtypes", raising=False)
+    with pytest.raises(InputError, match="bf16, which NumPy lacks; import ml_dtypes"):
+        cubist.softmax(x, out_dtype="bf16")
 
 
 def overflow() -> cubist.HazardError:

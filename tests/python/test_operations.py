@@ -204,7 +204,7 @@ class Producer:
         self.array = array
 
     def __dlpack__(self, stream: object = None) -> object:
-        return self.array.__dlpack__()
+        return self.array.__dlpack__(stream=stream)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.array.__dlpack_device__()
@@ -215,6 +215,26 @@ def test_any_producer_of_dlpack_will_do() -> None:
     assert_close(cubist.softmax(Producer(x)), softmax(x.astype(np.float64)))
     cubist.softmax(x, out=Producer(out))
     assert_close(out, softmax(x.astype(np.float64)))
+
+
+@pytest.mark.torch
+@pytest.mark.gpu
+def test_any_producer_on_a_gpu_gets_a_result_that_others_can_take() -> None:
+    import torch
+
+    x = normal(3, 32)
+    out = torch.from_dlpack(cubist.softmax(Producer(torch.tensor(x, device="cuda"))))
+    assert_close(out.cpu().numpy(), softmax(x.astype(np.float64)))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_numpy_has_narrow_types_from_ml_dtypes(dtype: str) -> None:
+    pytest.importorskip("ml_dtypes")
+    a, b = (generator.integers(-2, 3, (n, 32)).astype(dtype) for n in (8, 16))
+    out = cubist.matmul(a, b.T)
+    assert out.dtype == "bfloat16"
+    assert (out.astype(np.float64) == a.astype(np.float64) @ b.astype(np.float64).T).all()
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])

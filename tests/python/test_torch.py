@@ -139,6 +139,11 @@ def test_libraries_mix() -> None:
         cubist.matmul(np.ones((2, 3), np.float32), torch.ones(3, 2, requires_grad=True))
 
 
+def test_a_compiled_function_may_pass_numpy_arrays() -> None:
+    call = torch.compile(lambda x: cubist.softmax(x) * 4, backend="eager")
+    assert call(np.ones(2, np.float32)).tolist() == [2, 2]
+
+
 def test_mistakes(device: str) -> None:
     x = torch.ones(4, 8, device=device)
     with pytest.raises(cubist.InputError, match="overlap"):

@@ -1,6 +1,7 @@
 module;
 #include <dlpack/dlpack.h>
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -44,9 +45,17 @@ DLDataType dlpack_type(DType type) {
 }
 
 DType cubist_type(DLDataType given) {
-  for (int index = 0; index <= static_cast<int>(DType::bf16x2); ++index) {
+  // Worked out once, since each tensor of each call from Python comes here.
+  static const auto all = [] {
+    std::array<DLDataType, static_cast<std::size_t>(DType::bf16x2) + 1> types{};
+    for (std::size_t index = 0; index < types.size(); ++index) {
+      types[index] = dlpack_type(static_cast<DType>(index));
+    }
+    return types;
+  }();
+  for (std::size_t index = 0; index < all.size(); ++index) {
     const auto type = static_cast<DType>(index);
-    const DLDataType known = dlpack_type(type);
+    const DLDataType known = all[index];
     if (type != DType::tf32 && known.code == given.code && known.bits == given.bits &&
         known.lanes == given.lanes) {
       return type;
@@ -111,7 +120,7 @@ TensorView from_dlpack(const DLTensor& tensor) {
       strides[axis] = tensor.strides[axis];
     }
   }
-  return dense.as_strided(extents, strides);
+  return strides == dense.strides() ? dense : dense.as_strided(extents, strides);
 }
 
 TensorView from_dlpack(DLManagedTensorVersioned* tensor) {
