@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a user's first build, and an edit, in processor seconds. See docs/explanation/performance.md.
+"""Times a user's first build, and an edit, in processor seconds.
 
 Usage: first_build.py PREFIX [--json OUT]
 

@@ -74,7 +74,7 @@ add_test(NAME "package: CPack makes an archive"
          WORKING_DIRECTORY "${PROJECT_BINARY_DIR}")
 set_tests_properties("package: CPack makes an archive" PROPERTIES
                      LABELS package FIXTURES_SETUP archive RESOURCE_LOCK build_folder)
-foreach(script consumers one_file)
+foreach(script consumers new_project one_file)
   set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
   file(STRINGS "${path}" functions REGEX "^test_[a-z_0-9]+\\(\\)")

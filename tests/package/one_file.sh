@@ -63,6 +63,14 @@ test_a_file_runs_and_is_built_again_only_when_it_must_be() {
   expect 10 "" cubist run -DVALUE=5 sum.cpp
   expect 12 "" cubist run sum.cpp -D VALUE=6
 
+  # A new header hides the one that was read.
+  mkdir later
+  mv value.h later
+  expect 12 "" cubist run sum.cpp -D VALUE=6 -I later
+  echo "#error the nearer one" >value.h
+  expect 2 "the nearer one" cubist run sum.cpp -D VALUE=6 -I later
+  mv later/value.h .
+
   touch "$package/lib/cubist/interfaces/cubist.pcm"
   expect 12 compiling cubist run sum.cpp -D VALUE=6
 

@@ -107,7 +107,11 @@ class Build {
         throw CompileError(name + " does not compile");
       }
     };
-    const std::string made = cache_.result(key_of(command), run);
+    const auto scan = [&](const std::string& depfile) {
+      const CommandLine outputs{"-M", "-w", "-MT", "output", "-MF", depfile};
+      return run_program(cache_.scratch(), command + outputs, detail::Errors::captured).succeeded;
+    };
+    const std::string made = cache_.result(key_of(command), run, scan);
     objects_.push_back(made + "/unit.o");
     return made;
   }

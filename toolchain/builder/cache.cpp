@@ -77,7 +77,9 @@ std::vector<std::string> prerequisites_in(std::string_view rule) {
     }
   }
   words.erase(words.begin());
-  std::erase(words, "");
+  // A scan lists no compiled interfaces, and a key covers them.
+  std::erase_if(words,
+                [](const std::string& word) { return word.empty() || word.ends_with(".pcm"); });
   return words;
 }
 
@@ -126,22 +128,22 @@ std::string Cache::text(std::string_view contents, std::string_view extension) c
   return path;
 }
 
-std::string Cache::result(const std::string& key, const Make& make) const {
-  const std::string record = path_for(key, ".d");
-  if (const std::optional<std::string> rule = contents_of(record)) {
-    if (const std::optional<std::string> inputs = checksums_of(prerequisites_in(*rule))) {
+std::string Cache::result(const std::string& key, const Make& make, const Scan& scan) const {
+  // A scan takes a tenth of a compile, so it is left out for a key that has had no result.
+  const std::string mark = path_for(key, ".seen");
+  const std::string depfile = scratch_.path("depfile");
+  scratch_.write("depfile", "output:\n");
+  if (touch(mark) && (!scan || scan(depfile))) {
+    if (const auto inputs = checksums_of(prerequisites_in(scratch_.read("depfile")))) {
       if (std::string path = path_for(key + *inputs, ""); touch(path)) {
-        touch(record);
         return path;
       }
     }
   }
 
   const std::string output = scratch_.path("output");
-  const std::string depfile = scratch_.path("depfile");
   fs::remove_all(output);
   fs::create_directory(output);
-  scratch_.write("depfile", "output:\n");
   const fs::file_time_type start = fs::file_time_type::clock::now();
   make(output, depfile);
 
@@ -155,7 +157,7 @@ std::string Cache::result(const std::string& key, const Make& make) const {
   if (!touch(path)) {
     throw CompileError(concat("cannot create ", path, ": ", error.message()));
   }
-  fs::rename(depfile, record);
+  fs::rename(depfile, mark);
   trim();
   return path;
 }

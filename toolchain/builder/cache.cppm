@@ -23,9 +23,13 @@ class Cache {
   /// Fills `folder`. It may also write `depfile`, a Make rule with the files that it read.
   using Make = std::function<void(const std::string& folder, const std::string& depfile)>;
 
-  /// The folder that `make` fills. It runs unless an earlier result has the same key, and the files
-  /// that were read for that one still have the same contents.
-  [[nodiscard]] std::string result(const std::string& key, const Make& make) const;
+  /// Only writes `depfile`, and says whether it could.
+  using Scan = std::function<bool(const std::string& depfile)>;
+
+  /// The folder that `make` fills. It runs unless an earlier result has the same key, and was made
+  /// from the same files, with the same contents, as `scan` finds now.
+  [[nodiscard]] std::string result(const std::string& key, const Make& make,
+                                   const Scan& scan = nullptr) const;
 
  private:
   [[nodiscard]] std::string path_for(std::string_view key, std::string_view extension) const;

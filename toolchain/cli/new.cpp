@@ -20,7 +20,8 @@ using detail::concat;
 
 /// As a POSIX shell reads it.
 std::string shell_word(const std::string& text) {
-  constexpr const char* plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./";
+  constexpr const char* plain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./";
   if (text.find_first_not_of(plain) == std::string::npos) {
     return text;
   }
@@ -75,12 +76,13 @@ void new_project(const std::string& folder, const fs::path& prefix) {
   try {
     copy_template(prefix / "share/cubist/template", folder);
   } catch (const fs::filesystem_error& error) {
-    throw InputError(concat("cannot start a project in ", folder, ": ", error.path1().string(), ": ",
-                            error.code().message()));
+    throw InputError(concat("cannot start a project in ", folder, ": ", error.path1().string(),
+                            ": ", error.code().message()));
   }
 
   if (!fs::exists(prefix / "lib/cmake/cubist")) {
-    std::cerr << "cubist: " << prefix.string() << " is a build folder, in which CMake finds no package. "
+    std::cerr << "cubist: " << prefix.string()
+              << " is a build folder, in which CMake finds no package. "
               << "Install Cubist, and use its cubist-env below: see docs/how-to/install.md\n";
   }
   const std::string cubist = command_named("cubist", prefix);
