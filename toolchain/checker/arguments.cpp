@@ -93,7 +93,16 @@ class Filler {
       : argument_(argument), host_(host), random_(random) {}
 
   /// Each of these gives a description of the elements.
-  std::string integers(const Range& range, Order order, bool are_offsets) {
+  std::string integers(const Values& values, const ElementUse& use, const Sizes& sizes,
+                       bool are_offsets) {
+    Range range = guess_range(argument_, use, sizes);
+    if (values.range) {
+      range = given_integers(argument_, values);
+    } else if (are_offsets && range.second < range_of(argument_.type).second) {
+      ++range.second;  // the last run ends at the extent
+    }
+    const Order order =
+        values.order.value_or(use.steers && use.starts_runs ? Order::sorted : Order::random);
     std::vector<i64> numbers(host_.size());
     if (order == Order::distinct) {
       numbers = draw_distinct(range, host_.size(), random_);
@@ -115,7 +124,8 @@ class Filler {
 
   std::string reals(const Values& values) {
     if (values.order) {
-      throw InputError(concat("--values ", argument_.name, ": only integers are sorted or distinct"));
+      throw InputError(
+          concat("--values ", argument_.name, ": only integers are sorted or distinct"));
     }
     // Rounding each element afresh would take longer than the simulation.
     std::vector<u64> pool(std::min<i64>(host_.size(), 1024));
@@ -219,6 +229,27 @@ u64 draw_given(const ir::Argument& argument, const Values& values, Random& rando
   return encode_real(argument.type, std::uniform_real_distribution<f64>(lowest, highest)(random));
 }
 
+std::optional<i64> highest_given(const ir::Argument& argument, const Given& given) {
+  if (!argument.is_tensor || !is_integer(argument.type)) {
+    return std::nullopt;
+  }
+  if (const auto file = given.tensors.find(argument.name); file != given.tensors.end()) {
+    const TensorView& dense = file->second;
+    const int size = size_of(dense.dtype());
+    i64 highest = 0;
+    for (i64 i = 0, count = dense.dtype() == argument.type ? dense.size() : 0; i < count; ++i) {
+      u64 bits = 0;
+      std::memcpy(&bits, static_cast<const std::byte*>(dense.data()) + (i * size), size);
+      highest = std::max(highest, ir::to_integer(argument.type, bits));
+    }
+    return highest;
+  }
+  const auto values = given.values.find(argument.name);
+  return values != given.values.end() && values->second.range
+             ? std::optional{given_integers(argument, values->second).second}
+             : std::nullopt;
+}
+
 Range guess_range(const ir::Argument& argument, const ElementUse& use, const Sizes& sizes) {
   i64 limit = use.fixed_limit;
   for (const int unknown : members_of(use.steers ? use.limits : Set{})) {
@@ -274,16 +305,9 @@ Call make_call(const Program& program, const Uses& uses, const Given& given, con
     } else if (!is_output || values.range || values.order) {
       const Tensor host = allocate_on_host(argument.type, tensor.extents());
       Filler filler(argument, host, random);
-      if (is_whole(argument.type)) {
-        const bool are_offsets = uses.holds_offsets(number);
-        Range range = guess_range(argument, use, sizes);
-        range.second += are_offsets && range.second < range_of(argument.type).second ? 1 : 0;
-        const Order usual = use.steers && use.starts_runs ? Order::sorted : Order::random;
-        elements = filler.integers(values.range ? given_integers(argument, values) : range,
-                                   values.order.value_or(usual), are_offsets);
-      } else {
-        elements = filler.reals(values);
-      }
+      elements = is_whole(argument.type)
+                     ? filler.integers(values, use, sizes, uses.holds_offsets(number))
+                     : filler.reals(values);
       upload(tensor, host);
     }
     call.arguments.emplace_back(tensor);

@@ -97,7 +97,9 @@ struct Unknown {
   int axis = 0;
   bool sizes_work = false;  ///< a grid or a loop depends on it
   bool is_compared = false;
-  bool is_indexed = false;
+  bool is_subtracted = false;  ///< from an index
+  bool has_zero_index = false;
+  bool has_other_index = false;
   bool has_unchecked_index = false;  ///< whose axis is not known
   bool has_index_from_data = false;
   bool has_next_index = false;  ///< some index is another plus one
@@ -106,7 +108,7 @@ struct Unknown {
 
 /// What the kernels do with a tensor's elements.
 struct ElementUse {
-  bool steers = false;       ///< they reach an index or a loop's bounds
+  bool steers = false;  ///< they reach an index or a loop's bounds
   bool ends_loops = false;
   bool starts_runs = false;  ///< a loop starts at one, or one is subtracted from another
   bool is_atomic = false;
@@ -197,7 +199,8 @@ class Sizer {
   [[nodiscard]] Sizes sizes(const std::vector<i64>& lengths,
                             const std::map<int, i64>& chosen = {}) const;
 
-  /// The extent that an out-of-bounds report is about, if no work depends on it and nothing fixes it.
+  /// The extent that an out-of-bounds report is about, if no work depends on it and nothing fixes
+  /// it.
   [[nodiscard]] std::optional<int> guess_behind(const Report& report) const;
 
   /// Lengthens that extent if only constants index it. False if it may not.
@@ -222,6 +225,7 @@ class Sizer {
   std::vector<Groups> groupings_;  ///< from the widest to the narrowest
   std::vector<int> free_;
   std::map<int, Role> roles_;  ///< of each widest group
+  Sizes least_;                ///< that holds the indices which the user gave
   Sizes own_;                  ///< for groups that follow no length
 };
 
@@ -237,6 +241,9 @@ i64 parse_whole(const std::string& text, DType type);
 
 /// The bits of a number in the range that `values` gives.
 u64 draw_given(const ir::Argument& argument, const Values& values, Random& random);
+
+/// Of an integer tensor's elements, if the user gave those or their range.
+std::optional<i64> highest_given(const ir::Argument& argument, const Given& given);
 
 /// What an integer tensor holds unless the user says otherwise.
 Range guess_range(const ir::Argument& argument, const ElementUse& use, const Sizes& sizes);

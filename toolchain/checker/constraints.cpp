@@ -6,6 +6,7 @@ module;
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -39,6 +40,20 @@ void add_nodes(const ir::Plan& plan, ExpressionId id, std::set<ExpressionId>& no
 f64 distance(i64 from, i64 to) {
   const f64 doublings = std::log2(static_cast<f64>(to + 1) / static_cast<f64>(from + 1));
   return doublings < 0 ? -3 * doublings : doublings / 2;
+}
+
+/// Adds `change` to the unknown's whole group. False if one of them cannot take it.
+bool shift_group(Sizes& sizes, const Groups& groups, int unknown, i64 change,
+                 const std::map<int, i64>& fixed) {
+  for (int other = 0; other < std::ssize(sizes); ++other) {
+    if (groups[other] == groups[unknown]) {
+      sizes[other] += change;
+      if (sizes[other] < 1 || fixed.contains(other)) {
+        return false;
+      }
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -91,7 +106,8 @@ void Constraints::learn_from(ExpressionId side, ExpressionId other, bool always_
     const ir::Expression& dividend = plan_[node.operands[0]];
     const i64 factor = std::clamp<i64>(plan_[node.operands[1]].constant, 1, longest);
     if (dividend.kind == Kind::stride) {
-      i64& multiple = stride_multiples_.emplace(Axis{dividend.argument, dividend.axis}, 1).first->second;
+      i64& multiple =
+          stride_multiples_.emplace(Axis{dividend.argument, dividend.axis}, 1).first->second;
       multiple = std::lcm(multiple, factor);
     } else if (const std::optional<int> unknown = unknown_of(node.operands[0])) {
       multiples[*unknown] = std::lcm(multiples[*unknown], factor);
@@ -124,7 +140,8 @@ void Constraints::lay_out(int argument, const std::vector<i64>& values,
     if (!strides_.contains({argument, axis})) {
       const auto multiple = stride_multiples_.find({argument, axis});
       const i64 gap = pads && axis == tensor.rank - 2 ? 16 / size_of(tensor.type) : 0;
-      place(axis, rounded_up(span + gap, multiple == stride_multiples_.end() ? 1 : multiple->second));
+      place(axis,
+            rounded_up(span + gap, multiple == stride_multiples_.end() ? 1 : multiple->second));
     }
   }
 }
@@ -140,7 +157,8 @@ std::vector<i64> Constraints::evaluate(const Sizes& sizes,
       value.bits = (arguments.size() + 1) << 48;
       std::copy_n(first, argument.rank, value.extents.begin());
     } else if (is_integer(argument.type) || argument.type == DType::boolean) {
-      value.bits = argument.type == DType::boolean ? *first % 2 : ir::wrap_to(argument.type, *first);
+      value.bits =
+          argument.type == DType::boolean ? *first % 2 : ir::wrap_to(argument.type, *first);
     }
     arguments.push_back(value);
   }
@@ -227,12 +245,8 @@ void Constraints::satisfy(Sizes& sizes, const std::vector<Groups>& groupings) co
     f64 least_cost = std::numeric_limits<f64>::infinity();
     const auto consider = [&](int unknown, i64 size, std::size_t level) {
       Sizes changed = sizes;
-      for (int other = 0; other < std::ssize(sizes); ++other) {
-        const bool moves = groupings[level][other] == groupings[level][unknown];
-        changed[other] += moves ? size - sizes[unknown] : 0;
-        if (moves && (changed[other] < 1 || fixed.contains(other))) {
-          return;
-        }
+      if (!shift_group(changed, groupings[level], unknown, size - sizes[unknown], fixed)) {
+        return;
       }
       f64 cost = distance(sizes[unknown], size) + (2 * static_cast<f64>(level));
       if (cost >= least_cost || seen.contains(changed)) {
@@ -275,9 +289,9 @@ std::optional<std::string> Constraints::refusal(const Sizes& sizes) const {
   // Rows that are longer than a fixed stride would overlap, and so seem to race.
   for (std::size_t i = 0; i < values.size(); ++i) {
     const ir::ArgumentValue& tensor = values[i];
-    const i64 bytes = std::accumulate(tensor.extents.begin(), tensor.extents.begin() + tensor.rank,
-                                      i64{size_of(tensor.type)},
-                                      [](i64 a, i64 b) { return ir::evaluate(Kind::multiply, a, b); });
+    const i64 bytes = std::accumulate(
+        tensor.extents.begin(), tensor.extents.begin() + tensor.rank, i64{size_of(tensor.type)},
+        [](i64 a, i64 b) { return ir::evaluate(Kind::multiply, a, b); });
     if (plan_.arguments[i].access != Access::in && tensor.span_bytes() < bytes) {
       return concat(plan_.arguments[i].name, " would overlap itself, given its strides");
     }

@@ -1,6 +1,6 @@
 // A plain kernel assumes agreements that it does not state, such as that y is as long as x. These
-// are guessed from its indices. No guess makes an extent fit a whole block or tile, since that would
-// hide a missing guard.
+// are guessed from its indices. No guess makes an extent fit a whole block or tile, since that
+// would hide a missing guard.
 module;
 #include <algorithm>
 #include <bit>
@@ -8,6 +8,7 @@ module;
 #include <map>
 #include <numeric>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +22,7 @@ Sizer::Sizer(const Program& program, const Uses& uses, const Given& given,
     : constraints(program, uses, options.sm_count, options.seed % 2 == 1),
       plan_(program.plan),
       uses_(uses),
+      least_(uses.unknowns.size()),
       own_(uses.unknowns.size()) {
   Random random(options.seed);
   fix_given(given, random);
@@ -44,7 +46,8 @@ Sizer::Sizer(const Program& program, const Uses& uses, const Given& given,
   for (const int group : groupings_.front()) {
     roles_[group] = role_of(group);
   }
-  const bool has_free = std::ranges::any_of(roles_, [](auto each) { return each.second == Role::free; });
+  const bool has_free =
+      std::ranges::any_of(roles_, [](auto each) { return each.second == Role::free; });
   for (auto& [group, role] : roles_) {
     role = role == Role::follower && !has_free ? Role::free : role;
     if (role == Role::free) {
@@ -63,9 +66,16 @@ void Sizer::fix_given(const Given& given, Random& random) {
     const int first = uses_.first_unknown[number];
     const auto extents = given.extents.find(argument.name);
     const auto values = given.values.find(argument.name);
+    if (const std::optional<i64> highest = highest_given(argument, given)) {
+      const i64 index = std::min<i64>(*highest, std::numeric_limits<i32>::max());
+      for (const int unknown : members_of(uses_.arguments[number].limits)) {
+        least_[unknown] = std::max(least_[unknown], index + (uses_.holds_offsets(number) ? 0 : 1));
+      }
+    }
     if (extents != given.extents.end()) {
       if (!argument.is_tensor) {
-        throw InputError(concat(argument.name, " is a scalar: give --values ", argument.name, "=N"));
+        throw InputError(
+            concat(argument.name, " is a scalar: give --values ", argument.name, "=N"));
       }
       if (std::ssize(extents->second) != argument.rank) {
         throw InputError(concat(argument.name, " has rank ", argument.rank,
@@ -135,7 +145,7 @@ Sizer::Role Sizer::role_of(int group) const {
       sizes_work |= each.sizes_work;
       has_extent |= plan_.arguments[each.argument].rank > 0;
       is_compared |= each.is_compared;
-      is_indexed |= each.is_indexed && (each.bounds.any() || !each.has_unchecked_index);
+      is_indexed |= each.has_other_index || (each.has_zero_index && !each.has_unchecked_index);
       has_data |= each.has_index_from_data;
       bounds |= each.bounds;
     }
@@ -156,9 +166,9 @@ Sizer::Role Sizer::role_of(int group) const {
 }
 
 std::optional<i64> Sizer::fixed_near(int unknown) const {
-  for (auto groups = groupings_.rbegin(); groups != groupings_.rend(); ++groups) {
+  for (const Groups& groups : std::views::reverse(groupings_)) {
     for (const auto& [other, size] : constraints.fixed) {
-      if ((*groups)[other] == (*groups)[unknown]) {
+      if (groups[other] == groups[unknown]) {
         return other == unknown ? size : size - surplus(other) + surplus(unknown);
       }
     }
@@ -193,6 +203,7 @@ Sizes Sizer::sizes(const std::vector<i64>& lengths, const std::map<int, i64>& ch
       if (groups[unknown] == group) {
         const ir::Argument& argument = plan_.arguments[uses_.unknowns[unknown].argument];
         multiple = std::lcm(multiple, constraints.multiples[unknown]);
+        size = std::max(size, least_[unknown]);
         if (!argument.is_tensor && is_integer(argument.type)) {
           size = std::min(size, range_of(argument.type).second);
         }
@@ -219,7 +230,8 @@ Sizes Sizer::sizes(const std::vector<i64>& lengths, const std::map<int, i64>& ch
   for (const auto& [group, role] : roles_) {
     constexpr f64 most = std::numeric_limits<i32>::max();
     if (role == Role::follower) {
-      assign(group, std::max(static_cast<i64>(std::min(2 * static_cast<f64>(longest), most)), own_[group]));
+      assign(group, std::max(static_cast<i64>(std::min(2 * static_cast<f64>(longest), most)),
+                             own_[group]));
     } else if (role == Role::product) {
       f64 product = 1;
       for (const int factor : members_of(uses_.unknowns[group].bounds)) {

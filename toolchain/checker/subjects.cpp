@@ -114,7 +114,8 @@ class Finder {
         subjects_.programs.push_back({function.name, target, "", expand(function, target)});
       } catch (const ExpansionError& error) {
         if (!may_be_helper) {
-          subjects_.programs.push_back({.name = function.name, .target = target, .error = error.what()});
+          subjects_.programs.push_back(
+              {.name = function.name, .target = target, .error = error.what()});
         }
       }
     }
@@ -180,10 +181,10 @@ class Finder {
         continue;
       }
       const auto extents = given.extents.find(parameter.name);
-      arguments.emplace_back(
-          TensorView(nullptr, parameter.type ? *parameter.type : given.tensors.at(parameter.name).dtype(),
-                     extents != given.extents.end() ? extents->second
-                                                    : std::vector(parameter.rank, usual_extent)));
+      arguments.emplace_back(TensorView(
+          nullptr, parameter.type ? *parameter.type : given.tensors.at(parameter.name).dtype(),
+          extents != given.extents.end() ? extents->second
+                                         : std::vector(parameter.rank, usual_extent)));
       static_cast<void>(parameter.accept(arguments.back()));
     }
     return arguments;
@@ -232,7 +233,8 @@ class Finder {
               ? first_error
               : concat(error.what(), "\nThat is with ", usual_extent, " for each extent that was ",
                        "not given, and row-major tensors. Give --shape NAME=N,N... for ",
-                       tensors_of(function), ", or add the kernel with its specs in a cubist_exports"));
+                       tensors_of(function),
+                       ", or add the kernel with its specs in a cubist_exports"));
     }
   }
 
@@ -265,7 +267,8 @@ class Finder {
     }
     for (const std::string& file : options_.input_files) {
       const std::vector<std::string> names = cli::InputFiles({file}, std::nullopt).names();
-      if (std::ranges::none_of(names, [&](auto name) { return options_.given.tensors.contains(name); })) {
+      if (std::ranges::none_of(names,
+                               [&](auto name) { return options_.given.tensors.contains(name); })) {
         throw InputError(concat("--inputs: no tensor in ", file, " has an argument's name (",
                                 join(arguments_), "); NAME=FILE gives a tensor another name"));
       }

@@ -62,8 +62,8 @@ class SeedTrials {
   std::vector<i64> short_lengths() {
     constexpr int attempts = 8;
     std::vector<i64> lengths(sizer_.lengths());
-    std::vector<i64> choices =
-        lengths.size() < 3 ? std::vector<i64>{3, 5, 6, 7, 9, 10, 11, 13} : std::vector<i64>{2, 3, 4, 5};
+    std::vector<i64> choices = lengths.size() < 3 ? std::vector<i64>{3, 5, 6, 7, 9, 10, 11, 13}
+                                                  : std::vector<i64>{2, 3, 4, 5};
     std::optional<std::string> refusal;
     for (int attempt = 0; attempt < attempts; ++attempt) {
       std::ranges::shuffle(choices, random_);
@@ -82,6 +82,7 @@ class SeedTrials {
 
   [[nodiscard]] std::string argument_names() const {
     std::vector<std::string> names;
+    names.reserve(program_.plan.arguments.size());
     for (const ir::Argument& argument : program_.plan.arguments) {
       names.push_back(argument.name);
     }
@@ -132,7 +133,8 @@ class SeedTrials {
         throw InputError("its tensors take over 8 GiB; check it with a smaller shape");
       }
       if (bytes > slow_bytes && result_.runs == 0 && options_.clusters.empty()) {
-        std::cerr << program_.name << ": simulating " << (bytes >> 20) << " MiB of tensors is slow; "
+        std::cerr << program_.name << ": simulating " << (bytes >> 20)
+                  << " MiB of tensors is slow; "
                   << "--sync-only --sm-count 132 --clusters 0,1 checks a part\n";
       }
       Call call = call_for(sizes, given_);
@@ -148,8 +150,8 @@ class SeedTrials {
         result_.largest = call.descriptions;
       }
       if (verdict.outcome != Outcome::clean) {
-        std::vector<std::string> hints = verdict.report ? hints_for(*verdict.report, lengths)
-                                                        : std::vector<std::string>{};
+        std::vector<std::string> hints =
+            verdict.report ? hints_for(*verdict.report, lengths) : std::vector<std::string>{};
         result_.failure = {std::move(verdict), options_.seed, call.descriptions, std::move(hints)};
       }
       return {steps, bytes};
@@ -172,24 +174,29 @@ class SeedTrials {
     for (int number = 0; number < std::ssize(program_.plan.arguments); ++number) {
       const std::string& name = program_.plan.arguments[number].name;
       if (const std::optional<std::string> values = curing_values(number, report, sizes)) {
-        hints.push_back(concat("this run is clean with --values ", name, '=', *values,
-                               "; if callers promise that, add the option"));
+        // A range of indices suits only these extents.
+        const bool needs_sizes = uses_.arguments[number].limits.any() && values->starts_with("0:");
+        hints.push_back(concat("it is clean with --values ", name, '=', *values,
+                               needs_sizes ? options_for(sizes) : "",
+                               "; if callers promise that, add it to the command"));
       }
     }
-    if (!hints.empty() || (report.hazard != Hazard::out_of_bounds &&
-                           report.hazard != Hazard::misaligned &&
-                           report.hazard != Hazard::failed_assertion)) {
+    if (!hints.empty() ||
+        (report.hazard != Hazard::out_of_bounds && report.hazard != Hazard::misaligned &&
+         report.hazard != Hazard::failed_assertion)) {
       return hints;
     }
     std::optional<Sizes> cured = with_longer_extent(report, sizes);
     cured = cured ? cured : with_round_extents(lengths);
     if (cured) {
-      return {concat("it is clean with", options_for(*cured), "; if callers promise such sizes, say ",
+      return {concat("it is clean with", options_for(*cured),
+                     "; if callers promise such sizes, say ",
                      "so with s.require or in the specs, or add the options")};
     }
     if (!sizer_.open_groups().empty()) {
-      return {"if callers never pass such arguments, give others with --shape NAME=N,N..., "
-              "--values NAME=LOWEST:HIGHEST or --inputs FILE"};
+      return {
+          "if callers never pass such arguments, give others with --shape NAME=N,N..., "
+          "--values NAME=LOWEST:HIGHEST or --inputs FILE"};
     }
     return {};
   }
@@ -231,7 +238,8 @@ class SeedTrials {
     } else if (is_float(argument.type) && argument.access != Access::out) {
       ranges.emplace_back("0.01", "0.99");
     }
-    const auto found = std::ranges::find_if(ranges, [&](const auto& range) { return cures({.range = range}); });
+    const auto found =
+        std::ranges::find_if(ranges, [&](const auto& range) { return cures({.range = range}); });
     return found != ranges.end() ? std::optional{concat(found->first, ':', found->second)}
                                  : std::nullopt;
   }
@@ -290,7 +298,7 @@ class SeedTrials {
         for (const int group : choice) {
           chosen[group] = size;
         }
-        const Sizes sizes = sizer_.sizes(lengths, chosen);
+        Sizes sizes = sizer_.sizes(lengths, chosen);
         if (!sizer_.constraints.refusal(sizes) && bytes_of(sizes) <= enough_bytes &&
             is_clean(sizes, given_)) {
           return sizes;
@@ -331,8 +339,10 @@ class SeedTrials {
 
 Result check(const Subject& subject, const Options& options) {
   const Program& program = subject.program;
-  Result result{
-      .name = subject.name, .shape = subject.shape, .target = subject.target, .error = subject.error};
+  Result result{.name = subject.name,
+                .shape = subject.shape,
+                .target = subject.target,
+                .error = subject.error};
   if (result.error) {
     return result;
   }
@@ -344,17 +354,16 @@ Result check(const Subject& subject, const Options& options) {
       SeedTrials(program, uses, options.given, simulator, result, most_steps).run_all();
     }
     if (result.runs == 0) {
-      throw InputError(concat(
-          "no block ran. ", simulator.clusters.empty()
-                                ? "Give arguments for which its grid is not empty, with --shape "
-                                  "NAME=N,N... or --values NAME=N"
-                                : "Give --clusters that it has; they are numbered from 0"));
+      throw InputError(
+          "no block ran. Give arguments for which its grid is not empty, with --shape NAME=N,N... "
+          "or --values NAME=N");
     }
     if (options.inspects && !result.failure) {
       result.inspection = inspect(program);
     }
   } catch (const CompileError& error) {
-    result.error = concat(error.what(), "\nThe simulation was clean. --no-resources leaves out this compile");
+    result.error =
+        concat(error.what(), "\nThe simulation was clean. --no-resources leaves out this compile");
   } catch (const Error& error) {
     result.error = error.what();
   }

@@ -95,6 +95,7 @@ class Tracer {
     size_work(grid());
     // The second pass sees what later writes put in variables and in shared memory.
     visit(kernel_.body, false);
+    is_first_pass_ = false;
     visit(kernel_.body, false);
   }
 
@@ -145,7 +146,7 @@ class Tracer {
     hold(value, unknown);
     mark(origin(value).data, &ElementUse::steers);
     Unknown& axis = uses_.unknowns[unknown];
-    axis.is_indexed = true;
+    (kernel_[value].constant == 0 ? axis.has_zero_index : axis.has_other_index) = true;
     axis.bounds |= origin(value).bounds;
     axis.has_index_from_data |= origin(value).data.any();
     if (const ValueId source = source_of(value); is_defined_by(source, Opcode::add)) {
@@ -175,8 +176,15 @@ class Tracer {
     for (const int argument : members_of(origin(value).data)) {
       ElementUse& use = uses_.arguments[argument];
       use.steers = true;
-      use.fixed_limit = fixed ? std::min(use.fixed_limit, static_cast<i64>(*fixed)) : use.fixed_limit;
+      use.fixed_limit =
+          fixed ? std::min(use.fixed_limit, static_cast<i64>(*fixed)) : use.fixed_limit;
     }
+  }
+
+  /// `i >= n` leads to an early return as a rule, but `i >= shift` guards `x(i - shift)`.
+  [[nodiscard]] bool may_be_lower_bound(const Unknown& unknown) const {
+    return !plan_.arguments[unknown.argument].is_tensor && !unknown.sizes_work &&
+           (is_first_pass_ || unknown.is_subtracted);
   }
 
   /// A comparison with a size is taken for a guard.
@@ -188,9 +196,8 @@ class Tracer {
       return;
     }
     const std::optional<int> unknown = only_member(size.bounds);
-    if (is_reversed && unknown && !uses_.unknowns[*unknown].sizes_work &&
-        !plan_.arguments[uses_.unknowns[*unknown].argument].is_tensor) {
-      return;  // such as `i >= shift`
+    if (is_reversed && unknown && may_be_lower_bound(uses_.unknowns[*unknown])) {
+      return;
     }
     if (unknown) {
       hold(value, *unknown);
@@ -236,6 +243,9 @@ class Tracer {
     const Opcode opcode = operation.opcode;
     if (opcode == Opcode::subtract) {
       mark(left.data & right.data, &ElementUse::starts_runs);
+      for (const int unknown : members_of(right.varies ? Set{} : right.bounds)) {
+        uses_.unknowns[unknown].is_subtracted = true;
+      }
     } else if (opcode == Opcode::divide && !right.varies && (left.bounds & ~right.bounds).any()) {
       all.bounds = left.bounds & ~right.bounds;
     } else if (opcode == Opcode::remainder && !right.varies) {
@@ -341,6 +351,7 @@ class Tracer {
   std::vector<Origin> variables_;
   std::vector<const ir::Operation*> definitions_;
   std::map<ValueId, int> held_to_;
+  bool is_first_pass_ = true;
 };
 
 }  // namespace
@@ -373,8 +384,9 @@ Uses find_uses(const Program& program) {
     throw InputError(concat("its arguments have over ", Set{}.size(), " extents and scalars"));
   }
   uses.leaves = gather(plan, [&](const ir::Expression& leaf) {
-    const bool is_unknown = leaf.kind == Kind::extent || (leaf.kind == Kind::scalar &&
-                                                          is_integer(plan.arguments[leaf.argument].type));
+    const bool is_unknown =
+        leaf.kind == Kind::extent ||
+        (leaf.kind == Kind::scalar && is_integer(plan.arguments[leaf.argument].type));
     return is_unknown ? std::optional{uses.first_unknown[leaf.argument] + leaf.axis} : std::nullopt;
   });
   Set stored;

@@ -47,8 +47,8 @@ void Exporters::collect(Exports& exports, const ExportShape& shape,
   } else if (!shape.extents.empty() && shaped != nullptr) {
     shaped(exports, shape.extents);
   } else if (shape.extents.empty()) {
-    throw InputError(concat("without ", option,
-                            ", a source must define void cubist_exports(cubist::Exports&)"));
+    throw InputError(
+        concat("without ", option, ", a source must define void cubist_exports(cubist::Exports&)"));
   } else {
     throw InputError(concat("with ", option, ", a source must define void cubist_exports(",
                             "cubist::Exports&, const std::vector<cubist::Dimension>&)"));
