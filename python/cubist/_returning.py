@@ -7,7 +7,8 @@ from typing import Any
 from ._errors import InputError
 from ._kernel import REQUIRED, Kernel
 
-Maker = str | Callable[..., Any]
+Array = Any  # of any library
+Maker = str | Callable[..., Array]
 
 
 class Returning:
@@ -25,7 +26,7 @@ class Returning:
         self._usage = f"{kernel.name}({', '.join(self._names)})"
         self._recipes = [self._recipe(output, maker) for output, maker in makers.items()]
 
-    def __call__(self, /, *values: object, **named: object) -> Any:
+    def __call__(self, /, *values: object, **named: object) -> Array:
         if len(values) > len(self._names):
             raise TypeError(f"{self._usage} takes {len(self._names)} arguments, not {len(values)}")
         placed = dict(zip(self._names, values, strict=False))
@@ -58,7 +59,7 @@ class Returning:
         return output, _empty_like if isinstance(maker, str) else maker, needs
 
 
-def _empty_like(array: Any) -> Any:
+def _empty_like(array: Array) -> Array:
     """Dense and row-major."""
     if hasattr(array, "new_empty"):
         return array.new_empty(array.shape)

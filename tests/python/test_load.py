@@ -355,7 +355,9 @@ def test_a_global_variable_that_throws_is_an_exception() -> None:
         cubist.load('#include <string>\nconst int width = std::stoi("wide");')
 
 
-@pytest.mark.parametrize("name", ["", "kernel.cpp", "kernel", "kernels/{name}.cpp", "my kernel.cpp\n"])
+@pytest.mark.parametrize(
+    "name", ["", "kernel.cpp", "kernel", "kernels/{name}.cpp", "my kernel.cpp\n"]
+)
 def test_a_misspelt_name_is_not_compiled_as_text(name: str) -> None:
     with pytest.raises(FileNotFoundError):
         cubist.load(name)
@@ -472,4 +474,6 @@ def test_an_exported_operation_takes_any_count_of_rows(torch: ModuleType, device
         scales = torch.empty(rows, device=device)
         quantise(x, codes, scales, least_max=1e-4)
         torch.testing.assert_close(scales, x.float().abs().amax(1) / 448)
-        torch.testing.assert_close(codes.float() * scales[:, None], x.float(), rtol=2**-4, atol=1e-4)
+        torch.testing.assert_close(
+            codes.float() * scales[:, None], x.float(), rtol=2**-4, atol=1e-4
+        )

@@ -1,7 +1,7 @@
 cubist_add_module(loadable
   INTERFACES loadable.cppm file.cppm kernel.cppm listing.cppm specialisations.cppm
   SOURCES exports.cpp file.cpp kernel.cpp listing.cpp specialise.cpp
-  IMPORTS cubist::cubist cubist::untyped)
+  IMPORTS cubist::cubist cubist::untyped cubist::exports)
 set_source_files_properties(file.cpp listing.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(CUBIST_PACKAGES_LIBRARIES)

@@ -1,13 +1,13 @@
 // Choosing among the programs that a file exports under one name.
 module;
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +18,7 @@ module;
 module cubist.loadable;
 
 import cubist;
+import cubist.exports;
 import cubist.ir;
 import :specialisations;
 
@@ -61,7 +62,7 @@ void add_arguments(Key& key, Arguments arguments) {
       };
       key += {static_cast<char>(view->dtype()), static_cast<char>(view->rank()),
               static_cast<char>(std::ranges::find_if(arguments, starts_here) - arguments.begin())};
-      add_number(key, std::gcd(reinterpret_cast<std::intptr_t>(view->data()), 256));
+      add_number(key, std::countr_zero(reinterpret_cast<std::uintptr_t>(view->data()) | 256U));
       for (int axis = 0; axis < view->rank(); ++axis) {
         add_number(key, view->extents()[axis]);
         add_number(key, view->strides()[axis]);
@@ -162,16 +163,23 @@ class ExportSpecialisations final : public Specialisations {
 
 }  // namespace
 
-ExportedPrograms::ExportedPrograms(const File& file, std::vector<std::vector<Dimension>> shapes)
-    : plain_(file.exports), shaped_(file.shaped_exports), shapes_(std::move(shapes)) {
-  if (!shapes_.empty() && shaped_ == nullptr) {
-    throw InputError(
-        "with shapes, the file must define void cubist_exports(cubist::Exports&, const "
-        "std::vector<cubist::Dimension>&)");
+ExportedPrograms::ExportedPrograms(const File& file,
+                                   const std::vector<std::vector<Dimension>>& shapes)
+    : exporters_{file.exports, file.shaped_exports} {
+  for (const std::vector<Dimension>& shape : shapes) {
+    std::vector<std::string> words;
+    words.reserve(shape.size());
+    for (const Dimension& extent : shape) {
+      words.push_back(extent.value ? concat(*extent.value) : "dynamic");
+    }
+    detail::add_shape(shapes_, detail::join(words, ","));
   }
-  std::ranges::stable_sort(shapes_, {}, [](const std::vector<Dimension>& shape) {
-    return std::ranges::count_if(shape, [](const Dimension& extent) { return !extent.value; });
+  std::ranges::stable_sort(shapes_, {}, [](const detail::ExportShape& shape) {
+    return std::ranges::count_if(shape.extents, [](const Dimension& each) { return !each.value; });
   });
+  if (shapes_.empty() && file.exports != nullptr) {
+    shapes_.emplace_back();
+  }
 }
 
 const std::vector<Program>& ExportedPrograms::on(const Target& target) {
@@ -183,11 +191,8 @@ const std::vector<Program>& ExportedPrograms::on(const Target& target) {
   }
   Exports exports{target};
   try {
-    if (shapes_.empty() && plain_ != nullptr) {
-      plain_(exports);
-    }
-    for (const std::vector<Dimension>& shape : shapes_) {
-      shaped_(exports, shape);
+    for (const detail::ExportShape& shape : shapes_) {
+      exporters_.collect(exports, shape, "shapes");
     }
   } catch (const Error&) {
     throw;

@@ -150,9 +150,9 @@ Executable Kernel::load(const Device& device, std::span<const Argument> argument
   return state_->load(device, arguments);
 }
 
-Kernels::Kernels(File file, std::vector<std::vector<Dimension>> shapes)
+Kernels::Kernels(File file, const std::vector<std::vector<Dimension>>& shapes)
     : file_(std::make_shared<const File>(std::move(file))),
-      exports_(std::make_shared<ExportedPrograms>(*file_, std::move(shapes))) {
+      exports_(std::make_shared<ExportedPrograms>(*file_, shapes)) {
   exports_->on(sm_90a);
 }
 

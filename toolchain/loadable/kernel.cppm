@@ -63,7 +63,7 @@ class Kernel {
 class Kernels {
  public:
   /// `shapes` are for a `cubist_exports` that takes one. The exports are expanded here, for sm_90a.
-  Kernels(File file, std::vector<std::vector<Dimension>> shapes);
+  Kernels(File file, const std::vector<std::vector<Dimension>>& shapes);
 
   /// Those that `find` gives.
   [[nodiscard]] std::vector<std::string> names() const;

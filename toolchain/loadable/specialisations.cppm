@@ -12,6 +12,7 @@ module;
 module cubist.loadable:specialisations;
 
 import cubist;
+import cubist.exports;
 import :file;
 import :kernel;
 
@@ -73,15 +74,14 @@ Kernel kernel_of(const Function& function, const Choices& choices);
 /// What a file's `cubist_exports` adds, for each target that was asked for.
 class ExportedPrograms {
  public:
-  ExportedPrograms(const File& file, std::vector<std::vector<Dimension>> shapes);
+  ExportedPrograms(const File& file, const std::vector<std::vector<Dimension>>& shapes);
 
   /// In the order in which a call tries those of one name.
   const std::vector<Program>& on(const Target& target);
 
  private:
-  decltype(File::exports) plain_;
-  decltype(File::shaped_exports) shaped_;
-  std::vector<std::vector<Dimension>> shapes_;
+  detail::Exporters exporters_;
+  std::vector<detail::ExportShape> shapes_;
   std::mutex mutex_;
   std::vector<std::pair<Target, std::unique_ptr<const std::vector<Program>>>> expanded_;
 };

@@ -1,11 +1,11 @@
 // Specialising a function on its arguments.
 module;
 #include <algorithm>
+#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,7 +29,7 @@ using Order = TensorSpec::Order;
 constexpr int wide = 16;
 
 int alignment_of(const TensorView& view) {
-  return static_cast<int>(std::gcd(reinterpret_cast<std::uintptr_t>(view.data()), u64{wide}));
+  return 1 << std::countr_zero(reinterpret_cast<std::uintptr_t>(view.data()) | wide);
 }
 
 /// 16, or else the elements in 16 bytes, if that divides `number`; else 1.
@@ -37,7 +37,8 @@ int divisor_of(i64 number, DType type) {
   if (number % wide == 0) {
     return wide;
   }
-  return number * size_of(type) % wide == 0 ? wide / size_of(type) : 1;
+  const int line = wide >> std::countr_zero(static_cast<u32>(size_of(type)));
+  return (number & (line - 1)) == 0 ? line : 1;
 }
 
 Order order_of(const TensorView& view) {
