@@ -1,10 +1,10 @@
 cubist_add_module(builder
-  INTERFACES builder.cppm cache.cppm modules.cppm package.cppm
-  SOURCES builder.cpp cache.cpp modules.cpp package.cpp
+  INTERFACES builder.cppm cache.cppm package.cppm sources.cppm
+  SOURCES builder.cpp cache.cpp package.cpp sources.cpp
   IMPORTS cubist::ir
   USES cubist::files cubist::process cubist::runtime nlohmann_json::nlohmann_json)
 # It waits for compilers, so optimising it would only slow this build.
-set_source_files_properties(builder.cpp cache.cpp modules.cpp package.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(builder.cpp cache.cpp package.cpp sources.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_library(cubist_uncaught STATIC uncaught.cpp)
 cubist_set_flags(cubist_uncaught)

@@ -11,7 +11,7 @@ module cubist.builder;
 
 import cubist.process;
 import :cache;
-import :modules;
+import :sources;
 import :package;
 
 namespace cubist::builder {
@@ -39,16 +39,18 @@ CommandLine operator+(CommandLine command, const CommandLine& more) {
 class Build {
  public:
   explicit Build(const Source& source) : source_(source), package_(cache_.scratch()) {
-    compiler_ = package_.compiler(cache_.text(package_.toolchain_overlay(), ".json")) +
-                CommandLine{"-O" + source.optimisation, "-iquote", folder()};
+    compiler_ = package_.compiler(cache_.text(package_.toolchain_overlay(), ".json"));
+    compiler_.push_back("-O" + source.optimisation);
     if (source.has_debug_info) {
       compiler_.emplace_back("-g");
     }
-    for (const std::string& folder : source.include_folders) {
-      compiler_ = compiler_ + CommandLine{"-I", folder};
-    }
     for (const std::string& definition : source.definitions) {
       compiler_ = compiler_ + CommandLine{"-D", definition};
+    }
+    // Relative paths mean other files in another folder.
+    inputs_ = {"-iquote", folder(), "-fdebug-compilation-dir=" + fs::current_path().string()};
+    for (const std::string& folder : source.include_folders) {
+      inputs_ = inputs_ + CommandLine{"-I", folder};
     }
   }
 
@@ -57,8 +59,10 @@ class Build {
     for (const ModuleUnit& unit :
          imported_units(text, CommandLine{folder()} + source_.include_folders, is_packaged)) {
       const std::string made = compile(unit.path, "./" / fs::path(unit.path));
-      compiler_.push_back(concat("-fmodule-file=", unit.name, '=', made, "/unit.pcm"));
+      inputs_.push_back(concat("-fmodule-file=", unit.name, '=', made, "/unit.pcm"));
     }
+    precompile(leading_standard_includes(text));
+
     // Clang reads a copy, so that the file cannot change between its hash and its compile.
     const bool lists_kernels = product == Product::checker || product == Product::loadable;
     const std::string whole =
@@ -74,9 +78,8 @@ class Build {
     return parent.empty() ? "." : parent;
   }
 
-  /// Relative paths in a command mean other files in another folder.
   [[nodiscard]] std::string key_of(const CommandLine& command) const {
-    std::string key = package_.identity() + fs::current_path().string();
+    std::string key = package_.identity();
     for (const std::string& word : command) {
       key += '\0' + word;
     }
@@ -95,9 +98,30 @@ class Build {
                   text.substr(head.size()), list);
   }
 
+  /// Parsing standard headers would be half of each compile, and they outlast most edits.
+  void precompile(const std::string& includes) {
+    if (includes.empty()) {
+      return;
+    }
+    const CommandLine command =
+        compiler_ +
+        CommandLine{
+            "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp", "-xc++-header", "-c",
+            cache_.text(includes, ".h")};
+    const auto run = [&](const std::string& folder, const std::string& /*depfile*/) {
+      // If it fails, as for a misspelt name, the file's own compile says why, with the line.
+      run_program(cache_.scratch(), command + CommandLine{"-w", "-o", folder + "/std.pch"},
+                  detail::Errors::captured);
+    };
+    if (const std::string header = cache_.result(key_of(command), run) + "/std.pch";
+        fs::exists(header)) {
+      inputs_ = inputs_ + CommandLine{"-include-pch", header};
+    }
+  }
+
   /// Adds an object, and gives its folder, where a module's interface is unit.pcm.
   std::string compile(const std::string& name, const std::string& path) {
-    const CommandLine command = compiler_ + CommandLine{"-c", path};
+    const CommandLine command = compiler_ + inputs_ + CommandLine{"-c", path};
     const auto run = [&](const std::string& folder, const std::string& depfile) {
       CommandLine outputs{"-o", folder + "/unit.o", "-MD", "-MT", "output", "-MF", depfile};
       if (path.ends_with(".cppm")) {
@@ -138,6 +162,7 @@ class Build {
   Cache cache_;
   Package package_;
   CommandLine compiler_;
+  CommandLine inputs_;  ///< options that find the user's headers and modules
   CommandLine objects_;
 };
 

@@ -77,9 +77,11 @@ std::vector<std::string> prerequisites_in(std::string_view rule) {
     }
   }
   words.erase(words.begin());
-  // A scan lists no compiled interfaces, and a key covers them.
-  std::erase_if(words,
-                [](const std::string& word) { return word.empty() || word.ends_with(".pcm"); });
+  // A scan lists them in another order, and no compiled ones, which the key covers.
+  std::erase_if(words, [](const std::string& word) {
+    return word.empty() || word.ends_with(".pcm") || word.ends_with(".pch");
+  });
+  std::ranges::sort(words);
   return words;
 }
 

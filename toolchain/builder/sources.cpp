@@ -16,7 +16,7 @@ module;
 module cubist.builder;
 
 import cubist.files;
-import :modules;
+import :sources;
 
 namespace cubist::builder {
 namespace {
@@ -24,6 +24,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr i64 most_source_bytes = i64{64} << 20;
+
+/// libstdc++'s regular expressions recurse for each character.
+constexpr std::size_t longest_directive = 256;
 
 struct Declarations {
   std::string name;
@@ -39,7 +42,7 @@ Declarations declarations_in(const std::string& text) {
   std::size_t next = 0;
   for (std::string line; std::getline(lines, line);) {
     const std::size_t start = std::exchange(next, next + line.size() + 1);
-    line.resize(std::min<std::size_t>(line.size(), 256));
+    line.resize(std::min(line.size(), longest_directive));
     std::smatch match;
     if (!std::regex_search(line, match, directive)) {
       continue;
@@ -87,6 +90,18 @@ std::string read_source(const std::string& path) {
     return text;
   };
   return detail::naming_file("read", path, read);
+}
+
+std::string leading_standard_includes(const std::string& text) {
+  static const std::regex line_of_start(R"(\s*(#\s*include\s*<[a-z_]+>)?\s*(//[^\\]*)?)");
+  std::string includes;
+  std::istringstream lines(text);
+  std::smatch match;
+  for (std::string line; std::getline(lines, line) && line.size() <= longest_directive &&
+                         std::regex_match(line, match, line_of_start);) {
+    includes += match[1].matched ? match.str(1) + '\n' : "";
+  }
+  return includes;
 }
 
 std::size_t end_of_module_declaration(const std::string& text) {

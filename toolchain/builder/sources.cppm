@@ -1,11 +1,11 @@
-// The user's own modules that a file imports.
+// What a build reads from the user's sources: their text, and what they include and import.
 module;
 #include <cstddef>
 #include <functional>
 #include <string>
 #include <vector>
 
-module cubist.builder:modules;
+module cubist.builder:sources;
 
 namespace cubist::builder {
 
@@ -16,6 +16,9 @@ struct ModuleUnit {
 
 /// Refuses what is not a text file of a source's size.
 std::string read_source(const std::string& path);
+
+/// The `#include` lines of standard headers with which the text starts.
+std::string leading_standard_includes(const std::string& text);
 
 /// The offset just past `module NAME;`, or 0 if the text declares no module.
 std::size_t end_of_module_declaration(const std::string& text);
