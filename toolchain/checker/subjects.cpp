@@ -53,6 +53,10 @@ class Finder {
       }
     }
     check_names();
+    // With nothing else to check, what seemed a helper may be the kernel, called from a lambda.
+    if (subjects_.programs.empty() && subjects_.omissions.empty()) {
+      subjects_.omissions = helpers_;
+    }
     return std::move(subjects_);
   }
 
@@ -105,8 +109,8 @@ class Finder {
       // A function that another calls is a helper, unless it proves to be a whole kernel.
       const bool may_be_helper = function.is_called && options_.only.empty();
       if (const std::string reason = obstacle(function); !reason.empty()) {
-        if (!may_be_helper && target == options_.targets.front()) {
-          subjects_.omissions.push_back({function.name, reason});
+        if (target == options_.targets.front()) {
+          (may_be_helper ? helpers_ : subjects_.omissions).push_back({function.name, reason});
         }
         continue;
       }
@@ -279,6 +283,7 @@ class Finder {
   Options& options_;
   std::optional<cli::InputFiles> files_;
   Subjects subjects_;
+  std::vector<Omission> helpers_;
   std::set<std::string> names_;
   std::set<std::string> arguments_;  ///< of the programs that are wanted
 };
