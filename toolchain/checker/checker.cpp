@@ -39,9 +39,11 @@ int check_all(const loadable::File& file, const std::string& path, Options optio
     write_json(path, results, subjects.omissions, options);
   }
   if (results.empty()) {
-    throw InputError(concat("nothing in ", path,
-                            " was checked. It needs a cubist_exports that adds ",
-                            "a program, or a function whose first parameter is a Scope&"));
+    throw InputError(concat("nothing in ", path, " was checked",
+                            subjects.omissions.empty()
+                                ? ". It needs a cubist_exports that adds a program, or a function "
+                                  "whose first parameter is a Scope&"
+                                : ", since each function was skipped"));
   }
 
   const auto part = [](auto count, const char* words) {
