@@ -160,6 +160,8 @@ def test_a_program_assumes_types_ranks_alignment_and_multiples(kernels: cubist.K
     assert facts(aligned((1, 2, 24), np.float16)) == [2, 3, 16, 1, 8, 1]
     assert facts(aligned(8, np.float32)[1:]) == [4, 1, 4, -1, 1, 1]
     assert facts(aligned((32, 7), np.int8).T) == [1, 2, 16, -1, 16, -1]
+    assert facts(aligned((2, 7, 32), np.int8).transpose(0, 2, 1)) == [1, 3, 16, -1, 1, -16]
+    assert facts(aligned((2, 32, 7), np.int8).T) == [1, 3, 16, -1, 1, -16]
     assert facts(aligned((5, 16), np.float64)[:, 0]) == [8, 1, 16, -1, 1, -16]
 
 

@@ -41,11 +41,24 @@ int divisor_of(i64 number, DType type) {
   return (number & (line - 1)) == 0 ? line : 1;
 }
 
+/// Every call asks this of every tensor, so it makes no view and no list of strides.
 Order order_of(const TensorView& view) {
-  if (view.is_dense()) {
+  const int last = view.rank() - 1;
+  const auto is_dense = [&](int swapped) {
+    u64 dense_stride = 1;
+    for (int step = 0; step <= last; ++step) {
+      const int axis = last - (step < 2 ? step ^ swapped : step);
+      if (view.extents()[axis] != 1 && std::cmp_not_equal(view.strides()[axis], dense_stride)) {
+        return false;
+      }
+      dense_stride *= static_cast<u64>(view.extents()[axis]);
+    }
+    return true;
+  };
+  if (is_dense(0) || view.size() == 0) {
     return Order::row_major;
   }
-  return view.rank() >= 2 && view.transposed().is_dense() ? Order::column_major : Order::any;
+  return last >= 1 && is_dense(1) ? Order::column_major : Order::any;
 }
 
 /// Calls `visit(bit, number)` for each extent, and for each stride unless the extents give those.
