@@ -158,6 +158,7 @@ void report_taint(Machine& machine, const OpEvent& event, Taint taint,
         concat("nothing wrote ", describe(read.element), ", yet it reaches ", destination);
     finding.element = read.element;
     finding.other_site = read.site;
+    finding.remedy += "; if another thread writes it, put a barrier such as s.sync_block() between";
   }
   report(machine, finding);
 }

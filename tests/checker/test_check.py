@@ -98,6 +98,7 @@ def test_what_did_not_run_is_not_clean(wrong: Json) -> None:
     assert "x has no such length" in check(WRONG, "--only", "impossible", status=2)
     assert "no block ran" in check(WRONG, "--only", "empty_grid", status=2)
     assert "ran 0 of 1" in check(RIGHT, "--only", "one_block", "--clusters", "1", status=1)
+    assert "1 clean, 1 skipped" in check(WRONG, "--only", "softmax,power", status=2)
     assert "nothing in" in check(WRONG, "--only", "power", status=2)
 
 

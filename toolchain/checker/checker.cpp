@@ -55,7 +55,7 @@ int check_all(const loadable::File& file, const std::string& path, Options optio
   if (failed > 0) {
     return finding;
   }
-  return errors > 0 ? bad_input : clean;
+  return errors > 0 || !subjects.omissions.empty() ? bad_input : clean;
 }
 
 }  // namespace
