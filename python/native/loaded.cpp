@@ -81,10 +81,16 @@ Argument host_argument(const std::string& kernel, const Parameter& parameter, nb
   throw nb::type_error(concat(start, "has the type ", nb::inst_name(object).c_str()).c_str());
 }
 
-/// A CUDA graph holds a program's functions, and may be replayed at any time.
-void keep_for_ever(const Executable& executable) {
-  static auto& captured = *new std::map<const Program*, Executable>;
-  captured.try_emplace(&executable.program(), executable);
+/// A CUDA graph holds a program's functions and may be replayed at any time, so a program that one
+/// captures is kept for ever. So are the first few of all, whose calls then need not ask the
+/// driver.
+void keep_for_graphs(const Executable& executable, const Device& gpu, Stream stream) {
+  constexpr std::size_t kept_unasked = 256;
+  static auto& kept = *new std::map<const Program*, Executable>;
+  const Program* const program = &executable.program();
+  if (!kept.contains(program) && (kept.size() < kept_unasked || gpu.is_capturing(stream))) {
+    kept.emplace(program, executable);
+  }
 }
 
 nb::object launch(const loadable::Kernel& kernel, const nb::tuple& values, bool is_dispatched) {
@@ -115,8 +121,8 @@ nb::object launch(const loadable::Kernel& kernel, const nb::tuple& values, bool 
     const WithoutGil released;
     executable = kernel.load(device, arguments);
   }
-  if (device.is_capturing(arrays.stream())) {
-    keep_for_ever(*executable);
+  if (!arrays.is_on_host()) {
+    keep_for_graphs(*executable, device, arrays.stream());
   }
   arrays.launch(*executable, loadable::launch_arguments(parameters, arguments));
   return nb::none();
