@@ -79,6 +79,7 @@ test_a_file_runs_and_is_built_again_only_when_it_must_be() {
   printf 'export module numbers;\nexport import :one;\n' >numbers.cppm
   printf 'export module numbers:one;\nexport int one() { return 21; }\n' >parts/one.cppm
   printf '\xef\xbb\xbfimport numbers;\r\nint main() { return one(); }\r\n' >'a "b\c.cpp'
+  expect 2 "'numbers:one'; if that is yours, give its folder with -I" cubist run 'a "b\c.cpp'
   expect 21 "" cubist run 'a "b\c.cpp' -I parts
   sed -i s/21/22/ parts/one.cppm
   expect 22 "" cubist run 'a "b\c.cpp' -I parts

@@ -58,6 +58,12 @@ class Build {
     const auto is_packaged = [&](const std::string& name) { return package_.has_module(name); };
     for (const ModuleUnit& unit :
          imported_units(text, CommandLine{folder()} + source_.include_folders, is_packaged)) {
+      if (unit.path.empty()) {
+        // No error yet, since the import may be in a comment or under #if.
+        hint_ = concat(". No .cppm file beside it declares the module '", unit.name,
+                       "'; if that is yours, give its folder with -I");
+        continue;
+      }
       const std::string made = compile(unit.path, "./" / fs::path(unit.path));
       inputs_.push_back(concat("-fmodule-file=", unit.name, '=', made, "/unit.pcm"));
     }
@@ -128,7 +134,7 @@ class Build {
         outputs.push_back("-fmodule-output=" + folder + "/unit.pcm");
       }
       if (!run_program(cache_.scratch(), command + outputs, detail::Errors::shown).succeeded) {
-        throw CompileError(name + " does not compile");
+        throw CompileError(name + " does not compile" + hint_);
       }
     };
     const auto scan = [&](const std::string& depfile) {
@@ -164,6 +170,7 @@ class Build {
   CommandLine compiler_;
   CommandLine inputs_;  ///< options that find the user's headers and modules
   CommandLine objects_;
+  std::string hint_;
 };
 
 }  // namespace

@@ -124,6 +124,8 @@ std::vector<ModuleUnit> imported_units(const std::string& text,
     if (const auto found = interfaces->find(name); found != interfaces->end()) {
       std::ranges::for_each(found->second.imports, visit);
       units.push_back({name, found->second.path});
+    } else {
+      units.push_back({name, ""});
     }
   };
   std::ranges::for_each(declarations_in(text).imports, visit);

@@ -11,7 +11,7 @@ namespace cubist::builder {
 
 struct ModuleUnit {
   std::string name;  ///< such as "a" or "a:b"
-  std::string path;
+  std::string path;  ///< empty if no file declares it
 };
 
 /// Refuses what is not a text file of a source's size.
@@ -24,7 +24,7 @@ std::string leading_standard_includes(const std::string& text);
 std::size_t end_of_module_declaration(const std::string& text);
 
 /// Those that `text` imports, directly or not, each after its own imports. A module is the first
-/// .cppm file in `folders` that declares it; Clang reports any that none does.
+/// .cppm file in `folders` that declares it.
 std::vector<ModuleUnit> imported_units(const std::string& text,
                                        const std::vector<std::string>& folders,
                                        const std::function<bool(const std::string&)>& is_packaged);
