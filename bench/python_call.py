@@ -6,6 +6,7 @@ the start of each batch, so no call waits for room in its queue. It needs a GPU,
 """
 
 import argparse
+import ctypes
 import json
 import statistics
 import timeit
@@ -25,20 +26,38 @@ ROWS = {
     "`cubist.softmax(x, out=out)`": "cubist.softmax(x, out=out)",
     "`cubist.matmul(a, b)`": "cubist.matmul(a, b)",
     "`cubist.matmul(a, b, out=product)`": "cubist.matmul(a, b, out=product)",
-    "`cubist.matmul(a, b, bias=bias, epilogue=\"gelu\")`": (
+    '`cubist.matmul(a, b, bias=bias, epilogue="gelu")`': (
         "cubist.matmul(a, b, bias=bias, epilogue='gelu')"
     ),
     "A loaded kernel of three tensors": "kernels.add(u, v, w)",
     "Triton's launch of the same kernel": "add[(4,)](u, v, w, 1024, BLOCK=256)",
+    "The driver's launch of an empty kernel, through ctypes": "launch(*empty)",
     "`torch.softmax(x, -1)`": "torch.softmax(x, -1)",
     "`torch.matmul(a, b)`": "torch.matmul(a, b)",
 }
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def add(x: tl.tensor, y: tl.tensor, total: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def add(
+    x: tl.tensor, y: tl.tensor, total: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(total + i, tl.load(x + i, i < count) + tl.load(y + i, i < count), i < count)
+
+
+def empty_launch(driver: ctypes.CDLL) -> tuple[object, ...]:
+    """The arguments of `cuLaunchKernelEx` for one thread that does nothing."""
+    ptx = b".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry nothing() { ret; }"
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    config = (ctypes.c_uint * 14)(*[1] * 6)  # a CUlaunchConfig starts with the grid and the block
+    arguments = (config, function, None, None)
+    if (
+        driver.cuModuleLoadData(ctypes.byref(module), ptx)
+        or driver.cuModuleGetFunction(ctypes.byref(function), module, b"nothing")
+        or driver.cuLaunchKernelEx(*arguments)
+    ):
+        raise RuntimeError("the driver refused the empty kernel")
+    return arguments
 
 
 def main() -> None:
@@ -61,10 +80,14 @@ def main() -> None:
     kernels.add(u, v, w)
     torch.testing.assert_close(w, u + v)
     torch.testing.assert_close(cubist.softmax(x), x.softmax(-1))
-    torch.testing.assert_close(cubist.matmul(a, b), (a.float() @ b.float()).bfloat16(), rtol=2**-7, atol=2**-7)
+    torch.testing.assert_close(
+        cubist.matmul(a, b), (a.float() @ b.float()).bfloat16(), rtol=2**-7, atol=2**-7
+    )
 
     names = globals() | {"kernels": kernels, "x": x, "out": out, "u": u, "v": v, "w": w}
     names |= {"a": a, "b": b, "product": product, "bias": bias}
+    driver = ctypes.CDLL("libcuda.so.1")
+    names |= {"launch": driver.cuLaunchKernelEx, "empty": empty_launch(driver)}
     timers = {name: timeit.Timer(statement, globals=names) for name, statement in ROWS.items()}
     times: dict[str, list[float]] = {name: [] for name in ROWS}
     for _ in range(1 + BATCHES):

@@ -54,6 +54,6 @@ cubist_link_files("${package}" ${package_files})
 cubist_link_files("${CMAKE_CURRENT_BINARY_DIR}" ${top_files})
 file(CREATE_LINK ../.. "${package}/_package" SYMBOLIC)
 
-install(TARGETS cubist_python DESTINATION cubist COMPONENT python EXCLUDE_FROM_ALL)
+cubist_install_binary(cubist_python cubist COMPONENT python EXCLUDE_FROM_ALL)
 install(FILES ${package_files} DESTINATION cubist COMPONENT python EXCLUDE_FROM_ALL)
 install(FILES ${top_files} DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

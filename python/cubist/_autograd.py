@@ -35,6 +35,16 @@ def differentiate(function: Any, values: Values, recorded: list[str]) -> Any:
     return None
 
 
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
+
+
+# Inductor 2.11 drops a plain clone of a slice that is then changed in place, and so reads from the
+# start of the slice's base (pytorch/pytorch#197489). It cannot see into an operator.
+_copy = torch.library.custom_op("cubist::_copy", _clone, mutates_args=())
+_copy.register_fake(_clone)
+
+
 def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())
 
@@ -60,7 +70,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
             ctx.mark_dirty(*[named[name] for name in outputs])
         elif not function.allocates:
             for name in outputs:
-                named[name] = named[name].clone()
+                named[name] = (_copy if accesses[name] == "in_out" else torch.clone)(named[name])
         values = {**constants, **named}
         results = function.run(tuple(values[name] for name in accesses), None)
         if function.allocates:
@@ -106,7 +116,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         if backward.is_kernel:
             found = {}
             for name in backward.outgoing:
-                found[name] = arguments[f"grad_{name}"].clone() if name in incoming else zeros(name)
+                found[name] = _copy(arguments[f"grad_{name}"]) if name in incoming else zeros(name)
                 arguments[f"grad_{name}"] = found[name]
             backward.function(**arguments)
         else:

@@ -46,8 +46,8 @@ class Function:
         self.key = next(key for key in keys if functions.setdefault(key, self) is self)
 
     def run(self, values: Values, stream: object) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_dynamo_compiling():
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is None or not compiler.is_dynamo_compiling():
             if stream is not None:
                 with self._on_stream(values, stream):
                     return self.run(values, None)
@@ -64,7 +64,7 @@ class Function:
         handle = _handle_of(stream)
         for value in values:
             if hasattr(value, "__dlpack_device__"):
-                library = library_of(type(value))
+                library = library_of(value.__class__)
                 kind, ordinal = library.device_of(value)
                 if kind in _GPU_DEVICE_TYPES:
                     return library.on_stream(stream, handle, ordinal)

@@ -37,8 +37,8 @@ class Kernel(Function):
             stream = None if "stream" in self._names else named.pop("stream", None)
             values = self._bound(values, named)
         # The start of `run`, without the cost of a call.
-        torch = sys.modules.get("torch")
-        is_eager = stream is None and (torch is None or not torch.compiler.is_dynamo_compiling())
+        compiler = sys.modules.get("torch.compiler")
+        is_eager = stream is None and (compiler is None or not compiler.is_dynamo_compiling())
         if not is_eager or self.launch(values, False) is NotImplemented:
             self.run(values, stream)
 

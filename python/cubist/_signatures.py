@@ -120,8 +120,8 @@ from __future__ import annotations
     return _operation.run(({values}), stream)
 
 def _entry(*arrays, **named):
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is None or not compiler.is_dynamo_compiling():
         result = _call_plainly(arrays, named)
         if result is not NotImplemented:
             return result
@@ -137,10 +137,12 @@ def python_function(operation: Operation) -> Callable[..., Any]:
         docstring=_docstring(operation),
         values=", ".join(parameter.name for parameter in operation.parameters),
     )
-    scope: dict[str, Any] = {"__name__": "cubist", "sys": sys, "_operation": operation}
+    # With a `__name__` among them, torch.compile would look for these in that module.
+    scope: dict[str, Any] = {"sys": sys, "_operation": operation}
     scope["_call_plainly"] = operation.call_plainly
     exec(compile(source, f"<cubist.{operation.name}>", "exec"), scope)
     entry = functools.update_wrapper(scope["_entry"], scope[operation.name])
+    entry.__module__ = "cubist"
     vars(entry)["_operation"] = operation
     return entry
 
@@ -172,5 +174,3 @@ def stub() -> str:
             heads = [_head(operation, None)]
         parts += [f"{head}\n{_docstring(operation)}\n" for head in heads]
     return "\n".join(parts)
-
-

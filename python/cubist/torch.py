@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from ._autograd import differentiate
 from ._dtypes import COMMON_NAMES, name_of, plain_number
 from ._errors import InputError
-from ._function import REQUIRED, Function, Values, functions
+from ._function import REQUIRED, Function, Parameter, Values, functions
 from ._shapes import symbolic_outputs
 from ._signatures import Operation, operations
 
@@ -28,7 +28,7 @@ _SCHEMA_TYPES = {
 }
 
 
-def dispatch(function: Any, values: Values) -> Any:
+def dispatch(function: Function, values: Values) -> Any:
     """Make the call through operators. torch.compile traces this."""
     recorded, devices = [], []
     is_writing = not function.allocates
@@ -63,13 +63,14 @@ def dispatch(function: Any, values: Values) -> Any:
         return differentiate(function, values, recorded)
     if recorded and is_writing:
         raise RuntimeError(_no_derivative(function.name, recorded[0]))
-    if not function.allocates:
-        return _launch(function, values)
+    if not isinstance(function, Operation):
+        _launch(function, values)
+        return None
     results = _write_results(function, values) if is_writing else _results(function, values)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _is_absent(function: Any, parameter: Any, value: object) -> bool:
+def _is_absent(function: Function, parameter: Parameter, value: object) -> bool:
     if not function.allocates:
         return value is None
     is_flag = isinstance(value, bool) and parameter.access == "out"
@@ -94,7 +95,7 @@ def _refuse_tangent(function: Function, name: str, tensor: torch.Tensor) -> None
 def _results(operation: Operation, values: Values) -> list[torch.Tensor]:
     lengths = {each.name: each.length for each in operation.settings if each.kind == "integers"}
     wanted = operation.results_of(values)
-    arguments = []
+    arguments: list[object] = []
     for (name, access, _), value in zip(operation.parameters, values, strict=True):
         if access == "out":
             if name in operation.optional:
@@ -161,7 +162,7 @@ def _register(operation: Operation) -> None:
         outputs = symbolic_outputs(operation, values_of(arguments))
         return returned(arguments[0].new_empty(shape, dtype=dtype) for dtype, shape in outputs)
 
-    def remember(ctx: Any, inputs: Values, output: Any) -> None:
+    def remember(ctx: Any, inputs: Values, output: object) -> None:
         ctx.layouts = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in inputs]
 
     def refuse(ctx: Any, *gradients: Any) -> Values:
@@ -170,7 +171,9 @@ def _register(operation: Operation) -> None:
             _missing_gradient(gradient, _no_derivative(operation.name, name), *layout)
             if is_needed
             else None
-            for name, layout, is_needed in zip(names, ctx.layouts, ctx.needs_input_grad, strict=False)
+            for name, layout, is_needed in zip(
+                names, ctx.layouts, ctx.needs_input_grad, strict=False
+            )
         )
 
     operator = torch.library.custom_op(
@@ -180,16 +183,14 @@ def _register(operation: Operation) -> None:
     operator.register_autograd(refuse, setup_context=remember)
 
 
-@torch.library.custom_op(
-    "cubist::_missing_gradient",
-    mutates_args=(),
-    schema="(Tensor gradient, str reason, SymInt[] shape, ScalarType dtype) -> Tensor",
-)
-def _missing_gradient(gradient: torch.Tensor, reason: str, shape: Any, dtype: Any) -> torch.Tensor:
+def _raise(
+    gradient: torch.Tensor, reason: str, shape: list[int], dtype: torch.dtype
+) -> torch.Tensor:
     """An operator, so that only running a backward pass raises, and compiling one does not."""
     raise RuntimeError(reason)
 
 
+_missing_gradient = torch.library.custom_op("cubist::_missing_gradient", _raise, mutates_args=())
 _missing_gradient.register_fake(
     lambda gradient, reason, shape, dtype: gradient.new_empty(shape, dtype=dtype)
 )

@@ -48,9 +48,14 @@ using detail::concat;
 /// It is never destroyed, since its Python objects cannot be once the interpreter is gone.
 const Library& library_of(nb::handle array) {
   static auto& libraries = *new std::map<PyObject*, Library>;
+  static const Library* last = nullptr;
   const nb::handle type = array.type();
+  if (last != nullptr && last->type.is(type)) {
+    return *last;
+  }
   if (const auto found = libraries.find(type.ptr()); found != libraries.end()) {
-    return found->second;
+    last = &found->second;
+    return *last;
   }
   Library library{.type = nb::borrow(type),
                   .adaptor = python_function("_libraries", "library_of")(type)};
@@ -86,9 +91,8 @@ nb::object result_of(PyObject* returned) {
 
 bool is_traced(const Library& torch) {
   const nb::object modes = result_of(PyObject_CallNoArgs(torch.count_modes.ptr()));
-  const nb::object level =
-      result_of(PyObject_GetItem(torch.forward_ad.ptr(), torch.dual_level.ptr()));
-  return PyLong_AsLong(modes.ptr()) > 0 || PyLong_AsLong(level.ptr()) >= 0 ||
+  PyObject* const level = PyDict_GetItem(torch.forward_ad.ptr(), torch.dual_level.ptr());
+  return PyLong_AsLong(modes.ptr()) > 0 || level == nullptr || PyLong_AsLong(level) >= 0 ||
          is_true(result_of(PyObject_CallNoArgs(torch.is_tracing.ptr())));
 }
 
@@ -106,6 +110,14 @@ bool is_negated(const Library& torch, nb::handle tensor, const TensorView& view)
     }
   }
   return is_true(torch.is_negated(tensor));
+}
+
+DLTensor described(const Library& torch, nb::handle tensor) {
+  DLTensor result;
+  if (torch.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &result) != 0) {
+    throw nb::python_error();
+  }
+  return result;
 }
 
 std::string device_name(int ordinal) {
@@ -173,10 +185,10 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
   return view;
 }
 
-TensorView Arrays::view_of_new(nb::handle array) {
+TensorView Arrays::view_of_new(nb::handle array, const TensorView& layout) {
   const Library& library = library_of(array);
   if (library.exchange != nullptr) {
-    return read_in_place(library, array);
+    return layout.at_address(described(library, array).data);
   }
   // Nobody else has seen it yet, so even a library of immutable arrays may have it written.
   const TensorView view = read_exported(library, array);
@@ -197,8 +209,7 @@ TensorView Arrays::read(const Library& library, nb::handle array, std::string_vi
       is_intercepted_ = true;  // such as a tensor of vmap, or of the meta device
       return {};
     }
-    throw nb::type_error(concat(function_, ": '", name, "', of type ",
-                                nb::inst_name(array).c_str(),
+    throw nb::type_error(concat(function_, ": '", name, "', of type ", nb::inst_name(array).c_str(),
                                 ", cannot be read through DLPack: ", reason_of(error))
                              .c_str());
   } catch (const InputError& error) {
@@ -207,10 +218,7 @@ TensorView Arrays::read(const Library& library, nb::handle array, std::string_vi
 }
 
 TensorView Arrays::read_in_place(const Library& library, nb::handle array) {
-  DLTensor tensor{};
-  if (library.exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
-    throw nb::python_error();
-  }
+  const DLTensor tensor = described(library, array);
   place(library, tensor.device.device_type, tensor.device.device_id);
   return from_dlpack(tensor);
 }
@@ -223,7 +231,7 @@ TensorView Arrays::read_exported(const Library& library, nb::handle array) {
   const nb::object capsule = library.adaptor.attr("export")(array, stream);
   must_wait_ = must_wait_ || !library.adaptor.is(library_->adaptor) ||
                !is_true(library.adaptor.attr("has_streams"));
-  const TensorView view = view_in(nb::borrow<nb::capsule>(held_.emplace_back(capsule)));
+  TensorView view = view_in(nb::borrow<nb::capsule>(held_.emplace_back(capsule)));
   const nb::object type = library.adaptor.attr("foreign_type")(array);
   if (type.is_none()) {
     return view;
@@ -236,9 +244,10 @@ void Arrays::place(const Library& library, int device_type, int ordinal) {
   if (device_type == kDLCPU || device_type == kDLCUDAHost) {
     ordinal = host;
   } else if (device_type != kDLCUDA && device_type != kDLCUDAManaged) {
-    throw InputError(concat("it lies neither on the host nor on a CUDA device, but on one of "
-                            "DLPack's type ",
-                            device_type));
+    throw InputError(
+        concat("it lies neither on the host nor on a CUDA device, but on one of "
+               "DLPack's type ",
+               device_type));
   }
   if (library_ != nullptr) {
     if (ordinal != ordinal_) {
@@ -288,9 +297,8 @@ nb::object Arrays::allocator(const TensorView& layout) const {
     shape.append(layout.extent(axis));
     strides.append(layout.stride(axis));
   }
-  return library_->adaptor.attr("allocator")(nb::tuple(shape), nb::tuple(strides),
-                                             std::string{name_of(layout.dtype())}.c_str(),
-                                             ordinal_);
+  return library_->adaptor.attr("allocator")(
+      nb::tuple(shape), nb::tuple(strides), std::string{name_of(layout.dtype())}.c_str(), ordinal_);
 }
 
 TensorView Arrays::workspace(i64 bytes) {
@@ -298,7 +306,8 @@ TensorView Arrays::workspace(i64 bytes) {
     return {};
   }
   const nb::object array = library_->adaptor.attr("workspace")(bytes, ordinal_);
-  return array.is_none() ? TensorView{} : view_of_new(held_.emplace_back(array));
+  return array.is_none() ? TensorView{}
+                         : view_of_new(held_.emplace_back(array), {nullptr, DType::u8, {bytes}});
 }
 
 void Arrays::launch(const Executable& executable, std::span<const KernelArgument> arguments) {
@@ -322,8 +331,8 @@ void Arrays::simulate(const Program& program, std::span<const KernelArgument> ar
   Verdict verdict;
   {
     const WithoutGil released;
-    verdict =
-        cubist::simulate(program, {.sm_count = sm_count, .seed = seed_, .counts = false}, arguments);
+    verdict = cubist::simulate(program, {.sm_count = sm_count, .seed = seed_, .counts = false},
+                               arguments);
   }
   finish();
   const std::string gaps = verdict.outcome == Outcome::incomplete

@@ -42,7 +42,8 @@ nb::object exported(const GpuArray& array, const nb::kwargs& options) {
 }
 
 void allocate(GpuArray* array, const nb::tuple& shape, nb::handle dtype, int ordinal) {
-  new (array) GpuArray{gpu_at(ordinal).allocate(dtype_of_object(dtype), extents_of(shape)), ordinal};
+  new (array)
+      GpuArray{gpu_at(ordinal).allocate(dtype_of_object(dtype), extents_of(shape)), ordinal};
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ void wait_for_calls() {
 
 /// A message may quote a file's bytes, which need not be UTF-8.
 nb::object text_of(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+  return nb::bytes(bytes.data(), bytes.size()).attr("decode")("utf-8", "backslashreplace");
 }
 
 template <class... Arguments>

@@ -106,8 +106,8 @@ std::optional<op::SettingValue> value_of(nb::handle object) {
 void note(CallForm& form, const op::SettingValue& value) {
   const auto note_all = [&](const auto& items) {
     form.note(std::ssize(items));
-    for (const i64 item : items) {
-      form.note(item);
+    for (const auto item : items) {
+      form.note(static_cast<i64>(item));
     }
   };
   form.note(static_cast<i64>(value.index()));
@@ -159,6 +159,7 @@ struct Plan {
   u64 number = detail::new_call_owner();
   op::SettingValues settings;
   std::vector<nb::object> allocators;  ///< for each tensor of the call; null if it was given
+  std::vector<TensorView> layouts;
   std::optional<i64> workspace_bytes;
 };
 
@@ -217,7 +218,8 @@ class Operation {
     const auto layout_of = [](nb::handle given, const op::OperandInfo& /*operand*/) {
       return TensorView{nullptr, dtype_of_object(given[0]), extents_of(given[1])};
     };
-    const op::AnyCall checked = described_->check(request_of(tensors_of(values, layout_of), values));
+    const op::AnyCall checked =
+        described_->check(request_of(tensors_of(values, layout_of), values));
     nb::list outputs;
     for (const op::Operand& operand : checked.operands()) {
       if (operand.access == Access::out) {
@@ -285,7 +287,7 @@ class Operation {
       const nb::object result =
           tensors.is_inferred(i) ? plan->allocators[i]() : nb::borrow(values[operand]);
       if (tensors.is_inferred(i)) {
-        tensors.views[i] = arrays.view_of_new(result);
+        tensors.views[i] = arrays.view_of_new(result, plan->layouts[i]);
       }
       if (++count == 2) {
         results = nb::make_tuple(results);
@@ -343,7 +345,8 @@ class Operation {
     for (std::size_t i = 0; i < tensors.views.size(); ++i) {
       const op::OperandInfo& operand = operands_[tensors.operands[i]];
       const TensorView& view = tensors.views[i];
-      const bool takes_type = operand.access == Access::out && std::exchange(is_first_output, false);
+      const bool takes_type =
+          operand.access == Access::out && std::exchange(is_first_output, false);
       if (tensors.is_inferred(i)) {
         request.wanted.push_back(operand.name);
         continue;
@@ -374,13 +377,17 @@ class Operation {
 
   [[nodiscard]] CallForm form_of(Arrays& arrays, const Tensors& tensors, Values values) {
     CallForm form = op::detail::begin_form(*described_, arrays.device());
+    std::array<void*, most_values> addresses;
     form.note(arrays.origin());
     form.note(static_cast<i64>(tensors.inferred << 8 | tensors.views.size()));
     for (std::size_t i = 0; i < tensors.views.size(); ++i) {
       const TensorView& view = tensors.views[i];
-      const auto twin = std::ranges::find(tensors.views, view.data(), &TensorView::data);
-      form.note((twin - tensors.views.begin()) << 8 | tensors.operands[i]);
-      form.note(view);
+      addresses[i] = view.data();
+      form.note((std::ranges::find(addresses, addresses[i]) - addresses.begin()) << 8 |
+                tensors.operands[i]);
+      if (!tensors.is_inferred(i)) {
+        form.note(view);
+      }
     }
     const nb::handle type = values.back();
     if (!type.is_none() && !type.is(last_out_dtype_)) {
@@ -408,8 +415,8 @@ class Operation {
     const auto plan = std::make_shared<Plan>();
     plan->settings = request.settings;
     for (std::size_t i = 0; i < tensors.views.size(); ++i) {
-      plan->allocators.push_back(
-          tensors.is_inferred(i) ? arrays.allocator(checked.operands().at(i).view) : nb::object{});
+      const TensorView& layout = plan->layouts.emplace_back(checked.operands().at(i).view);
+      plan->allocators.push_back(tensors.is_inferred(i) ? arrays.allocator(layout) : nb::object{});
     }
     if (plans_.size() >= detail::most_forms) {
       const auto forgotten = std::exchange(plans_, {});

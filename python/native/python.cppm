@@ -64,8 +64,8 @@ class Arrays {
   /// A function that gives a new array like the first, with this dense layout.
   [[nodiscard]] nb::object allocator(const TensorView& layout) const;
 
-  /// A view of what such a function gave.
-  TensorView view_of_new(nb::handle array);
+  /// A view of what such a function gave for that layout.
+  TensorView view_of_new(nb::handle array, const TensorView& layout);
 
   /// From the arrays' own allocator. It is empty if they have none that follows streams.
   TensorView workspace(i64 bytes);

@@ -12,7 +12,7 @@ DELAY = 200_000_000  # clock cycles, which outlast the calls that follow
 
 
 def operands(m: int = 16, n: int = 256, k: int = 16384) -> tuple[torch.Tensor, torch.Tensor]:
-    """Small whole numbers, whose product is exact. K is long, so it is split through a workspace."""
+    """Small whole numbers, whose product is exact. The long K is split through a workspace."""
     a, b = (torch.randint(-2, 3, (rows, k), device="cuda").bfloat16() for rows in (m, n))
     return a, b.T
 

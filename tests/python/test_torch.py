@@ -1,5 +1,6 @@
 """The operations as PyTorch's operators."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,8 +22,8 @@ def fresh_compiler() -> Iterator[None]:
 
 
 def compiled(function: Callable[..., Any], device: str, **options: object) -> Callable[..., Any]:
-    """On the host, Inductor would need a C++ compiler."""
-    backend = "inductor" if device == "cuda" else "aot_eager"
+    """On the host, Inductor runs a C++ compiler for each graph, so it has to be asked for."""
+    backend = "inductor" if device == "cuda" else os.environ.get("CUBIST_TEST_BACKEND", "aot_eager")
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
@@ -148,7 +149,7 @@ def test_mistakes(device: str) -> None:
     x = torch.ones(4, 8, device=device)
     with pytest.raises(cubist.InputError, match="overlap"):
         cubist.softmax(x, out=x[:1].expand(4, 8))
-    with pytest.raises(cubist.InputError, match="'x': .* no type"):
+    with pytest.raises(cubist.InputError, match=r"'x': .* no type"):
         cubist.softmax(x.to(torch.complex64))
     with pytest.raises(TypeError, match="softmax: 'x'"):
         cubist.softmax(x.to_sparse())
