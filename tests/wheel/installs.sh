@@ -26,7 +26,7 @@ uses_pips_nvrtc() {
   expect 0 "$1" as_user CUDA_HOME="$old" LD_LIBRARY_PATH="$old/lib64" LD_DEBUG=libs \
     LD_DEBUG_OUTPUT="$scratch/loaded" "${@:2}"
   for library in libnvrtc.so.13 libnvrtc-builtins.so.13; do
-    grep -qF "calling init: $packages/nvidia/cu13/lib/$library" loaded.* ||
+    grep -qF "calling init: $nvidia/cu13/lib/$library" loaded.* ||
       fail "'${*:2}' did not load pip's $library: $(grep -h 'calling init:.*nvrtc' loaded.*)"
   done
 }
@@ -36,7 +36,7 @@ check_the_files() {
   while IFS= read -r -d '' file; do
     dynamic=$("$toolchain/bin/llvm-readelf" --dynamic --version-info --sections "$file")
     [[ $dynamic != *.symtab* ]] || fail "$file is not stripped"
-    [[ ! $dynamic =~ [\[:](/[^]:]*) ]] || fail "$file names ${BASH_REMATCH[1]}"
+    [[ $dynamic != *[:[]/* ]] || fail "$file names a path outside: $(grep / <<<"$dynamic")"
     [[ ! $dynamic =~ GLIBC_2\.(29|[3-9][0-9]) ]] || fail "$file needs ${BASH_REMATCH[0]}"
     # Only the toolchain's Clang loads the plugin.
     [[ $file == *clang_plugin.so || $dynamic != *'[libstdc++'* ]] || fail "$file needs libstdc++"
@@ -57,8 +57,14 @@ use_without_the_toolchain() {
   [[ $output != *_native* ]] || fail "the command imports the extension"
 
   expect 0 "the matmul is right" as_user "$venv/bin/python" "$here/library.py"
+  # The fake driver needs a newer C++ library than the one that NumPy may load.
   uses_pips_nvrtc "" CUBIST_CUDA_DRIVER="$build/tests/runtime/libcubist_fake_driver.so" \
-    "$venv/bin/python" "$here/on_fake_gpu.py"
+    LD_PRELOAD="$toolchain/lib/libstdc++.so.6" "$venv/bin/python" "$here/on_fake_gpu.py"
+  # As when a venv inherits PyTorch's NVRTC from the system's packages.
+  mkdir inherited
+  mv "$nvidia" inherited
+  nvidia=$scratch/inherited/nvidia
+  echo "$scratch/inherited" >"$packages/inherited.pth"
   uses_pips_nvrtc .entry "$venv/bin/cubist" "${emit[@]}"
   expect 2 "cannot load NVRTC from CUBIST_NVRTC_DIR: $scratch/libnvrtc.so.13" \
     as_user CUBIST_NVRTC_DIR="$scratch" CUBIST_CACHE_DIR="$scratch/empty" "$venv/bin/cubist" "${emit[@]}"
@@ -84,6 +90,7 @@ use_with_the_toolchain() {
 
 use_the_installation() {
   packages=$(echo "$venv"/lib/python3*/site-packages)
+  nvidia=$packages/nvidia
   grep -q '^Tag: .*-manylinux_2_28_x86_64$' "$packages"/cubist-*.dist-info/WHEEL ||
     fail "the wheel has another platform's tag"
   mkdir home

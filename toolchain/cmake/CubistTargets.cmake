@@ -9,7 +9,6 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 # The build folder is laid out as the package is, so that the `cubist` command works in both.
 set(CUBIST_LIBRARY_FOLDER lib/cubist)
 set(CUBIST_DATA_FOLDER share/cubist)
-set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
 
 function(cubist_set_flags target)
   # Without contraction the host computes what the written semantics says, on any processor.
@@ -76,6 +75,20 @@ endfunction()
 function(cubist_link_shared target)
   target_link_libraries(${target} PRIVATE cubist_shared ${ARGN})
   target_link_options(${target} PRIVATE -nostdlib++ LINKER:-Bsymbolic,--no-gnu-unique)
+endfunction()
+
+# cubist_install_binary(target folder [option of install()...])
+# Installs a program or a shared library whose search path is its INSTALL_RPATH alone. The toolchain's
+# Clang adds its own folder, which CMake leaves in, even with INSTALL_REMOVE_ENVIRONMENT_RPATH.
+function(cubist_install_binary target folder)
+  install(TARGETS ${target} DESTINATION "${folder}" ${ARGN})
+  set(file "\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${folder}/$<TARGET_FILE_NAME:${target}>")
+  get_target_property(rpath ${target} INSTALL_RPATH)
+  if(rpath)
+    install(CODE "file(RPATH_SET FILE \"${file}\" NEW_RPATH [[${rpath}]])" ${ARGN})
+  else()
+    install(CODE "file(RPATH_REMOVE FILE \"${file}\")" ${ARGN})
+  endif()
 endfunction()
 
 # cubist_add_program(name SOURCES ... IMPORTS ...)

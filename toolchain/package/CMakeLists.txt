@@ -14,7 +14,7 @@ install(EXPORT cubist NAMESPACE cubist_source:: FILE cubistTargets.cmake DESTINA
         CXX_MODULES_DIRECTORY modules)
 install(TARGETS cubist_uncaught DESTINATION "${library_folder}")
 if(TARGET cubist_clang_plugin)
-  install(TARGETS cubist_clang_plugin DESTINATION "${library_folder}")
+  cubist_install_binary(cubist_clang_plugin "${library_folder}")
   if(NOT CMAKE_CONFIGURATION_TYPES)
     cubist_ship_interfaces(${libraries})
   endif()
@@ -41,7 +41,7 @@ target_link_options(cubist_shared PRIVATE
   "LINKER:--version-script=${version_script}" LINKER:-Bsymbolic,--no-gnu-unique)
 set_target_properties(cubist_shared PROPERTIES OUTPUT_NAME cubist LINK_DEPENDS "${archives};${version_script}"
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${library_folder}")
-install(TARGETS cubist_shared DESTINATION "${library_folder}")
+cubist_install_binary(cubist_shared "${library_folder}")
 
 string(REGEX MATCH "^[0-9]+" compiler_major "${CMAKE_CXX_COMPILER_VERSION}")
 
@@ -70,7 +70,7 @@ add_subdirectory("${PROJECT_SOURCE_DIR}/docs" "${PROJECT_BINARY_DIR}/docs")
 
 # The toolchain's C++ library is newer than most systems', and its folder is not in the package.
 target_link_options(cubist PRIVATE "$<$<CONFIG:Release>:-static-libstdc++;-static-libgcc>")
-install(TARGETS cubist DESTINATION bin)
+cubist_install_binary(cubist bin)
 
 add_dependencies(cubist cubist_shared cubist_uncaught)
 add_custom_target(cubist_package)
