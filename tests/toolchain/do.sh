@@ -164,6 +164,14 @@ test_test_keeps_its_cache_in_the_build_folder_and_reports_failure() {
   calls 2 ^ctest
 }
 
+test_check_torch_creates_its_environment_once_and_runs_the_labelled_tests() {
+  install micromamba
+  expect 0 "creating PyTorch's environment" toolchain/do check torch
+  expect 0 "" toolchain/do check torch
+  calls 1 "^micromamba .*/toolchain/torch.yml"
+  calls 2 "^ctest .* -L torch "
+}
+
 test_uses_a_given_environment_as_it_is() {
   script "$scratch/mine/bin/clang++" <<<'echo my compiler'
   CUBIST_ENV=$scratch/mine expect 0 "my compiler" toolchain/do exec clang++
