@@ -79,6 +79,9 @@ std::shared_ptr<const DispatchTable> refiled(const Layers& layers, const std::st
     std::stable_partition(entries.begin() + first, entries.end(), [](const TableEntry& entry) {
       return entry.key.candidate_set != detail::any_candidates;
     });
+    // Of two cards, the first by name wins. An H100's winners suit an H200, but not the reverse.
+    std::ranges::stable_sort(entries.begin() + first, entries.end(), std::greater{},
+                             [](const TableEntry& entry) { return entry.key.card; });
   }
   // The simulator's times say nothing of a GPU's, so its entries override none, from any layer.
   std::ranges::stable_partition(

@@ -184,6 +184,18 @@ TEST_CASE("a stored winner runs wherever it is valid, even if it is no candidate
   CHECK(tensors.is_shifted_by(1));
 }
 
+TEST_CASE("a program for a target takes the first card's winner, and a simulator's last") {
+  TableKey key = layout_call(204).key(new_card());
+  DispatchTable table;
+  table.add({key, {{.name = "rows 1", .us = 1}}});
+  key.card = "Card A, sm_90a, 4 SMs";
+  table.add({key, {{.name = "rows 8", .us = 1}}});
+  key.card = "Card B, sm_90a, 4 SMs";
+  table.add({key, {{.name = "rows 4", .us = 1}}});
+  use_table(table);
+  CHECK(layout_call(204).pick(sm_90a).config == "rows 8");
+}
+
 TEST_CASE("a call passes over candidates that have failed, unless all have") {
   const Device device = new_card();
   const auto fail = [&](i64 rows, const std::string& name) {
