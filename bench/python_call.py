@@ -29,11 +29,13 @@ ROWS = {
     '`cubist.matmul(a, b, bias=bias, epilogue="gelu")`': (
         "cubist.matmul(a, b, bias=bias, epilogue='gelu')"
     ),
+    "A matmul whose long K is split, through a workspace": "cubist.matmul(wide, tall)",
     "A loaded kernel of three tensors": "kernels.add(u, v, w)",
     "Triton's launch of the same kernel": "add[(4,)](u, v, w, 1024, BLOCK=256)",
     "The driver's launch of an empty kernel, through ctypes": "launch(*empty)",
     "`torch.softmax(x, -1)`": "torch.softmax(x, -1)",
     "`torch.matmul(a, b)`": "torch.matmul(a, b)",
+    "`torch.matmul` of that long K": "torch.matmul(wide, tall)",
 }
 
 
@@ -86,6 +88,8 @@ def main() -> None:
 
     names = globals() | {"kernels": kernels, "x": x, "out": out, "u": u, "v": v, "w": w}
     names |= {"a": a, "b": b, "product": product, "bias": bias}
+    wide, weight = (torch.randn(n, 8192, device="cuda").bfloat16() for n in (16, 256))
+    names |= {"wide": wide, "tall": weight.T}
     driver = ctypes.CDLL("libcuda.so.1")
     names |= {"launch": driver.cuLaunchKernelEx, "empty": empty_launch(driver)}
     timers = {name: timeit.Timer(statement, globals=names) for name, statement in ROWS.items()}

@@ -8,8 +8,8 @@ cmake_path(GET nanobind_headers PARENT_PATH nanobind)
 
 # nanobind_add_module sets options on the target, for which CMake would build every imported
 # interface again. So this follows nanobind's recipe for other build systems, in nb_combined.cpp.
-set(sources native/arrays.cpp native/gpu_array.cpp native/loaded.cpp native/module.cpp
-            native/operations.cpp)
+set(sources native/arrays.cpp native/entry.cpp native/gpu_array.cpp native/loaded.cpp
+            native/module.cpp native/operations.cpp)
 set(interface native/python.cppm)
 set(combined "${nanobind}/src/nb_combined.cpp")
 add_library(cubist_python MODULE ${sources} "${combined}")

@@ -2,20 +2,20 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from ._backward import Backward
+from ._entry import Entry
 from ._function import REQUIRED, Function, Parameter, Values
-from ._signatures import Operation, python_function
+from ._signatures import Operation, OperationFunction
 
 __all__ = ["REQUIRED", "Kernel", "Parameter", "with_backward"]
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 
-class Kernel(Function):
+class Kernel(Function, Entry):
     """A kernel from `cubist.load`. It takes its C++ function's arguments, and returns nothing."""
 
     def __init__(
@@ -31,16 +31,12 @@ class Kernel(Function):
         self._names = tuple(parameter.name for parameter in self.parameters)
         self._count = len(self.parameters)
 
-    def __call__(self, /, *values: object, **named: object) -> None:
+    def _call(self, /, *values: object, **named: object) -> None:
         stream = None
         if named or len(values) != self._count:
             stream = None if "stream" in self._names else named.pop("stream", None)
             values = self._bound(values, named)
-        # The start of `run`, without the cost of a call.
-        compiler = sys.modules.get("torch.compiler")
-        is_eager = stream is None and (compiler is None or not compiler.is_dynamo_compiling())
-        if not is_eager or self.launch(values, False) is NotImplemented:
-            self.run(values, stream)
+        self.run(values, stream)
 
     def __repr__(self) -> str:
         return f"<kernel {self._usage()}>"
@@ -90,4 +86,4 @@ def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
         )
     twin: Any = copy.copy(function)
     twin.backward = Backward(function, backward, parameters)
-    return cast(Forward, python_function(twin) if isinstance(twin, Operation) else twin)
+    return cast(Forward, OperationFunction(twin) if isinstance(twin, Operation) else twin)

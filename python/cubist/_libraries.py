@@ -69,10 +69,6 @@ class Library:
 
         return functools.partial(numpy.empty, shape, _numpy_type(dtype))
 
-    def workspace(self, size: int, ordinal: int) -> object:
-        """Memory that is reused only by later work on the current stream, or None."""
-        return None
-
 
 # NumPy has these only from the package ml_dtypes, and does not export them.
 _NARROW_TYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -167,7 +163,7 @@ class Torch(Library):
         self.is_negated = torch.Tensor.is_neg
         self.mark_written = torch._C._increment_version
         self.requires_grad = torch._C.TensorBase.requires_grad
-        self.count_modes = torch._C._len_torch_dispatch_stack
+        self.modes = vars(torch.utils._python_dispatch)
         self.is_tracing = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out
         self.forward_ad = vars(torch.autograd.forward_ad)
 

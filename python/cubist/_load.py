@@ -17,6 +17,7 @@ from typing import Any
 
 from . import _native
 from ._dtypes import plain_number
+from ._entry import traceable
 from ._errors import CompileError, InputError
 from ._kernel import Kernel, Parameter, with_backward
 from ._returning import Maker, Returning
@@ -28,6 +29,7 @@ _COMMANDS = Path(__file__).parent / "_package" / "bin"
 _ELF = b"\x7fELF"
 
 
+@traceable
 class LoadedKernel(Kernel):
     """A function or an export of a loaded file."""
 
@@ -40,6 +42,7 @@ class LoadedKernel(Kernel):
         ]
         doc = "\n".join(f"{own}: {each[2]}" for own, each in zip(names, described, strict=True))
         super().__init__(name, parameters, native.launch, doc)
+        self.take_shortcut(native.shortcut())
         self._native = native
         self._cpp_names = {own: each[0] for own, each in zip(names, described, strict=True)}
         self._is_exact = False

@@ -1,6 +1,6 @@
 """The library's operations."""
 
-from ._signatures import operations, python_function
+from ._signatures import OperationFunction, operations
 
 __all__ = [operation.name for operation in operations]
-globals().update({operation.name: python_function(operation) for operation in operations})
+globals().update({operation.name: OperationFunction(operation) for operation in operations})

@@ -5,12 +5,11 @@ _operations.pyi has the same signatures, as `stub` gives them.
 
 import ctypes
 import functools
-import sys
 import textwrap
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _native
+from ._entry import Entry, traceable
 from ._function import REQUIRED, Function, Parameter
 
 
@@ -41,7 +40,7 @@ class Operation(Function):
     def __init__(self, native: _native.Operation) -> None:
         name, self.summary, operands, settings = native.describe()
         self.infer = native.infer
-        self.call_plainly = native.call_plainly
+        self.shortcut = native.shortcut()
         self.settings = tuple(Setting(*setting) for setting in settings)
         self.optional = tuple(operand for operand, _, is_optional in operands if is_optional)
         parameters = [
@@ -111,40 +110,35 @@ def _docstring(operation: Operation) -> str:
     return textwrap.indent('"""' + "\n".join(lines) + '\n"""', "    ")
 
 
-# Filling in a dozen defaults would be a tenth of a warm call, so the extension gets just what was
-# given. It leaves any call that is not plain to the function that has the real parameters.
-_FUNCTIONS = """\
-from __future__ import annotations
-{head}
-{docstring}
-    return _operation.run(({values}), stream)
+@traceable
+class OperationFunction(Entry):
+    """It wraps a Python function that has the operation's real parameters."""
 
-def _entry(*arrays, **named):
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is None or not compiler.is_dynamo_compiling():
-        result = _call_plainly(arrays, named)
-        if result is not NotImplemented:
-            return result
-    return {name}(*arrays, **named)
-"""
+    def __init__(self, operation: Operation) -> None:
+        values = ", ".join(parameter.name for parameter in operation.parameters)
+        source = (
+            f"from __future__ import annotations\n{_head(operation, None)}\n"
+            f"{_docstring(operation)}\n    return _operation.run(({values}), stream)\n"
+        )
+        # With a `__name__` among these globals, torch.compile would look for them in that module.
+        scope: dict[str, Any] = {"_operation": operation}
+        exec(compile(source, f"<cubist.{operation.name}>", "exec"), scope)
+        self._operation = operation
+        self._function = functools.update_wrapper(self, scope[operation.name]).__wrapped__
+        self.__module__ = "cubist"
+        # help() shows the signature only of a real function.
+        usage = _head(operation, None).removeprefix("def ").removesuffix(":")
+        self.__doc__ = f"{usage}\n\n{textwrap.dedent(_docstring(operation)).strip(chr(34))}"
+        self.take_shortcut(operation.shortcut)
 
+    def _call(self, /, *values: object, **named: object) -> object:
+        return self._function(*values, **named)
 
-def python_function(operation: Operation) -> Callable[..., Any]:
-    """It is Python, so that torch.compile can trace it."""
-    source = _FUNCTIONS.format(
-        name=operation.name,
-        head=_head(operation, None),
-        docstring=_docstring(operation),
-        values=", ".join(parameter.name for parameter in operation.parameters),
-    )
-    # With a `__name__` among them, torch.compile would look for these in that module.
-    scope: dict[str, Any] = {"sys": sys, "_operation": operation}
-    scope["_call_plainly"] = operation.call_plainly
-    exec(compile(source, f"<cubist.{operation.name}>", "exec"), scope)
-    entry = functools.update_wrapper(scope["_entry"], scope[operation.name])
-    entry.__module__ = "cubist"
-    vars(entry)["_operation"] = operation
-    return entry
+    def __repr__(self) -> str:
+        return f"<function cubist.{self._operation.name}>"
+
+    def __reduce__(self) -> str:
+        return self._operation.name
 
 
 operations = [Operation(native) for native in _native.operations]

@@ -4,6 +4,8 @@ module;
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -30,7 +32,8 @@ struct Library {
   /// The rest is PyTorch's alone, whose tensors are read without a call into Python.
   const DLPackExchangeAPI* exchange = nullptr;
   bool is_subclass = false;
-  nb::object count_modes;
+  nb::object modes;    ///< the variables of the module of dispatch modes
+  nb::object in_mode;  ///< the name of one
   nb::object is_tracing;
   nb::object forward_ad;  ///< that module's variables
   nb::object dual_level;  ///< the name of one
@@ -65,7 +68,8 @@ const Library& library_of(nb::handle array) {
     library.exchange = static_cast<const DLPackExchangeAPI*>(
         nb::cast<nb::capsule>(exchange).data("dlpack_exchange_api"));
     library.is_subclass = nb::cast<bool>(adaptor.attr("is_subclass"));
-    library.count_modes = adaptor.attr("count_modes");
+    library.modes = adaptor.attr("modes");
+    library.in_mode = nb::steal(PyUnicode_InternFromString("_is_in_torch_dispatch_mode"));
     library.is_tracing = adaptor.attr("is_tracing");
     library.forward_ad = adaptor.attr("forward_ad");
     library.dual_level = nb::steal(PyUnicode_InternFromString("_current_level"));
@@ -84,15 +88,10 @@ bool is_true(const nb::object& flag) {
   return flag.is(Py_True);
 }
 
-/// Takes what a function of Python's C API returned.
-nb::object result_of(PyObject* returned) {
-  return returned != nullptr ? nb::steal(returned) : throw nb::python_error();
-}
-
 bool is_traced(const Library& torch) {
-  const nb::object modes = result_of(PyObject_CallNoArgs(torch.count_modes.ptr()));
   PyObject* const level = PyDict_GetItem(torch.forward_ad.ptr(), torch.dual_level.ptr());
-  return PyLong_AsLong(modes.ptr()) > 0 || level == nullptr || PyLong_AsLong(level) >= 0 ||
+  return PyDict_GetItem(torch.modes.ptr(), torch.in_mode.ptr()) != Py_False || level == nullptr ||
+         PyLong_AsLong(level) >= 0 ||
          is_true(result_of(PyObject_CallNoArgs(torch.is_tracing.ptr())));
 }
 
@@ -103,9 +102,10 @@ bool needs_gradient(const Library& torch, nb::handle tensor) {
 
 /// Whether its values are the negatives of what its memory holds. Asking is slow, and only the
 /// imaginary part of a conjugate is such a view, so one with an odd stride is not.
-bool is_negated(const Library& torch, nb::handle tensor, const TensorView& view) {
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (view.strides()[axis] % 2 != 0 && view.extents()[axis] > 1) {
+bool is_negated(const Library& torch, nb::handle tensor, int rank, const i64* extents,
+                const i64* strides) {
+  for (int axis = 0; axis < rank; ++axis) {
+    if (strides[axis] % 2 != 0 && extents[axis] > 1) {
       return false;
     }
   }
@@ -119,6 +119,25 @@ DLTensor described(const Library& torch, nb::handle tensor) {
   }
   return result;
 }
+
+void append(nb::object& list, nb::handle item) {
+  if (!list.is_valid()) {
+    list = nb::list();
+  }
+  nb::borrow<nb::list>(list).append(item);
+}
+
+/// Memory from PyTorch's allocator, which gives it again only to later work on the same stream.
+struct Workspace {
+  nb::object tensor;
+  TensorView view;
+};
+
+/// Allocating one would cost a warm call a quarter more, so a few streams keep a small one. A
+/// call takes it out while it launches, since another thread may use that stream too.
+using KeptWorkspaces = std::map<std::pair<int, Stream>, Workspace>;
+constexpr std::size_t most_kept_workspaces = 4;
+constexpr i64 largest_kept_workspace = i64{32} << 20;
 
 std::string device_name(int ordinal) {
   return ordinal < 0 ? "the host" : concat("GPU ", ordinal);
@@ -168,7 +187,8 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
     first_name_ = name;
   }
   TensorView view = read(library, array, name);
-  if (is_eager_tensor && is_negated(library, array, view)) {
+  if (is_eager_tensor &&
+      is_negated(library, array, view.rank(), view.extents().data(), view.strides().data())) {
     is_intercepted_ = true;
   }
   if (library.is_immutable) {
@@ -179,16 +199,50 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
       throw InputError(concat(function_, " writes '", name, "', but that array is read-only"));
     }
     if (is_eager_tensor) {
-      written_.push_back(array);
+      append(written_, array);
     }
   }
   return view;
 }
 
-TensorView Arrays::view_of_new(nb::handle array, const TensorView& layout) {
+std::optional<void*> Arrays::note_tensor(nb::handle array, Access access, Key& key) {
+  const Library& library = library_of(array);
+  DLTensor tensor;
+  if (library.exchange == nullptr || library.is_subclass ||
+      (library_ == nullptr && is_traced(library)) || needs_gradient(library, array)) {
+    return std::nullopt;
+  }
+  if (library.exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  if (tensor.device.device_type != kDLCUDA || tensor.byte_offset != 0 ||
+      (library_ != nullptr && tensor.device.device_id != ordinal_) ||
+      is_negated(library, array, tensor.ndim, tensor.shape, tensor.strides)) {
+    return std::nullopt;
+  }
+  if (library_ == nullptr) {
+    library_ = &library;
+    ordinal_ = tensor.device.device_id;
+    note_stream(library);
+    key.note(~ordinal_);
+  }
+  if (access != Access::in) {
+    append(written_, array);
+  }
+  const int alignment = std::countr_zero(reinterpret_cast<u64>(tensor.data) | 16);
+  key.note(i64{std::bit_cast<u32>(tensor.dtype)} << 24 | tensor.ndim << 8 | alignment);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    key.note(tensor.shape[axis]);
+    key.note(tensor.strides[axis]);
+  }
+  return tensor.data;
+}
+
+TensorView Arrays::view_of_new(nb::handle array) {
   const Library& library = library_of(array);
   if (library.exchange != nullptr) {
-    return layout.at_address(described(library, array).data);
+    return from_dlpack(described(library, array));
   }
   // Nobody else has seen it yet, so even a library of immutable arrays may have it written.
   const TensorView view = read_exported(library, array);
@@ -258,14 +312,17 @@ void Arrays::place(const Library& library, int device_type, int ordinal) {
   }
   library_ = &library;
   ordinal_ = ordinal;
-  if (ordinal == host) {
-    return;
+  if (ordinal != host) {
+    note_stream(library);
   }
+}
+
+void Arrays::note_stream(const Library& library) {
   void* stream = nullptr;
   if (library.exchange == nullptr) {
     stream =
-        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(library.adaptor.attr("stream")(ordinal)));
-  } else if (library.exchange->current_work_stream(kDLCUDA, ordinal, &stream) != 0) {
+        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(library.adaptor.attr("stream")(ordinal_)));
+  } else if (library.exchange->current_work_stream(kDLCUDA, ordinal_, &stream) != 0) {
     throw nb::python_error();
   }
   stream_ = static_cast<Stream>(stream);
@@ -301,27 +358,54 @@ nb::object Arrays::allocator(const TensorView& layout) const {
       nb::tuple(shape), nb::tuple(strides), std::string{name_of(layout.dtype())}.c_str(), ordinal_);
 }
 
-TensorView Arrays::workspace(i64 bytes) {
-  if (bytes == 0) {
-    return {};
+bool Arrays::keep_for_graphs(const Executable& executable) {
+  // The first few are kept in any case, so that their calls need not ask the driver.
+  constexpr std::size_t kept_unasked = 256;
+  static auto& kept = *new std::map<const Program*, Executable>;
+  const Program* const program = &executable.program();
+  if (kept.contains(program)) {
+    return true;
   }
-  const nb::object array = library_->adaptor.attr("workspace")(bytes, ordinal_);
-  return array.is_none() ? TensorView{}
-                         : view_of_new(held_.emplace_back(array), {nullptr, DType::u8, {bytes}});
+  return ordinal_ != host && (kept.size() < kept_unasked || device().is_capturing(stream_)) &&
+         kept.emplace(program, executable).second;
 }
 
-void Arrays::launch(const Executable& executable, std::span<const KernelArgument> arguments) {
+void Arrays::launch(const Executable& executable, std::span<const KernelArgument> arguments,
+                    std::optional<i64> workspace_bytes) {
   if (ordinal_ == host) {
     simulate(executable.program(), arguments);
     return;
   }
-  const bool has_scratch = !executable.program().plan.scratch.empty();
-  const LaunchOptions options{
-      .stream = stream_,
-      .workspace = workspace(has_scratch ? executable.workspace_bytes(arguments) : 0)};
-  {
+  if (!workspace_bytes && !executable.program().plan.scratch.empty()) {
+    workspace_bytes = executable.workspace_bytes(arguments);
+  }
+  const auto queue = [&](const TensorView& workspace) {
     const WithoutGil released;
-    executable.launch(options, arguments);
+    executable.launch({.stream = stream_, .workspace = workspace}, arguments);
+  };
+  const i64 bytes = workspace_bytes.value_or(0);
+  if (bytes == 0 || library_->exchange == nullptr) {
+    queue({});
+    finish();
+    return;
+  }
+
+  // What a graph or a compiled function uses must come from its own pool.
+  static auto& kept = *new KeptWorkspaces;
+  const bool is_kept =
+      bytes <= largest_kept_workspace && !is_dispatched_ && !device().is_capturing(stream_);
+  auto taken = is_kept ? kept.extract({ordinal_, stream_}) : KeptWorkspaces::node_type{};
+  Workspace fresh;
+  Workspace& workspace = taken ? taken.mapped() : fresh;
+  if (workspace.view.size() < bytes) {
+    workspace.tensor = library_->adaptor.attr("workspace")(bytes, ordinal_);
+    workspace.view = view_of_new(workspace.tensor);
+  }
+  queue(workspace.view);
+  if (taken) {
+    kept.insert(std::move(taken));
+  } else if (is_kept && kept.size() < most_kept_workspaces) {
+    kept.try_emplace({ordinal_, stream_}, std::move(fresh));
   }
   finish();
 }
@@ -346,14 +430,22 @@ void Arrays::simulate(const Program& program, std::span<const KernelArgument> ar
 }
 
 void Arrays::finish() {
-  for (const nb::handle tensor : written_) {
-    library_of(tensor).mark_written(nb::make_tuple(tensor));
+  if (written_.is_valid()) {
+    library_of(PyList_GetItem(written_.ptr(), 0)).mark_written(written_);
   }
   if (must_wait_ && ordinal_ != host) {
     const Device& gpu = device();
     const WithoutGil released;
     gpu.synchronize(stream_);
   }
+}
+
+bool is_tensor(nb::handle object) {
+  return library_of(object).exchange != nullptr;
+}
+
+void* address_of_new(nb::handle tensor) {
+  return described(library_of(tensor), tensor).data;
 }
 
 const Device& gpu_at(int ordinal) {

@@ -3,10 +3,10 @@ module;
 #include <dlfcn.h>
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <exception>
-#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -81,19 +81,8 @@ Argument host_argument(const std::string& kernel, const Parameter& parameter, nb
   throw nb::type_error(concat(start, "has the type ", nb::inst_name(object).c_str()).c_str());
 }
 
-/// A CUDA graph holds a program's functions and may be replayed at any time, so a program that one
-/// captures is kept for ever. So are the first few of all, whose calls then need not ask the
-/// driver.
-void keep_for_graphs(const Executable& executable, const Device& gpu, Stream stream) {
-  constexpr std::size_t kept_unasked = 256;
-  static auto& kept = *new std::map<const Program*, Executable>;
-  const Program* const program = &executable.program();
-  if (!kept.contains(program) && (kept.size() < kept_unasked || gpu.is_capturing(stream))) {
-    kept.emplace(program, executable);
-  }
-}
-
-nb::object launch(const loadable::Kernel& kernel, const nb::tuple& values, bool is_dispatched) {
+template <class Values>
+nb::object launch(const loadable::Kernel& kernel, const Values& values, bool is_dispatched) {
   const std::span<const Parameter> parameters = kernel.parameters();
   if (values.size() != parameters.size()) {
     throw nb::type_error("a launch takes one value for each parameter");
@@ -121,11 +110,24 @@ nb::object launch(const loadable::Kernel& kernel, const nb::tuple& values, bool 
     const WithoutGil released;
     executable = kernel.load(device, arguments);
   }
-  if (!arrays.is_on_host()) {
-    keep_for_graphs(*executable, device, arrays.stream());
-  }
+  arrays.keep_for_graphs(*executable);
   arrays.launch(*executable, loadable::launch_arguments(parameters, arguments));
   return nb::none();
+}
+
+/// It takes the calls that give every argument by position, with PyTorch's tensors as their arrays.
+Shortcut shortcut_to(const loadable::Kernel& kernel) {
+  const auto call = [kernel](Objects values, PyObject* /*names*/, Objects named) {
+    const auto is_plain = [](const Parameter& parameter, nb::handle value) {
+      return parameter.kind != Kind::tensor || value.is_none() || is_tensor(value);
+    };
+    if (!named.empty() || !std::ranges::equal(kernel.parameters(), values, is_plain)) {
+      return nb::object{};
+    }
+    const nb::object result = launch(kernel, values, false);
+    return result.is_none() ? result : nb::object{};
+  };
+  return {call};
 }
 
 nb::object object_of(const Argument& argument) {
@@ -229,7 +231,8 @@ void bind_loaded(nb::module_& module) {
   nb::class_<loadable::Kernel>(module, "FileKernel")
       .def("parameters", describe_parameters)
       .def("with_choices", with_choices)
-      .def("launch", launch);
+      .def("launch", launch<nb::tuple>)
+      .def("shortcut", shortcut_to);
 
   const auto find = [](const loadable::Kernels& kernels, const nb::str& name) {
     return kernels.find(string_of(name));

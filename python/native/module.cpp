@@ -73,6 +73,7 @@ void bind(nb::module_& module) {
 
   module.attr("version") = CUBIST_VERSION;
   module.def("check_target", [](const char* name) { parse_target(name); });
+  bind_entry(module);
   bind_gpu_array(module);
   bind_operations(module);
   bind_loaded(module);
@@ -90,6 +91,10 @@ RunningCall::RunningCall() {
 
 RunningCall::~RunningCall() {
   --running_calls;
+}
+
+nb::object result_of(PyObject* returned) {
+  return returned != nullptr ? nb::steal(returned) : throw nb::python_error();
 }
 
 nb::object python_function(const char* module, const char* name) {

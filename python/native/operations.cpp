@@ -21,12 +21,12 @@ module;
 module cubist.python;
 
 import cubist.dispatch.calls;
+import cubist.files;
 import cubist.kernels;
 
 namespace cubist::python {
 namespace {
 
-using detail::CallForm;
 using detail::concat;
 
 nb::str text_of(std::string_view text) {
@@ -103,7 +103,7 @@ std::optional<op::SettingValue> value_of(nb::handle object) {
   return plain.is_none() ? std::nullopt : value_of(plain);
 }
 
-void note(CallForm& form, const op::SettingValue& value) {
+void note(Key& form, const op::SettingValue& value) {
   const auto note_all = [&](const auto& items) {
     form.note(std::ssize(items));
     for (const auto item : items) {
@@ -123,29 +123,38 @@ void note(CallForm& form, const op::SettingValue& value) {
   }
 }
 
-/// The program that a GPU of the simulator's kind would run. Each size class is expanded once.
-std::shared_ptr<const Program> program_for(const op::AnyCall& call, const Device& simulator) {
+/// Each size class is expanded once, and classes that have the same code share its executable.
+Executable executable_for(const op::AnyCall& call, const Device& device) {
   using Problem = op::detail::ProblemPointer;
   const auto precedes = [](const Problem& a, const Problem& b) { return a->precedes(*b); };
-  using Programs = std::map<Problem, std::shared_ptr<const Program>, decltype(precedes)>;
-  static auto& all = *new std::map<std::pair<u64, const op::Operation*>, Programs>;
-  constexpr std::size_t most_programs = 64;
+  struct Loaded {
+    std::map<Problem, Executable, decltype(precedes)> by_class;
+    std::map<std::pair<u64, std::size_t>, Executable> by_code;  ///< by two hashes
+  };
+  static auto& all = *new std::map<std::pair<u64, const op::Operation*>, Loaded>;
 
-  const op::detail::Choice choice = op::detail::choose(call.problem(), simulator, {});
-  Programs& programs = all[{simulator.id(), &call.operation()}];
-  if (const auto found = programs.find(choice.problem); found != programs.end()) {
+  const op::detail::Choice choice = op::detail::choose(call.problem(), device, {});
+  Loaded& loaded = all[{device.id(), &call.operation()}];
+  if (const auto found = loaded.by_class.find(choice.problem); found != loaded.by_class.end()) {
     return found->second;
   }
-  std::shared_ptr<const Program> program;
-  {
-    const WithoutGil released;
-    program =
-        std::make_shared<const Program>(choice.problem->program(simulator.target(), choice.config));
+  std::optional<WithoutGil> released{std::in_place};
+  Program program = choice.problem->program(device.target(), choice.config);
+  const std::string text = describe(program);
+  const std::pair code{detail::checksum(text), std::hash<std::string>{}(text)};
+  released.reset();
+  if (std::ssize(loaded.by_class) >= op::default_cache_limit) {
+    loaded.by_class.clear();
+    loaded.by_code.clear();
   }
-  if (programs.size() >= most_programs) {
-    programs.clear();
+  auto found = loaded.by_code.find(code);
+  if (found == loaded.by_code.end()) {
+    released.emplace();
+    const Executable executable = device.load(std::move(program), {.keeps_operations = false});
+    released.reset();
+    found = loaded.by_code.try_emplace(code, executable).first;
   }
-  return programs[choice.problem] = program;
+  return loaded.by_class.try_emplace(choice.problem, found->second).first->second;
 }
 
 /// A call has one value for each operand that is no list, then for each setting, and then the first
@@ -154,14 +163,55 @@ using Values = std::span<const nb::handle>;
 
 constexpr std::size_t most_values = 32;
 
+/// Of a call's tensors, by their places among its values.
+using Addresses = std::array<void*, most_values>;
+
+struct Output {
+  std::size_t place = 0;
+  nb::object allocator;  ///< null if it is given
+  DType type = DType::u8;
+};
+
 /// What calls share if they differ only in their addresses.
 struct Plan {
-  u64 number = detail::new_call_owner();
-  op::SettingValues settings;
-  std::vector<nb::object> allocators;  ///< for each tensor of the call; null if it was given
-  std::vector<TensorView> layouts;
-  std::optional<i64> workspace_bytes;
+  std::vector<Output> outputs;
+  std::optional<Executable> executable;  ///< absent if there is nothing to compute
+  std::vector<KernelArgument> arguments;
+  std::vector<int> sources;  ///< each argument's place among the values; -1 for a number
+  i64 workspace_bytes = 0;
+  const char* objection_to_capture = nullptr;
+  bool is_kept_for_graphs = false;
+
+  /// A copy of `arguments` that a call takes while it launches, since other threads may run then.
+  std::vector<KernelArgument> spare;
+
+  void launch(Arrays& arrays, const Addresses& addresses) {
+    if (!executable) {
+      return;
+    }
+    if (objection_to_capture != nullptr && arrays.device().is_capturing(arrays.stream())) {
+      throw InputError(objection_to_capture);
+    }
+    is_kept_for_graphs = is_kept_for_graphs || arrays.keep_for_graphs(*executable);
+    std::vector<KernelArgument> own = spare.empty() ? arguments : std::exchange(spare, {});
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      if (sources[i] >= 0 && own[i].tensor.data() != addresses[sources[i]]) {
+        own[i].tensor = own[i].tensor.at_address(addresses[sources[i]]);
+      }
+    }
+    arrays.launch(*executable, own, workspace_bytes);
+    spare = std::move(own);
+  }
 };
+
+/// One result is itself, and several are a tuple.
+void add_result(nb::object& results, const nb::object& result, std::size_t count) {
+  if (count == 1) {
+    results = result;
+  } else {
+    results = results.is_valid() ? results + nb::make_tuple(result) : nb::make_tuple(result);
+  }
+}
 
 /// The tensors of one call, in the order of the operation's operands.
 struct Tensors {
@@ -171,6 +221,23 @@ struct Tensors {
 
   [[nodiscard]] bool is_inferred(std::size_t place) const { return (inferred >> place & 1) != 0; }
 };
+
+enum class Use : u8 { absent, inferred, given };
+
+Use use_of(const op::OperandInfo& operand, nb::handle value) {
+  const bool is_output = operand.access == Access::out;
+  if (operand.is_optional && (value.is_none() || (is_output && value.is(Py_False)))) {
+    return Use::absent;
+  }
+  return is_output && value.is(operand.is_optional ? Py_True : Py_None) ? Use::inferred
+                                                                        : Use::given;
+}
+
+/// With the first tensor that has its address, since a check may see that it works in place.
+void note_place(Key& key, std::size_t place, Use use, const Addresses& addresses) {
+  const auto twin = std::ranges::find(addresses, addresses[place]) - addresses.begin();
+  key.note(twin << 16 | static_cast<i64>(place) << 8 | static_cast<i64>(use));
+}
 
 class Operation {
  public:
@@ -231,27 +298,29 @@ class Operation {
   }
 
   nb::object call(const nb::tuple& values, bool is_dispatched) {
-    return call_with(values_in(values), is_dispatched);
+    std::shared_ptr<Plan> plan;
+    return call_with(values_in(values), is_dispatched, plan);
   }
 
-  /// `NotImplemented` unless `arrays` are the required operands, and `named` are other values.
-  nb::object call_plainly(const nb::tuple& arrays, const nb::dict& named) {
+  /// A null object unless the call has the required operands by position, other values by name,
+  /// and plain tensors on a GPU as its arrays.
+  nb::object call_plainly(Objects arrays, PyObject* names, Objects named) {
     if (arrays.size() != required_.size()) {
-      return nb::not_implemented();
+      return {};
     }
     std::array<nb::handle, most_values> values;
     values.fill(Py_None);
-    for (std::size_t i = 0; const nb::handle array : arrays) {
-      values[required_[i++]] = array;
+    for (std::size_t i = 0; i < arrays.size(); ++i) {
+      values[required_[i]] = arrays[i];
     }
-    for (const auto [name, value] : named) {
-      PyObject* const place = PyDict_GetItem(places_.ptr(), name.ptr());
+    for (Py_ssize_t i = 0; i < std::ssize(named); ++i) {
+      PyObject* const place = PyDict_GetItem(places_.ptr(), PyTuple_GetItem(names, i));
       if (place == nullptr) {
-        return nb::not_implemented();
+        return {};
       }
-      values[PyLong_AsSize_t(place)] = value;
+      values[PyLong_AsSize_t(place)] = named[i];
     }
-    return call_with(std::span{values}.first(count_), false);
+    return call_on_tensors(std::span{values}.first(count_));
   }
 
  private:
@@ -266,36 +335,96 @@ class Operation {
     return values;
   }
 
-  nb::object call_with(Values values, bool is_dispatched) {
+  /// The same as `call_with`, but a call like an earlier one makes no views.
+  nb::object call_on_tensors(Values values) {
+    Arrays arrays{described_->name.c_str(), false};
+    Key key;
+    Addresses addresses{};
+    for (std::size_t place = 0; const op::OperandInfo& operand : operands_) {
+      const Use use = use_of(operand, values[place]);
+      if (use == Use::given) {
+        const std::optional<void*> address = arrays.note_tensor(values[place], operand.access, key);
+        if (!address) {
+          return {};
+        }
+        addresses[place] = *address;
+      }
+      if (use != Use::absent) {
+        note_place(key, place, use, addresses);
+      }
+      ++place;
+    }
+    note_settings(key, values);
+
+    std::shared_ptr<Plan> plan = find_plan(key);
+    if (plan == nullptr) {
+      const nb::object results = call_with(values, false, plan);
+      keep_plan(key, plan);
+      return plan != nullptr ? results : nb::object{};
+    }
+    nb::object results;
+    for (const Output& output : plan->outputs) {
+      const bool is_new = output.allocator.is_valid();
+      const nb::object result = is_new ? result_of(PyObject_CallNoArgs(output.allocator.ptr()))
+                                       : nb::borrow(values[output.place]);
+      if (is_new) {
+        addresses[output.place] = address_of_new(result);
+      }
+      add_result(results, result, plan->outputs.size());
+    }
+    plan->launch(arrays, addresses);
+    return results.is_valid() ? results : nb::none();
+  }
+
+  /// Sets `plan`, unless the call is intercepted.
+  nb::object call_with(Values values, bool is_dispatched, std::shared_ptr<Plan>& plan) {
     Arrays arrays{described_->name.c_str(), is_dispatched};
     const auto view_of = [&](nb::handle given, const op::OperandInfo& operand) {
       return arrays.view(given, operand.name, operand.access);
     };
-    Tensors tensors = tensors_of(values, view_of);
+    const Tensors tensors = tensors_of(values, view_of);
     if (arrays.is_intercepted()) {
       return nb::not_implemented();
     }
-    const std::shared_ptr<Plan> plan = plan_for(arrays, tensors, values);
+    Addresses addresses{};
+    Key key = key_of(arrays, tensors, addresses);
+    note_settings(key, values);
+    plan = find_plan(key);
 
+    std::optional<op::Request> request;
+    std::vector<Output> outputs;
+    if (plan == nullptr) {
+      request = request_of(tensors, values);
+      outputs = outputs_of(arrays, tensors, described_->check(*request));
+    } else {
+      outputs = plan->outputs;
+    }
     nb::object results;
-    int count = 0;
-    for (std::size_t i = 0; i < tensors.views.size(); ++i) {
-      const int operand = tensors.operands[i];
-      if (operands_[operand].access != Access::out) {
+    for (Output& output : outputs) {
+      const bool is_new = output.allocator.is_valid();
+      const nb::object result = is_new ? output.allocator() : nb::borrow(values[output.place]);
+      add_result(results, result, outputs.size());
+      if (!is_new) {
         continue;
       }
-      const nb::object result =
-          tensors.is_inferred(i) ? plan->allocators[i]() : nb::borrow(values[operand]);
-      if (tensors.is_inferred(i)) {
-        tensors.views[i] = arrays.view_of_new(result, plan->layouts[i]);
+      // JAX may give a narrower type than was asked for, and another at each call.
+      const TensorView view = arrays.view_of_new(result);
+      if (std::exchange(output.type, view.dtype()) != view.dtype() && !request) {
+        plans_.clear();
+        return call_with(values, is_dispatched, plan);
       }
-      if (++count == 2) {
-        results = nb::make_tuple(results);
+      addresses[output.place] = view.data();
+      if (request) {
+        request->tensors[operands_[output.place].name] = view;
       }
-      results = count == 1 ? result : results + nb::make_tuple(result);
     }
-    run(arrays, *plan, tensors);
-    return count == 0 ? nb::none() : results;
+    if (request) {
+      plan = plan_of(described_->check(*request), arrays.device(), addresses);
+      plan->outputs = std::move(outputs);
+      keep_plan(key, plan);
+    }
+    plan->launch(arrays, addresses);
+    return results.is_valid() ? results : nb::none();
   }
 
   template <class ViewOf>
@@ -305,11 +434,11 @@ class Operation {
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const op::OperandInfo& operand = operands_[i];
       const nb::handle value = values[i];
-      const bool is_output = operand.access == Access::out;
-      if (operand.is_optional && (value.is_none() || (is_output && value.is(Py_False)))) {
+      const Use use = use_of(operand, value);
+      if (use == Use::absent) {
         continue;
       }
-      const bool is_inferred = is_output && value.is(operand.is_optional ? Py_True : Py_None);
+      const bool is_inferred = use == Use::inferred;
       tensors.inferred |= u64{is_inferred} << tensors.views.size();
       tensors.operands[tensors.views.size()] = static_cast<u8>(i);
       tensors.views.push_back(is_inferred ? TensorView{} : view_of(value, operand));
@@ -375,89 +504,83 @@ class Operation {
     }
   }
 
-  [[nodiscard]] CallForm form_of(Arrays& arrays, const Tensors& tensors, Values values) {
-    CallForm form = op::detail::begin_form(*described_, arrays.device());
-    std::array<void*, most_values> addresses;
-    form.note(arrays.origin());
-    form.note(static_cast<i64>(tensors.inferred << 8 | tensors.views.size()));
+  /// Its first word is never negative, as that of a key from `note_tensor` is.
+  static Key key_of(Arrays& arrays, const Tensors& tensors, Addresses& addresses) {
+    Key key;
+    key.note(static_cast<i64>(arrays.device().id()));
+    key.note(arrays.origin());
     for (std::size_t i = 0; i < tensors.views.size(); ++i) {
       const TensorView& view = tensors.views[i];
-      addresses[i] = view.data();
-      form.note((std::ranges::find(addresses, addresses[i]) - addresses.begin()) << 8 |
-                tensors.operands[i]);
-      if (!tensors.is_inferred(i)) {
-        form.note(view);
+      addresses[tensors.operands[i]] = view.data();
+      const int alignment = std::countr_zero(reinterpret_cast<u64>(view.data()) | 16);
+      key.note(view.rank() << 16 | static_cast<int>(view.dtype()) << 8 | alignment);
+      for (int axis = 0; axis < view.rank(); ++axis) {
+        key.note(view.extents()[axis]);
+        key.note(view.strides()[axis]);
       }
+      note_place(key, tensors.operands[i], tensors.is_inferred(i) ? Use::inferred : Use::given,
+                 addresses);
     }
+    return key;
+  }
+
+  void note_settings(Key& key, Values values) {
     const nb::handle type = values.back();
     if (!type.is_none() && !type.is(last_out_dtype_)) {
       last_dtype_ = dtype_of_object(type);
       last_out_dtype_ = nb::borrow(type);
     }
-    form.note(type.is_none() ? -1 : static_cast<i64>(last_dtype_));
+    key.note(type.is_none() ? -1 : -2 - static_cast<i64>(last_dtype_));  // unlike a tensor's word
     const auto note_setting = [&](const op::SettingInfo& info, const op::SettingValue& value) {
-      form.note(&info - described_->settings.data());
-      note(form, value);
+      key.note(&info - described_->settings.data());
+      note(key, value);
     };
     for_each_setting(values, note_setting);
-    return form;
   }
 
-  std::shared_ptr<Plan> plan_for(Arrays& arrays, const Tensors& tensors, Values values) {
-    const CallForm form = form_of(arrays, tensors, values);
-    if (form.is_whole()) {
-      if (const auto found = plans_.find(form.words()); found != plans_.end()) {
-        return found->second;
-      }
-    }
-    const op::Request request = request_of(tensors, values);
-    const op::AnyCall checked = described_->check(request);
-    const auto plan = std::make_shared<Plan>();
-    plan->settings = request.settings;
-    for (std::size_t i = 0; i < tensors.views.size(); ++i) {
-      const TensorView& layout = plan->layouts.emplace_back(checked.operands().at(i).view);
-      plan->allocators.push_back(tensors.is_inferred(i) ? arrays.allocator(layout) : nb::object{});
-    }
+  [[nodiscard]] std::shared_ptr<Plan> find_plan(const Key& key) const {
+    const auto found = plans_.find(key.words());
+    return found != plans_.end() ? found->second : nullptr;
+  }
+
+  void keep_plan(const Key& key, const std::shared_ptr<Plan>& plan) {
     if (plans_.size() >= detail::most_forms) {
-      const auto forgotten = std::exchange(plans_, {});
+      plans_.clear();
     }
-    if (form.is_whole()) {
-      plans_.insert_or_assign({form.words().begin(), form.words().end()}, plan);
+    if (const std::span<const i64> words = key.words(); plan != nullptr && !words.empty()) {
+      plans_.insert_or_assign({words.begin(), words.end()}, plan);
+    }
+  }
+
+  static std::vector<Output> outputs_of(Arrays& arrays, const Tensors& tensors,
+                                        const op::AnyCall& checked) {
+    std::vector<Output> outputs;
+    for (std::size_t i = 0; const op::Operand& operand : checked.operands()) {
+      if (operand.access == Access::out) {
+        outputs.push_back({tensors.operands[i],
+                           tensors.is_inferred(i) ? arrays.allocator(operand.view) : nb::object{}});
+      }
+      ++i;
+    }
+    return outputs;
+  }
+
+  static std::shared_ptr<Plan> plan_of(const op::AnyCall& checked, const Device& device,
+                                       const Addresses& addresses) {
+    const auto plan = std::make_shared<Plan>();
+    if (checked.problem()->is_empty()) {
+      return plan;
+    }
+    plan->executable = executable_for(checked, device);
+    plan->arguments = checked.arguments();
+    plan->workspace_bytes = plan->executable->workspace_bytes(plan->arguments);
+    plan->objection_to_capture = checked.problem()->objection_to_capture();
+    for (KernelArgument& argument : plan->arguments) {
+      const auto source = std::ranges::find(addresses, argument.tensor.data()) - addresses.begin();
+      plan->sources.push_back(argument.is_tensor ? static_cast<int>(source) : -1);
+      argument.options = nullptr;  // they were just held to the program's
     }
     return plan;
-  }
-
-  void run(Arrays& arrays, Plan& plan, Tensors& tensors) const {
-    const auto check = [&] {
-      op::Request request{.settings = plan.settings};
-      for (std::size_t i = 0; i < tensors.views.size(); ++i) {
-        request.tensors[operands_[tensors.operands[i]].name] = tensors.views[i];
-      }
-      return described_->check(request);
-    };
-    const Device& device = arrays.device();
-    if (arrays.is_on_host()) {
-      if (const op::AnyCall checked = check(); !checked.problem()->is_empty()) {
-        arrays.simulate(*program_for(checked, device), checked.arguments());
-      }
-      return;
-    }
-
-    // The core remembers calls by their tensors, and here by the plan that has their settings.
-    op::RunOptions options{.stream = arrays.stream()};
-    const op::detail::Slot slot{"tensors", &tensors.views};
-    const auto invoke = [&](const auto& action) {
-      const WithoutGil released;
-      CallForm form = op::detail::begin_form(*described_, device);
-      form.note(~static_cast<i64>(plan.number));
-      return action({device, options, {&slot, 1}, form, false, std::cref(check)});
-    };
-    if (!plan.workspace_bytes) {
-      plan.workspace_bytes = invoke(op::detail::workspace_bytes);
-    }
-    options.workspace = arrays.workspace(*plan.workspace_bytes);
-    invoke(op::detail::run);
-    arrays.finish();
   }
 
   const op::Operation* described_;
@@ -470,6 +593,14 @@ class Operation {
   DType last_dtype_ = DType::f32;
 };
 
+Shortcut shortcut_to(const nb::object& operation) {
+  const auto call = [operation, own = nb::cast<Operation*>(operation)](
+                        Objects arrays, PyObject* names, Objects named) {
+    return own->call_plainly(arrays, names, named);
+  };
+  return {call};
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& module) {
@@ -477,7 +608,7 @@ void bind_operations(nb::module_& module) {
       .def("describe", &Operation::describe)
       .def("infer", &Operation::infer)
       .def("call", &Operation::call)
-      .def("call_plainly", &Operation::call_plainly);
+      .def("shortcut", shortcut_to);
   const auto wrap = [](const op::Operation* operation) { return Operation{*operation}; };
   module.attr("operations") = tuple_of(library::operations(), wrap);
 }

@@ -2,6 +2,9 @@
 module;
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -39,6 +42,34 @@ class RunningCall {
   ~RunningCall();
 };
 
+using Objects = std::span<PyObject* const>;
+
+/// Makes a call as Python's vectorcall protocol gives it, or declines it by giving a null object.
+struct Shortcut {
+  std::function<nb::object(Objects positional, PyObject* names, Objects named)> call;
+};
+
+/// All about a call but its addresses.
+class Key {
+ public:
+  // NOLINTNEXTLINE(readability-redundant-inline-specifier): a module's members are not inline.
+  inline void note(i64 word) {
+    if (count_ < words_.size()) {
+      words_[count_] = word;
+    }
+    ++count_;
+  }
+
+  /// Empty if they did not all fit.
+  [[nodiscard]] std::span<const i64> words() const {
+    return std::span{words_}.first(count_ <= words_.size() ? count_ : 0);
+  }
+
+ private:
+  std::array<i64, 192> words_;
+  std::size_t count_ = 0;
+};
+
 /// The arrays of one call. The first decides the device, the stream, and the kind of its results.
 class Arrays {
  public:
@@ -48,6 +79,10 @@ class Arrays {
   /// The array's own memory, for as long as this lives. Raises a `TypeError` for any other object,
   /// and throws an `InputError` for an array that cannot be used, or lies on another device.
   TensorView view(nb::handle array, std::string_view name, Access access);
+
+  /// In place of `view`, for a plain tensor of PyTorch on the call's GPU: notes its layout, and
+  /// gives its address. Empty for anything else, and wherever `view` might refuse or intercept.
+  std::optional<void*> note_tensor(nb::handle array, Access access, Key& key);
 
   /// Whether PyTorch must see the call, since it records a gradient or traces a tensor. The views
   /// are then empty, and the caller returns `NotImplemented`.
@@ -64,20 +99,16 @@ class Arrays {
   /// A function that gives a new array like the first, with this dense layout.
   [[nodiscard]] nb::object allocator(const TensorView& layout) const;
 
-  /// A view of what such a function gave for that layout.
-  TensorView view_of_new(nb::handle array, const TensorView& layout);
-
-  /// From the arrays' own allocator. It is empty if they have none that follows streams.
-  TensorView workspace(i64 bytes);
+  /// A view of what such a function gave.
+  TensorView view_of_new(nb::handle array);
 
   /// Queues the kernels on the arrays' GPU, or simulates them.
-  void launch(const Executable& executable, std::span<const KernelArgument> arguments);
+  void launch(const Executable& executable, std::span<const KernelArgument> arguments,
+              std::optional<i64> workspace_bytes = {});
 
-  /// Throws a `HazardError` at a hazard.
-  void simulate(const Program& program, std::span<const KernelArgument> arguments);
-
-  /// Tells the arrays' library that the work is queued. `launch` and `simulate` do that themselves.
-  void finish();
+  /// A CUDA graph holds a program's functions and may be replayed at any time, so a program that
+  /// one captures is kept for ever. Whether this one is, and so need not be asked about again.
+  bool keep_for_graphs(const Executable& executable);
 
  private:
   static constexpr int host = -1;
@@ -86,6 +117,10 @@ class Arrays {
   TensorView read_in_place(const Library& library, nb::handle array);
   TensorView read_exported(const Library& library, nb::handle array);
   void place(const Library& library, int device_type, int ordinal);
+
+  void note_stream(const Library& library);
+  void simulate(const Program& program, std::span<const KernelArgument> arguments);
+  void finish();
 
   RunningCall running_;
   const char* function_;
@@ -102,8 +137,17 @@ class Arrays {
   bool must_wait_ = false;  ///< since an array's library does not know the call's stream
 
   std::vector<nb::object> held_;
-  std::vector<nb::handle> written_;
+  nb::object written_;  ///< a list of PyTorch's tensors, or null
 };
+
+/// Whether it is PyTorch's.
+bool is_tensor(nb::handle object);
+
+/// Of a tensor that an `allocator` gave.
+void* address_of_new(nb::handle tensor);
+
+/// Takes what a function of Python's C API returned.
+nb::object result_of(PyObject* returned);
 
 const Device& gpu_at(int ordinal);
 
@@ -115,6 +159,7 @@ DType dtype_of_object(nb::handle object);
 /// The Python function `cubist.<module>.<name>`.
 nb::object python_function(const char* module, const char* name);
 
+void bind_entry(nb::module_& module);
 void bind_gpu_array(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_loaded(nb::module_& module);

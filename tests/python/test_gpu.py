@@ -1,5 +1,7 @@
 """Streams, graphs and workspaces on a real GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from test_torch import assert_equal
 
@@ -86,6 +88,15 @@ def test_a_graph_replays_on_new_values(is_warm: bool, trained: cubist.Kernels) -
         graph.replay()
         assert_equal(out.double(), 2 * (a.double() @ b.double()).flatten().clamp(-9, 9) ** 3)
         assert all((other == 7).all() for other in others)
+
+
+def test_threads_share_a_stream_but_no_workspace() -> None:
+    def count_right(pair: tuple[torch.Tensor, torch.Tensor]) -> int:
+        exact = (pair[0].double() @ pair[1].double()).float()
+        return sum(torch.equal(out, exact) for out in [product(*pair) for _ in range(200)])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count_right, [operands() for _ in range(4)])) == [200] * 4
 
 
 def test_torch_compile_records_a_graph() -> None:

@@ -1,6 +1,11 @@
 """The package as a whole: its stubs, its imports, threads, and the interpreter's exit."""
 
+import copy
+import inspect
 import os
+import pickle
+import pydoc
+import re
 import subprocess
 import sys
 import threading
@@ -26,6 +31,12 @@ def test_the_stubs_are_current() -> None:
     if os.environ.get("CUBIST_UPDATE_STUBS"):
         stubs.write_text(cubist._signatures.stub())
     assert stubs.read_text() == cubist._signatures.stub(), "run this with CUBIST_UPDATE_STUBS=1"
+
+
+def test_an_operation_passes_for_a_function() -> None:
+    assert list(inspect.signature(cubist.gelu).parameters) == ["x", "out", "out_dtype", "stream"]
+    assert re.search(r"x: Array,.*out = gelu\(x\)", pydoc.render_doc(cubist.gelu), re.DOTALL)
+    assert pickle.loads(pickle.dumps(cubist.gelu)) is copy.deepcopy(cubist.gelu) is cubist.gelu
 
 
 def test_a_call_keeps_no_array_alive() -> None:
@@ -78,9 +89,7 @@ for _ in range(9):
 def test_either_may_be_imported_first(order: str) -> None:
     program = f"""
 import {order}
-def shares(x):
-    return cubist.softmax(x)
-print(torch.compile(shares, fullgraph=True, backend="eager")(torch.ones(1, 2)).tolist())
+print(torch.compile(cubist.softmax, fullgraph=True, backend="eager")(torch.ones(1, 2)).tolist())
 import cubist_torch
 """
     assert output_of(program) == "[[0.5, 0.5]]\n"

@@ -126,6 +126,25 @@ def test_a_negated_view_has_its_own_values() -> None:
     assert cubist.sum(negated).item() == -4
 
 
+def test_a_warm_call_still_looks_at_its_tensors(device: str) -> None:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    pairs = torch.complex(*torch.ones(2, 4, 8, device=device))
+    x, out = pairs.imag, torch.zeros(4, device=device)
+    for calls in range(1, 4):
+        assert cubist.sum(x, out=out)._version == calls
+        assert cubist.sum(x).tolist() == [8] * 4
+    assert cubist.sum(pairs.conj().imag).tolist() == [-8] * 4
+    assert cubist.sum(x.detach().requires_grad_()).requires_grad
+    assert make_fx(lambda x: cubist.sum(x))(x)(x * 2).tolist() == [16] * 4
+    with pytest.raises(cubist.InputError, match="overlap"):
+        cubist.sum(x, out=x[0, :4])
+
+    rows = torch.arange(40.0, device=device)
+    for start in (0, 8, 1, 4, 9):  # the same layout at other addresses and alignments
+        assert cubist.sum(rows[start : start + 16]).item() == 16 * start + 120
+
+
 def test_a_result_is_an_ordinary_tensor(device: str) -> None:
     out = cubist.softmax(torch.ones(2, 4, device=device))
     assert out.resize_(100).shape == (100,)
