@@ -61,12 +61,13 @@ TEST_CASE("print writes a line from each thread that reaches it, and its text st
     const Var x = s.thread_index();
     s.if_(x == chosen, [&] {
       s.print("thread {}: {} {} {}", x, cast<i8>(-x), ~cast<u64>(x), cast<f32>(x) / 2);
+      s.print("{} of {} threads, {}", 1, s.block_size(), 0.5);
       s.print("100%d \"%s\" \\n");
     });
   };
   const Executable printer = build({}, kernel);
   CHECK(output_of([&] { printer(5); }) ==
-        "thread 5: -5 18446744073709551610 2.5\n100%d \"%s\" \\n\n");
+        "thread 5: -5 18446744073709551610 2.5\n1 of 32 threads, 0.5\n100%d \"%s\" \\n\n");
   CHECK(output_of([&] { printer(99); }).empty());
 }
 

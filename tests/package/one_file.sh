@@ -15,6 +15,7 @@ summing_program() {
 #include <cstdio>
 #include "value.h"
 import cubist;
+#include <cmath>
 using namespace cubist;
 void fill(Scope& s, Out<i32> y) {
   s.grid(1, 2);
@@ -96,16 +97,17 @@ test_a_file_that_is_wrong_gets_its_line_and_status() {
   start
   expect 2 "cannot read missing.cpp: No such file" cubist run missing.cpp
   expect 2 "arguments after --" cubist run sum.cpp extra
+  expect 0 "1 clean" cubist check --seeds 1 --no-resources --only fill sum.cpp
   expect 2 "not a text file" cubist run "$package/bin/cubist"
 
   sed -i 's/s.thread_index()/0/; s/3/s.thread_index()/' value.h
-  expect 1 "sum.cpp:7" cubist run sum.cpp
+  expect 1 "sum.cpp:8" cubist run sum.cpp
   [[ $output == *race* && $output != *terminate* ]] || fail "no plain race report: $output"
 
   # Notes lead into the package, and not to where it was built.
   sed -i 's/INDEX 0/INDEX 0.5/' value.h
   expect 2 "sum.cpp does not compile" cubist run sum.cpp
-  [[ $output == *"sum.cpp:7:"* && $output == *"$package/share/cubist/modules/"* &&
+  [[ $output == *"sum.cpp:8:"* && $output == *"$package/share/cubist/modules/"* &&
     $output != *"$source_dir/"* ]] || fail "the diagnostic is: $output"
 
   expect 2 at_expansion cubist run "$source_dir/tests/package/consumers/modules/unbuilt.cpp"

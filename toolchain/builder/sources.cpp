@@ -93,7 +93,8 @@ std::string read_source(const std::string& path) {
 }
 
 std::string leading_standard_includes(const std::string& text) {
-  static const std::regex line_of_start(R"(\s*(#\s*include\s*<[a-z_]+>)?\s*(//[^\\]*)?)");
+  static const std::regex line_of_start(
+      R"(\s*(#\s*include\s*<(?:[a-z_]+|bits/stdc\+\+\.h)>)?\s*(//[^\\]*)?)");
   std::string includes;
   std::istringstream lines(text);
   std::smatch match;

@@ -45,7 +45,7 @@ bool runs_a_file(const Words& words, const std::vector<const op::Operation*>& op
   std::error_code ignored;
   return std::ranges::any_of(std::array{"-I", "-D", "-O", "-g"}, starts_with) ||
          (!starts_with("-") &&
-          (first.find_first_of("./") != std::string::npos || fs::is_regular_file(first, ignored)));
+          (first.find_first_of("./") != std::string::npos || fs::exists(first, ignored)));
 }
 
 void declare(CLI::App& app, builder::Source& source) {
@@ -83,11 +83,27 @@ void run_file(CLI::App& app, const Words& words) {
   try {
     parse(app, {words.begin(), dashes});
   } catch (const CLI::ExtrasError& error) {
-    throw InputError(detail::concat(error.what(), "; put the program's own arguments after --"));
+    throw InputError(detail::concat(error.what(),
+                                    ". The options are -I, -D, -O and -g; put the "
+                                    "program's own arguments after --"));
   }
   Words arguments{fs::path(source.path).stem()};
   arguments.insert(arguments.end(), dashes + (dashes == words.end() ? 0 : 1), words.end());
   build_and_become(source, Product::program, arguments);
+}
+
+/// The parser does not know which of the checker's options take a value, so it must meet the file
+/// before them.
+Words with_file_first(Words words) {
+  const auto is_source = [](const std::string& word) {
+    constexpr std::array extensions{".cpp", ".cppm", ".cc", ".cxx", ".c++", ".cu"};
+    return !word.starts_with('-') &&
+           std::ranges::count(extensions, fs::path(word).extension()) != 0;
+  };
+  if (const auto file = std::ranges::find_if(words, is_source); file != words.end()) {
+    std::rotate(words.begin(), file, file + 1);
+  }
+  return words;
 }
 
 void check_file(CLI::App& app, const Words& words) {
@@ -95,7 +111,7 @@ void check_file(CLI::App& app, const Words& words) {
   declare(app, source);
   app.allow_extras();
   try {
-    parse(app, words);
+    parse(app, with_file_first(words));
   } catch (const CLI::CallForHelp&) {
     const fs::path options = builder::package_prefix() / "share/cubist/check_options.txt";
     std::cout << app.help() << '\n' << detail::read_file(options, 1 << 16);

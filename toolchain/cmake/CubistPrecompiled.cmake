@@ -88,6 +88,8 @@ function(cubist_precompile_headers)
   string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
   separate_arguments(flags NATIVE_COMMAND "${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_${type}}")
   list(APPEND flags -std=c++20 -ffp-contract=off -fPIC)
+  # Clang 22 takes this alias of libstdc++'s for a redefinition in an #include that follows an import.
+  list(APPEND flags -D__promoted_t=__cubist_promoted_t)
   execute_process(COMMAND "${CMAKE_CXX_COMPILER}" ${flags} -Wno-reserved-module-identifier -x c++-module
                           -c "${source}" -fmodule-output=new.pcm -o new.o -MD -MF new.d
                   WORKING_DIRECTORY "${folder}" RESULT_VARIABLE status)

@@ -259,11 +259,11 @@ class Scope {
 
   // ---- Debugging ----
 
-  /// Prints a line from each thread that gets here. "{}" stands for each value.
-  template <detail::StagedScalar... Values>
+  /// Prints a line from each thread that gets here. "{}" stands for each value, size or number.
+  template <class... Values>
   void print(const LocatedText& format, const Values&... values) {
     const CallSite site{format.here};
-    print_values(format.text, {values.read().any()...});
+    print_values(format.text, {printable(values)...});
   }
 
   /// Traps on the GPU, and is a report on the simulator, where `condition` is false.
@@ -276,6 +276,19 @@ class Scope {
 
  private:
   Scope() = default;
+
+  template <class X>
+  static detail::AnyValue printable(const X& x) {
+    if constexpr (detail::StagedScalar<X>) {
+      return x.read().any();
+    } else if constexpr (Scalar<X>) {
+      return Value<X>{x}.any();
+    } else {
+      static_assert(std::convertible_to<X, Size>,
+                    "print takes scalars and sizes: print a line's elements, or call print_tile");
+      return Value<i64>{x}.any();
+    }
+  }
 
   static Value<bool> matches(const Index& selector, i64 label, bool repeats);
   [[nodiscard]] detail::AnyValue global_index_as(DType type, Here here) const;
