@@ -78,12 +78,13 @@ std::optional<op::SettingValue> value_of(nb::handle object) {
   if (PyBool_Check(object.ptr())) {
     return object.is(Py_True);
   }
+  if (nb::isinstance<nb::str>(object)) {
+    Py_ssize_t size = 0;
+    const char* const word = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
+    return word != nullptr ? std::string(word, size) : throw nb::python_error();
+  }
   if (PyFloat_Check(object.ptr())) {
     return PyFloat_AsDouble(object.ptr());
-  }
-  if (nb::isinstance<nb::str>(object)) {
-    const char* const word = nb::borrow<nb::str>(object).c_str();
-    return word != nullptr ? std::string{word} : throw nb::python_error();
   }
   if (const std::optional<i64> number = integer_of(object)) {
     return *number;
@@ -103,23 +104,25 @@ std::optional<op::SettingValue> value_of(nb::handle object) {
   return plain.is_none() ? std::nullopt : value_of(plain);
 }
 
-void note(Key& form, const op::SettingValue& value) {
-  const auto note_all = [&](const auto& items) {
-    form.note(std::ssize(items));
-    for (const auto item : items) {
-      form.note(static_cast<i64>(item));
-    }
-  };
-  form.note(static_cast<i64>(value.index()));
+void note(Key& key, const op::SettingValue& value) {
+  key.note(static_cast<i64>(value.index()));
   if (const auto* word = std::get_if<std::string>(&value)) {
-    note_all(*word);
+    key.note(std::ssize(*word));
+    for (std::size_t first = 0; first < word->size(); first += sizeof(i64)) {
+      std::array<char, sizeof(i64)> letters{};
+      word->copy(letters.data(), letters.size(), first);
+      key.note(std::bit_cast<i64>(letters));
+    }
   } else if (const auto* list = std::get_if<std::vector<i64>>(&value)) {
-    note_all(*list);
+    key.note(std::ssize(*list));
+    for (const i64 number : *list) {
+      key.note(number);
+    }
   } else if (const auto* real = std::get_if<f64>(&value)) {
-    form.note(std::bit_cast<i64>(*real));
+    key.note(std::bit_cast<i64>(*real));
   } else {
     const auto* flag = std::get_if<bool>(&value);
-    form.note(flag != nullptr ? i64{*flag} : std::get<i64>(value));
+    key.note(flag != nullptr ? i64{*flag} : std::get<i64>(value));
   }
 }
 
