@@ -70,6 +70,8 @@ test_a_project_in_cxx_23_compiles_its_own_interfaces() {
   copy_project modules samples/gemm_kernel.cppm samples/operation/quantise.cppm
   expect 0 "which has CXX_STANDARD=23" "$package/bin/cubist-env" cmake -S "$project" -B "$build" \
     -G Ninja -DCMAKE_CXX_STANDARD=23
+  grep -qF "cubist__thread@synth" "$build/CMakeFiles/squares.dir/CXXDependInfo.json" ||
+    fail "its files would not find the interfaces"
   grep -qF "modules/thread/thread.cppm" "$build/build.ninja" || fail "it builds no interface"
 }
 

@@ -10,7 +10,7 @@ set(cmake_folder "${CMAKE_INSTALL_LIBDIR}/cmake/cubist")
 get_property(libraries GLOBAL PROPERTY CUBIST_LIBRARIES)
 cubist_package_library(generator)
 cubist_package_library(hana)
-install(EXPORT cubist NAMESPACE cubist_source:: FILE cubistTargets.cmake DESTINATION "${cmake_folder}"
+install(EXPORT cubist NAMESPACE cubist:: FILE cubistTargets.cmake DESTINATION "${cmake_folder}"
         CXX_MODULES_DIRECTORY modules)
 install(TARGETS cubist_uncaught DESTINATION "${library_folder}")
 if(TARGET cubist_clang_plugin)

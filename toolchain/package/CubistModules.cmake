@@ -1,7 +1,5 @@
-# The targets that a project links to import Cubist's modules, such as cubist::cubist.
-#
-# They give the package's compiled interfaces, unless the project's options rule that out. Then they
-# give the targets in cubist_source::, for which CMake compiles the interfaces again.
+# Makes the imported targets, such as cubist::cubist, give the package's compiled interfaces. If a
+# project's options rule that out, they get their interfaces' sources, for CMake to compile.
 
 # Sets `result` to the options with which `compiler` loads the package's compiled interfaces and runs
 # the staging check. It is empty unless that compiler is the very one that built the package.
@@ -80,65 +78,48 @@ endfunction()
 
 # Runs at the end of the folder that found the package, when all targets have their options.
 function(_cubist_choose_interfaces)
-  get_target_property(libraries cubist::compiled CUBIST_LIBRARIES)
-  get_property(options TARGET cubist::compiled PROPERTY INTERFACE_COMPILE_OPTIONS)
-  set(conflict "another build of Clang")
-  if(options)
-    _cubist_find_conflict(conflict "${CMAKE_CURRENT_SOURCE_DIR}")
-  endif()
+  get_property(options TARGET cubist::ir PROPERTY CUBIST_COMPILED_OPTIONS)
   if(NOT CUBIST_COMPILED_INTERFACES)
     set(conflict CUBIST_COMPILED_INTERFACES=OFF)
+  elseif(options)
+    _cubist_find_conflict(conflict "${CMAKE_CURRENT_SOURCE_DIR}")
+  else()
+    set(conflict "another build of Clang, and so no staging check")
   endif()
+
   if(conflict)
     message(STATUS "Cubist's interfaces will be compiled for this project, which has ${conflict}")
-    if(NOT options)
-      message(STATUS "Cubist's staging check is off, since it needs the pinned Clang")
-    endif()
-  endif()
-
-  list(FILTER options INCLUDE REGEX "-fplugin=")
-  foreach(library IN LISTS libraries)
-    if(conflict)
-      # CMake compiles the interfaces only of libraries that a target links directly.
-      set_property(TARGET cubist::${library} PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT
-                   cubist_source::${library})
-      target_compile_options(cubist::${library} INTERFACE ${options})
-    else()
-      target_link_libraries(cubist::${library} INTERFACE cubist::compiled)
-    endif()
-  endforeach()
-  if(NOT conflict)
-    set_property(TARGET cubist::generator PROPERTY INTERFACE_LINK_LIBRARIES
-                 "$<TARGET_FILE:cubist_source::generator>" cubist::compiled)
-  endif()
-endfunction()
-
-function(_cubist_add_module_targets libraries options)
-  option(CUBIST_COMPILED_INTERFACES "Use the interfaces that come compiled with Cubist" ON)
-  option(CUBIST_STATIC_LIBSTDCXX "Link the toolchain's C++ library into what uses Cubist" ON)
-  set_property(TARGET cubist_source::hana PROPERTY INTERFACE_INCLUDE_DIRECTORIES "${CUBIST_HANA_INCLUDE_DIR}")
-
-  list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:cubist_source::\\0>" OUTPUT_VARIABLE archives)
-  list(APPEND libraries generator)
-  add_library(cubist::compiled INTERFACE IMPORTED)
-  set_property(TARGET cubist::compiled PROPERTY CUBIST_LIBRARIES ${libraries})
-  target_link_libraries(cubist::compiled INTERFACE -Wl,--start-group ${archives} -Wl,--end-group
-                                                   cubist_source::hana -pthread ${CMAKE_DL_LIBS})
-  if(options)
+    list(FILTER options INCLUDE REGEX "^-fplugin=")
+    get_target_property(_IMPORT_PREFIX cubist::ir CUBIST_PREFIX)
+    get_target_property(calls cubist::ir CUBIST_ADD_SOURCES)
+    cmake_language(EVAL CODE "${calls}")
+  else()
     # Clang would refuse them for options that leave their meaning alone, such as gnu++20 or -pthread.
     list(APPEND options "SHELL:-Xclang -fno-validate-pch")
-    list(TRANSFORM options REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:\\0>")
-    target_compile_options(cubist::compiled INTERFACE ${options})
   endif()
+  # Every other library imports this one.
+  list(TRANSFORM options REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:\\0>")
+  set_property(TARGET cubist::ir APPEND PROPERTY INTERFACE_COMPILE_OPTIONS ${options})
+endfunction()
 
-  foreach(library IN LISTS libraries)
-    add_library(cubist::${library} INTERFACE IMPORTED)
-    target_compile_features(cubist::${library} INTERFACE cxx_std_20)
-    if(CUBIST_STATIC_LIBSTDCXX)
-      # The toolchain's is newer than most systems'. A shared library keeps its copy to itself.
-      target_link_options(cubist::${library} INTERFACE -static-libstdc++
-                          LINKER:--exclude-libs=libstdc++.a)
-    endif()
-  endforeach()
+function(_cubist_import_targets prefix options)
+  # CMake compiles every interface that an imported target lists, and a list cannot be taken back.
+  # So the calls that make those lists are held back until the choice is made.
+  file(READ "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/cubistTargets.cmake" script)
+  set(call "target_sources\\([^)]*\\)\n")
+  string(REGEX MATCHALL "${call}" calls "${script}")
+  list(JOIN calls "" calls)
+  string(REGEX REPLACE "${call}" "" script "${script}")
+  cmake_language(EVAL CODE "${script}")
+
+  option(CUBIST_COMPILED_INTERFACES "Use the interfaces that come compiled with Cubist" ON)
+  option(CUBIST_STATIC_LIBSTDCXX "Link the toolchain's C++ library into what uses Cubist" ON)
+  set_property(TARGET cubist::hana PROPERTY INTERFACE_INCLUDE_DIRECTORIES "${CUBIST_HANA_INCLUDE_DIR}")
+  if(CUBIST_STATIC_LIBSTDCXX)
+    # The toolchain's is newer than most systems'. A shared library keeps its copy to itself.
+    target_link_options(cubist::ir INTERFACE -static-libstdc++ LINKER:--exclude-libs=libstdc++.a)
+  endif()
+  set_target_properties(cubist::ir PROPERTIES CUBIST_PREFIX "${prefix}" CUBIST_ADD_SOURCES "${calls}"
+                                              CUBIST_COMPILED_OPTIONS "${options}")
   cmake_language(DEFER CALL _cubist_choose_interfaces)
 endfunction()
