@@ -73,10 +73,10 @@ void record(Author& a, const Statements& statements, const Places& places) {
         }
         break;
       case Kind::leave:
-        a.s.if_(is_set, [&] { a.s.break_(); });
+        a.s.if_(is_set, [&] { at_expansion(a.s).break_(); });
         break;
       case Kind::skip:
-        a.s.if_(is_set, [&] { a.s.continue_(); });
+        a.s.if_(is_set, [&] { at_expansion(a.s).continue_(); });
         break;
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -209,6 +210,87 @@ void repeated_on_the_host(Scope& s, const Ring<f32>& ring, Y y) {
   });
 }
 
+// NOLINTBEGIN(modernize-loop-convert)
+void iterator_loops(Scope& s, Y y) {
+  int n = 0;
+  Var<i32> total = 0;
+  const auto staged = s.range(4);
+  for (auto it = staged.begin(); it != staged.end(); ++it) {
+    s.if_(total > 4, [&] { s.break_(); });
+    total += *it;
+  }
+  const auto unrolled = staged.unrolled();
+  for (auto it = unrolled.begin(); it != unrolled.end(); ++it) {
+    y(*it) = n++;
+  }
+}
+// NOLINTEND(modernize-loop-convert)
+
+struct Ticket {
+  Ticket(int& first, int& next) : number(first + next++) {}
+  int number;
+};
+
+void through_the_standard_library(Scope& s, X x, Y y) {
+  int limit = 4;
+  std::tuple numbers{1, 2};
+  std::tuple<Var<i32>, Var<i32>> sums{0, 0};
+  const auto add_one = [](auto&... each) { ((each += 1), ...); };
+  s.if_(x(0) > 0, [&] { y(0) = std::rand(); });
+  for (const auto k : s.range(x(0))) {
+    auto copy = numbers;
+    std::apply(add_one, copy);
+    std::apply(add_one, sums);
+    y(k) = std::apply([](int& first, int second) { return first + ++second; }, numbers);
+    int n = 0;
+    std::vector<Ticket> tickets;
+    tickets.emplace_back(limit, n);
+    y(k) += std::make_unique<Ticket>(limit, n)->number;
+    std::vector<int*> pointers;
+    pointers.push_back(&limit);
+    pointers.push_back(&n);
+    *pointers[1] += *pointers[0];
+  }
+}
+
+void counters_declared_first(Scope& s, X x, Y y) {
+  int i;
+  int j;
+  for (j = 0; j < 3; ++j) {
+    y(j) = 0;
+  }
+  for (const auto k : s.range(x(0))) {
+    for (j = 0; j < 3; ++j) {
+      s.if_(k > j, [&] {
+        for (i = j; i < 3; ++i) {
+          y(k) += i;
+        }
+      });
+    }
+    for (i = 0, j = 3; i < j; ++i, --j) {
+      y(k) += i * j;
+    }
+  }
+}
+
+void loop_elsewhere(Scope& s, const std::function<void()>& body);
+
+void jumps(Scope& s, X x) {
+  const auto stop = [&] { s.break_(); };
+  s.loop([&] {
+    for (int j = 0; j < 4; ++j) {
+      for (const auto k : s.range(x(j))) {
+        s.if_(k > j, [&] { s.continue_(); });
+      }
+      s.while_([&] { return x(j) > 0; }, stop);
+      loop_elsewhere(s, stop);
+    }
+    do {
+      s.if_(x(0) > 0, stop);
+    } while (false);
+  });
+}
+
 void handed_to_the_next_role(Scope& s) {
   std::optional<SharedTile<f32>> tile;
   roles(s, producer([&] { tile = SharedTile<f32>{s, "tile", {8, 32}}; }), consumers(1, [] {}));
@@ -221,7 +303,10 @@ void marked(Scope& s, X x, bool skip) {
     at_expansion(expansions) += 1;
     bump(at_expansion(expansions));
     at_expansion(log).push_back(1);
-    at_expansion(log[0]) = 2;
+    at_expansion(log[0]) = at_expansion(std::rand)();
+    for (int j = 0; j < 4; ++j) {
+      s.if_(x(j) > 0, [&] { at_expansion(s).break_(); });
+    }
   }
   s.if_(x(0) > 0, [&] {
     if (skip) {

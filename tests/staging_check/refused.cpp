@@ -1,6 +1,7 @@
 // Each mistake here must give its one error, and nothing else may give any.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <list>
@@ -12,6 +13,7 @@
 #include <string>
 #include <tuple>
 #include <utility>
+#include <variant>
 #include <vector>
 
 import cubist;
@@ -38,6 +40,22 @@ void offset_in_a_loop(Scope& s, X x, Y y) {
 void return_as_a_guard(Scope& s, X x, Y y) {
   s.if_(x(1) > 0, [&] { return; });  // expected-error {{this return leaves only the lambda of the staged branch at line 201, and the kernel goes on; use s.return_() to end the thread or s.break_() to leave a loop, or write 'return leave_lambda();' if that is meant}}
   y(0) = 1;
+}
+
+#line 300
+void break_in_a_host_loop(Scope& s, X x) {
+  for (const auto k : s.range(x(3))) {
+    for (int j = 0; j < 4; ++j) {  // expected-note {{the C++ loop is here}}
+      s.if_(j > k, [&] { s.break_(); });  // expected-error {{s.break_() cannot act on the C++ loop at line 302, only on a staged loop around it; make the C++ loop an s.range(n) or skip its work with a Var flag, or write at_expansion(s).break_() if the staged loop is meant}}
+    }
+  }
+}
+
+#line 400
+void random_numbers(Scope& s, Y y) {
+  for (const auto k : s.range(4)) {
+    y(k) = std::rand();  // expected-error {{'rand' is called on the host, at expansion, and not for each trip of the staged loop at line 401; pass its results to the kernel in a tensor, or write at_expansion(rand)(...) if that is meant}}
+  }
 }
 
 // ---- Every kind of block ----
@@ -69,6 +87,18 @@ void loops(Scope& s, const TileSchedule& schedule, const Range<>& given, bool un
     int inner = 0;
     for (const auto j : s.range(4).unrolled()) ++n;        // expected-error {{'n'}}
     s.if_(i > 0, [&] { ++inner; });                        // expected-error {{'inner'}}
+  }
+}
+
+void iterator_loops(Scope& s, Y y) {
+  int n = 0;
+  const auto range = s.range(4);
+  for (auto it = range.begin(); it != range.end(); ++it) y(*it) = n++;  // expected-error {{'n' from outside the staged loop}}
+  for (auto it = range.begin(); it != range.end(); ++it, ++n) y(*it) = n;  // expected-error {{'n'}}
+  auto next = range.begin();
+  while (next != range.end()) {
+    y(*next) = n++;  // expected-error {{'n'}}
+    ++next;
   }
 }
 
@@ -247,6 +277,88 @@ void through_helpers(Scope& s, X x) {
   const auto if_positive = [&](auto body) { s.if_(x(0) > 0, body); };
   if_positive([&] { n = 5; });                // expected-error {{'n'}}
   helpers::in_first_lane(s, [&] { n = 4; });  // expected-error {{'n'}}
+}
+
+// ---- Through the standard library ----
+
+struct Ticket {
+  explicit Ticket(int& next, int step = 1) : number(next += step) {}  // expected-error {{'n'}}
+  int number;
+};
+
+struct TicketElsewhere {
+  explicit TicketElsewhere(int& next);
+};
+
+void constructors(Scope& s) {
+  int n = 0;
+  s.loop([&] {
+    std::vector<Ticket>{}.emplace_back(n);
+    std::make_unique<TicketElsewhere>(n);                // expected-error {{'n'}}
+    std::make_shared<TicketElsewhere>(n);                // expected-error {{'n'}}
+    std::optional<TicketElsewhere>{}.emplace(n);         // expected-error {{'n'}}
+    std::list<TicketElsewhere>{}.emplace_front(n);       // expected-error {{'n'}}
+    std::map<int, TicketElsewhere>{}.emplace(0, n);      // expected-error {{'n'}}
+  });
+}
+
+void callbacks_and_hidden_state(Scope& s, X x, const RegisterTile<f32>& tile) {
+  int n = 0;
+  std::tuple both{0, 1};
+  std::variant<int, long> either;
+  std::vector<int> numbers(4);
+  const std::vector<int*> outer{&n};
+  for (const auto k : s.range(x(0))) {
+    std::apply([](auto&... each) { (++each, ...); }, both);               // expected-error {{'both'}}
+    std::apply([](int, int& second) { second = 0; }, both);               // expected-error {{'both'}}
+    std::visit([](auto& held) { ++held; }, either);                       // expected-error {{'either'}}
+    std::ranges::count_if(numbers, [](int& each) { return ++each > 0; }); // expected-error {{'numbers'}}
+    std::vector<int*> inner;
+    inner.push_back(&n);
+    *inner[0] += 1;                                                       // expected-error {{'n'}}
+    for (int* each : outer) *each += 1;                                   // expected-error {{'n'}}
+    s.if_(k > 0, [] { std::strtok(nullptr, " "); });                      // expected-error {{'strtok'}}
+  }
+  tile.for_each([](const Value<f32>&) { std::rand(); });  // expected-error {{each element of the staged element function}}
+}
+
+// ---- Counters that are declared outside, and whose values matter there ----
+
+void counters(Scope& s, X x, Y y) {
+  int read_after = 0, read_before = 0, resumed = 0, skipped, shared;
+  for (const auto k : s.range(x(0))) {
+    for (read_after = 0; false;) {}            // expected-error {{'read_after'}}
+    y(k) = read_before;
+    for (read_before = 1; false;) {}           // expected-error {{'read_before'}}
+    for (resumed = resumed + 1; false;) {}     // expected-error {{'resumed'}}
+    for (skipped = 0; skipped < 4; ++skipped) {
+      s.if_(k > 0, [&] { ++skipped; });        // expected-error {{'skipped'}}
+    }
+  }
+  y(0) = read_after;
+  for (shared = 0; shared < 4; ++shared) {
+    s.if_(x(0) > 0, [&] { for (shared = 4; false;) {} });  // expected-error {{'shared'}}
+  }
+}
+
+// ---- Jumps in C++ loops ----
+
+void stop_if(Scope& s, const Value<bool>& condition) {
+  s.if_(condition, [&] { s.break_(); });  // expected-error {{s.break_() cannot act on the C++ loop}}
+}
+
+void called_from_another_file(Scope& s, X x) {
+  for (int j = 0; j < 4; ++j) s.if_(x(j) > 0, [&] { s.break_(); });  // expected-error {{C++ loop}}
+}
+
+void jumps(Scope& s, X x) {
+  s.loop([&] {
+    int j = 0;
+    while (++j < 4) s.if_(x(j) > 0, [&] { s.continue_(); });           // expected-error {{s.continue_() cannot}}
+    do s.if_(x(j) > 0, [&] { s.break_(); }); while (--j > 0);          // expected-error {{C++ loop}}
+    for (const int i : {1, 2}) s.if_(x(i) > 0, [&] { s.break_(); });   // expected-error {{C++ loop}}
+    s.if_(x(0) > 0, [&] { for (int i = 0; i < 4; ++i) stop_if(s, x(i) > 0); });
+  });
 }
 
 // ---- In templates, and in kernels that are lambdas ----

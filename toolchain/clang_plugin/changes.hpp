@@ -101,6 +101,36 @@ class Changes {
     }
   }
 
+  /// Only a block that repeats expects the call to give a new result.
+  void by_hidden_state(const Call& call) {
+    for (const Block& block : llvm::reverse(blocks_)) {
+      if (is_in_users_code &&
+          (block.kind == BlockKind::loop || block.kind == BlockKind::element_function)) {
+        report_->hidden_state(call.place, name_of(call.function), block);
+        return;
+      }
+    }
+  }
+
+  /// One object stands for all that a container's pointers lead to. It is the youngest, so that a
+  /// change is refused only if it would be for each of them.
+  void put_in_container(const Operand& container, const Call& call) {
+    const llvm::StringRef method = name_of(call.function);
+    const bool adds = method.starts_with("push") || method.starts_with("emplace") ||
+                      (method == "insert" && call.arguments.size() < 3);
+    const clang::QualType type = Declarations::element_type(container.type);
+    if (!adds || call.arguments.empty() || type.isNull() || !declarations_->is_view(type) ||
+        !declarations_->is_view(call.arguments.back().type)) {
+      return;
+    }
+    Object* element = contents(container);
+    Object* target = contents(call.arguments.back());
+    const Object* known = Objects::inherited(element, &Object::contents);
+    if (known == nullptr || known->birth < target->birth) {
+      element->contents = target;
+    }
+  }
+
  private:
   void change_self(const Operand& self, const Call& call) {
     const auto* method = llvm::cast<clang::CXXMethodDecl>(call.function);

@@ -57,6 +57,24 @@ inline bool is_accessor(llvm::StringRef function) {
                               "ref", "tie", "addressof", "__addressof", "as_const", "forward"});
 }
 
+/// Whether it is one of the C library's functions whose next result depends on the calls before.
+inline bool has_hidden_state(const clang::FunctionDecl* function) {
+  return is_one_of(name_of(function), {"rand", "random", "drand48", "lrand48", "mrand48", "strtok",
+                                       "getchar", "scanf", "clock"}) &&
+         function->isExternC();
+}
+
+inline bool constructs_from_arguments(llvm::StringRef function) {
+  return function.contains("emplace") ||
+         is_one_of(function, {"make_unique", "make_shared", "make_optional", "construct_at"});
+}
+
+/// Whether a standard algorithm gives its callable a reference to each element of its first range.
+inline bool calls_on_elements(llvm::StringRef algorithm) {
+  return is_one_of(algorithm, {"for_each", "for_each_n", "transform", "all_of", "any_of", "none_of",
+                               "find_if", "find_if_not", "count_if", "copy_if"});
+}
+
 /// Which of a standard algorithm's ranges and iterators it writes through.
 enum class Written : std::uint8_t { none, first, last };
 

@@ -39,6 +39,7 @@ struct Call {
   const clang::FunctionDecl* function = nullptr;
   Object* self = nullptr;
   llvm::SmallVector<Operand, 4> arguments;
+  Object* rest = nullptr;  ///< stands for each further argument
   clang::SourceLocation place;
   bool is_block = false;      ///< the function is the innermost staged block's body
   bool drops_result = false;  ///< nothing uses what it returns

@@ -89,7 +89,7 @@ class StagingAction : public clang::PluginASTAction {
 };
 
 const clang::FrontendPluginRegistry::Add<StagingAction> registration(
-    "cubist-staging", "refuses changes to host variables, and returns, in staged blocks");
+    "cubist-staging", "refuses staging mistakes that expansion cannot see");
 
 }  // namespace
 }  // namespace cubist::staging

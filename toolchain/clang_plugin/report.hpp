@@ -39,7 +39,7 @@ class Report {
         "expansion, %select{however often the loop runs|whether or not the branch is taken|"
         "for the other roles too|not once for each element}2; use a Var or declare it inside, or "
         "write at_expansion(%select{%1|...}0) if that is meant")
-        << name.empty() << name << static_cast<int>(block.kind) << line(block);
+        << name.empty() << name << static_cast<int>(block.kind) << line(block.place);
     show(block);
     if (block.call.isValid()) {
       say(block.call, Level::Note, "it makes the change through this call");
@@ -47,6 +47,30 @@ class Report {
     if (!name.empty()) {
       say(variable->getLocation(), Level::Note, "'%0' is declared here") << name;
     }
+  }
+
+  void hidden_state(clang::SourceLocation place, llvm::StringRef function, const Block& block) {
+    if (!reported_.insert(place).second) {
+      return;
+    }
+    say(place, Level::Error,
+        "'%0' is called on the host, at expansion, and not for each %select{element of the staged "
+        "element function|trip of the staged loop}1 at line %2; pass its results to the kernel in "
+        "a tensor, or write at_expansion(%0)(...) if that is meant")
+        << function << (block.kind == BlockKind::loop) << line(block.place);
+    show(block);
+  }
+
+  void jump(clang::SourceLocation place, bool continues, clang::SourceLocation host_loop) {
+    if (!reported_.insert(place).second) {
+      return;
+    }
+    say(place, Level::Error,
+        "s.%select{break_|continue_}0() cannot act on the C++ loop at line %1, only on a staged "
+        "loop around it; make the C++ loop an s.range(n) or skip its work with a Var flag, or "
+        "write at_expansion(s).%select{break_|continue_}0() if the staged loop is meant")
+        << continues << line(host_loop);
+    say(host_loop, Level::Note, "the C++ loop is here");
   }
 
   void lambda_return(clang::SourceLocation place, bool has_value, const Block& block) {
@@ -59,7 +83,7 @@ class Report {
         "thread or s.break_() to leave a loop, or write 'return leave_lambda();' if that is meant|"
         "use the result of the branch or assign to a Var, or cast the call to void if that is "
         "meant}3")
-        << static_cast<int>(block.kind) << line(block) << has_value
+        << static_cast<int>(block.kind) << line(block.place) << has_value
         << (has_value && block.kind == BlockKind::branch);
     show(block);
   }
@@ -72,8 +96,8 @@ class Report {
     return engine_->Report(place, engine_->getDiagnosticIDs()->getCustomDiagID(id_level, format));
   }
 
-  [[nodiscard]] unsigned line(const Block& block) const {
-    return sources_->getPresumedLineNumber(sources_->getFileLoc(block.place));
+  [[nodiscard]] unsigned line(clang::SourceLocation place) const {
+    return sources_->getPresumedLineNumber(sources_->getFileLoc(place));
   }
 
   void show(const Block& block) { say(block.place, Level::Note, "the staged block is here"); }

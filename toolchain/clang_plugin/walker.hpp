@@ -8,11 +8,14 @@
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/Support/SaveAndRestore.h>
 
+#include <initializer_list>
 #include <optional>
 #include <unordered_map>
 
 #include "changes.hpp"
+#include "counters.hpp"
 #include "declarations.hpp"
+#include "forwarding.hpp"
 #include "known_functions.hpp"
 #include "objects.hpp"
 #include "report.hpp"
@@ -59,7 +62,7 @@ class Walker {
 
   Object* contents(const Operand& whole) { return changes_.contents(whole); }
 
-  // ---- Statements and expressions ----
+  // ---- Statements ----
 
   /// Gives the object that an expression names. One that has no name is a new object.
   Object* walk(const clang::Stmt* node) {
@@ -97,6 +100,13 @@ class Walker {
       }
     } else if (const auto* loop = dyn_cast<clang::CXXForRangeStmt>(node)) {
       walk_range_for(loop);
+    } else if (const auto* counted = dyn_cast<clang::ForStmt>(node)) {
+      walk_for(counted);
+    } else if (const auto* repeated = dyn_cast<clang::WhileStmt>(node)) {
+      walk(repeated->getConditionVariableDeclStmt());
+      walk_loop(node, is_staged_condition(repeated->getCond()), {repeated->getBody()});
+    } else if (const auto* at_least_once = dyn_cast<clang::DoStmt>(node)) {
+      walk_do(at_least_once);
     } else if (const auto* exit = dyn_cast<clang::ReturnStmt>(node)) {
       frame_->result = Objects::older(frame_->result, walk(exit->getRetValue()));
       check_return(exit);
@@ -151,22 +161,78 @@ class Walker {
     }
   }
 
+  // ---- Loops ----
+
   void walk_range_for(const clang::CXXForRangeStmt* loop) {
     walk(loop->getInit());
     walk(loop->getRangeStmt());
     walk(loop->getBeginStmt());
     const auto* begin = llvm::cast<clang::VarDecl>(loop->getBeginStmt()->getSingleDecl());
-    const bool is_staged = declarations_->is_language_class(begin->getType(), {"Iterator"}) &&
-                           !Objects::inherited(object_of(begin), &Object::is_unrolled);
-    if (is_staged) {
-      changes_.open_block(BlockKind::loop, loop->getForLoc());
+    const bool is_language_loop = declarations_->is_language_class(begin->getType(), {"Iterator"});
+    if (is_language_loop && Objects::inherited(object_of(begin), &Object::is_unrolled)) {
+      // It is no staged block, and expansion itself refuses a jump in it.
+      walk(loop->getLoopVarStmt());
+      walk(loop->getBody());
+    } else {
+      walk_loop(loop, is_language_loop, {loop->getLoopVarStmt(), loop->getBody()});
     }
-    walk(loop->getLoopVarStmt());
-    walk(loop->getBody());
+  }
+
+  void walk_for(const clang::ForStmt* loop) {
+    const llvm::SaveAndRestore outer_counters(counters_);
+    for (const clang::VarDecl* counter : counters_of(loop)) {
+      if (!llvm::is_contained(counters_, counter)) {
+        counters_.push_back(counter);
+        bind(counter, objects_.make());
+      }
+    }
+    walk(loop->getInit());
+    walk(loop->getConditionVariableDeclStmt());
+    walk_loop(loop, is_staged_condition(loop->getCond()), {loop->getBody(), loop->getInc()});
+  }
+
+  void walk_do(const clang::DoStmt* loop) {
+    // A macro's `do { ... } while (false)` is no loop.
+    if (bool repeats = true;
+        loop->getCond()->EvaluateAsBooleanCondition(repeats, *context_) && !repeats) {
+      walk(loop->getBody());
+    } else {
+      walk_loop(loop, false, {loop->getBody(), loop->getCond()});
+    }
+  }
+
+  /// Walks a loop's condition, and tells whether it compares the iterator of a staged loop.
+  bool is_staged_condition(const clang::Expr* condition) {
+    const llvm::SaveAndRestore in_condition(compares_staged_iterator_, false);
+    walk(condition);
+    return compares_staged_iterator_;
+  }
+
+  void walk_loop(const clang::Stmt* loop, bool is_staged,
+                 std::initializer_list<const clang::Stmt*> parts) {
+    const llvm::SaveAndRestore in_loop(host_loop_);
+    if (is_staged) {
+      host_loop_ = {};
+      changes_.open_block(BlockKind::loop, loop->getBeginLoc());
+    } else if (changes_.is_in_users_code) {
+      host_loop_ = loop->getBeginLoc();
+    }
+    for (const clang::Stmt* part : parts) {
+      walk(part);
+    }
     if (is_staged) {
       changes_.close_block();
     }
   }
+
+  void check_jump(const Operand& scope, const Call& call) {
+    if (host_loop_.isValid() && scope.object->birth != Objects::exempt &&
+        changes_.is_in_users_code) {
+      report_->jump(call.place, name_of(call.function) == "continue_", host_loop_);
+    }
+  }
+
+  // ---- Expressions ----
 
   Object* walk_expression(const clang::Expr* node) {
     using llvm::dyn_cast;
@@ -420,6 +486,7 @@ class Walker {
     if (author == Author::components || !is_readable) {
       changes_.by_unseen_function(self, call);
       if (!is_readable || !passes_callable(call)) {
+        const llvm::SaveAndRestore may_open_a_staged_loop(host_loop_, {});
         invoke_callables(call, nullptr);
         return self.object != nullptr ? result_within(self, node) : nullptr;
       }
@@ -463,8 +530,8 @@ class Walker {
       changes_.innermost_block().call = call.place;
     }
     for (const auto& [index, parameter] : llvm::enumerate(function->parameters())) {
-      bind(parameter,
-           index < call.arguments.size() ? call.arguments[index].object : objects_.make());
+      Object* argument = index < call.arguments.size() ? call.arguments[index].object : call.rest;
+      bind(parameter, argument != nullptr ? argument : objects_.make());
     }
     if (const auto* constructor = llvm::dyn_cast<clang::CXXConstructorDecl>(function)) {
       initialise(constructor, call.self);
@@ -554,6 +621,13 @@ class Walker {
     if (function == "at_expansion") {
       return objects_.make(Objects::exempt);
     }
+    if (self.object != nullptr && is_one_of(function, {"break_", "continue_"})) {
+      check_jump(self, call);
+    }
+    if (self.object != nullptr && name_of(self.type) == "Iterator" &&
+        call.function->getOverloadedOperator() == clang::OO_ExclaimEqual) {
+      compares_staged_iterator_ = !Objects::inherited(self.object, &Object::is_unrolled);
+    }
     Object* result = nullptr;
     if (self.object != nullptr && name_of(self.type) == "Loop") {
       bool is_unrolled = Objects::inherited(self.object, &Object::is_unrolled);
@@ -567,6 +641,7 @@ class Walker {
     }
     const std::optional<BlockKind> kind = block_opened_by(call.function);
     if (!kind || (result != nullptr && result->is_unrolled)) {
+      const llvm::SaveAndRestore may_open_a_staged_loop(host_loop_, {});
       changes_.by_unseen_function(self, call);
       invoke_callables(call, nullptr);
       return result;
@@ -583,6 +658,8 @@ class Walker {
 
   void run_block(const Operand& body, BlockKind kind, clang::SourceLocation place,
                  bool drops_result) {
+    const llvm::SaveAndRestore in_block(
+        host_loop_, kind == BlockKind::loop ? clang::SourceLocation{} : host_loop_);
     changes_.open_block(kind, place);
     invoke(body, {.place = place, .is_block = true, .drops_result = drops_result});
     changes_.close_block();
@@ -651,10 +728,17 @@ class Walker {
       function = name_of(self.object->variable);
       self = {};
     }
+    if (changes_.is_in_block() && constructs_from_arguments(function)) {
+      construct_through(call);
+    }
     if (self.object != nullptr) {
       changes_.by_unseen_function(self, call);
+      changes_.put_in_container(self, call);
       invoke_callables(call, nullptr);
       return result_within(self, node);
+    }
+    if (has_hidden_state(call.function)) {
+      changes_.by_hidden_state(call);
     }
     if (call.arguments.empty()) {
       return nullptr;
@@ -671,9 +755,28 @@ class Walker {
       forwarded.arguments.erase(forwarded.arguments.begin());
       return invoke(first, forwarded);
     }
+    if (is_one_of(function, {"apply", "visit"}) && call.arguments.size() == 2) {
+      const Operand& whole = call.arguments.back();
+      // A generic lambda is walked for all the types that it is ever given, such as host ones.
+      return invoke(first,
+                    {.rest = declarations_->makeup(whole.type).host ? contents(whole) : nullptr,
+                     .place = call.place});
+    }
     changes_.by_standard_function(function, call);
-    invoke_callables(call, function.starts_with("for_each") ? contents(first) : nullptr);
+    invoke_callables(call, calls_on_elements(function) ? contents(first) : nullptr);
     return function.starts_with("make_shared") ? nullptr : result_within(first, node);
+  }
+
+  void construct_through(const Call& call) {
+    const Call construction = Forwarding(*declarations_, objects_).construction_by(call);
+    if (construction.function == nullptr) {
+      return;
+    }
+    if (can_follow(construction.function)) {
+      follow(construction);
+    } else {
+      changes_.by_unseen_function({}, construction);
+    }
   }
 
   /// A reference or a view that a function returns is taken to lead into `source`.
@@ -712,6 +815,9 @@ class Walker {
   llvm::SmallVector<Operand> unchecked_lambdas_;
   const clang::Expr* unused_ = nullptr;  ///< the latest expression that was a whole statement
   llvm::DenseSet<const clang::Stmt*> unreached_;
+  clang::SourceLocation host_loop_;  ///< the innermost loop, unless that is a staged one
+  llvm::SmallVector<const clang::VarDecl*, 4> counters_;  ///< of the open loops; see counters.hpp
+  bool compares_staged_iterator_ = false;
   int steps_ = 0;
   int nesting_ = 0;
 };
