@@ -138,6 +138,29 @@ void two_kernels(Scope& s, In<f32> x, Out<f32> y) {
   });
 }
 
+// These leave the end of an output unwritten, by design.
+
+void block_firsts(Scope& s, In<f32> x, Out<f32> firsts) {
+  s.grid(ceil_div(x.extent(0), 2), 1);
+  firsts(s.block_index()) = x(2 * s.block_index());
+}
+
+void all_but_last(Scope& s, In<f32> x, Out<f32> y) {
+  s.grid(x.extent(0), 1);
+  const auto i = s.block_index();
+  s.if_(i + 1 < x.extent(0), [&] { y(i) = x(i + 1) - x(i); });
+}
+
+void first_ten(Scope& s, In<f32> x, Out<f32> y) {
+  s.grid(x.extent(0), 1);
+  s.if_(s.block_index() < 10, [&] { y(s.block_index()) = x(s.block_index()); });
+}
+
+void mostly_kept(Scope& s, In<f32> x, Out<f32> y) {
+  s.grid(x.extent(0), 1);
+  s.if_(x(s.block_index()) > -1.5F, [&] { y(s.block_index()) = x(s.block_index()); });
+}
+
 }  // namespace
 
 void cubist_exports(Exports& exports) {
@@ -161,6 +184,10 @@ void cubist_exports(Exports& exports) {
   exports.add("pair_sums", pair_sums);
   exports.add("by_tma", by_tma);
   exports.add("two_kernels", two_kernels);
+  exports.add("block_firsts", block_firsts);
+  exports.add("all_but_last", all_but_last);
+  exports.add("first_ten", first_ten);
+  exports.add("mostly_kept", mostly_kept);
 }
 
 // Only --shape reaches these. The second claims to work in place, and does not.

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 HERE = Path(__file__).parent
 RIGHT = HERE / "right.cpp"
+FORMS = HERE / "forms.cpp"
 WRONG = HERE / "wrong.cpp"
 
 
@@ -82,6 +83,7 @@ def test_the_printed_options_replay_a_failure() -> None:
         ("differences", "--shape x="),
         ("wide_indices", "--values pages=0:"),
         ("shifted", "--values first=0"),
+        ("short_grid", "--shape x="),
         ("no_guard", "--shape x=256 --shape y=256"),
     ],
 )
@@ -90,6 +92,31 @@ def test_a_hint_gives_options_that_pass(wrong: Json, name: str, option: str) -> 
     [options] = re.findall(r"clean with (.*?);", hint)
     assert options.startswith(option)
     check(WRONG, "--only", name, *options.split(), status=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["short_grid", "short_grid_of_bytes", "short_loop", "short_tiles", "short_flat_grid"]
+)
+def test_a_missing_tail_is_found(wrong: Json, name: str) -> None:
+    assert wrong[name]["status"] == "tail"
+
+
+def test_a_missing_tail_is_counted(wrong: Json) -> None:
+    failure = wrong["short_grid"]["failure"]
+    [(missing, size)] = re.findall(r"(\d+) of the (\d+) elements of y", failure["message"])
+    assert int(missing) == int(size) % 128
+
+
+def test_every_form_of_kernel_is_checked_or_listed(tmp_path: Path) -> None:
+    report = report_of(tmp_path, FORMS, "--seeds", "1", status=1)
+    found = [(result["status"], result["name"]) for result in report["results"]]
+    found += [("skipped", entry["name"]) for entry in report["skipped"]]
+    lines = FORMS.read_text().splitlines()
+    assert sorted(found) == sorted(re.findall(r"// (\w+): (\S+)$", "\n".join(lines), re.MULTILINE))
+    for entry in report["skipped"]:
+        [line] = re.findall(r"forms.cpp:(\d+): .*my_kernel", entry["reason"])
+        assert lines[int(line) - 1].endswith(f"// skipped: {entry['name']}")
+    assert "1 clean, 2 skipped" in check(FORMS, "--only", "Ones,lambda", status=2)
 
 
 def test_what_did_not_run_is_not_clean(wrong: Json) -> None:
@@ -106,8 +133,15 @@ def test_functions_get_host_values_and_static_extents(wrong: Json) -> None:
     assert "first_of" not in wrong
     assert "--values exponent=" in wrong["power"]["reason"]
     assert "1 clean" in check(WRONG, "--only", "power", "--values", "exponent=3", status=0)
-    assert wrong["softmax"]["status"] == "clean"
+    assert wrong["softmax"]["status"] == wrong["first_half"]["status"] == "clean"
     assert "y = f32[3, 200]" in check(WRONG, "--only", "softmax", "--shape", "x=3,200", status=0)
+
+
+def test_a_matrix_is_column_major_if_the_function_needs_that() -> None:
+    samples = HERE.parents[1] / "samples"
+    shapes = [f"--shape={name}=64,64" for name in "abd"]
+    output = check(samples / "06_async_loader.cpp", "-I", samples, *shapes, status=0)
+    assert "b = bf16[64, 64] with strides [1, 64]" in output
 
 
 def test_shapes_and_architectures_reach_the_exports(tmp_path: Path) -> None:

@@ -89,6 +89,33 @@ void unwritten(Scope& s, In<f32> x, Out<f32> y) {
 
 // Right for some arguments, which the hints name.
 
+void short_grid(Scope& s, In<f32> x, Out<f32> y) {
+  s.grid(y.extent(0) / 128, 128);
+  y(s.global_index()) = x(s.global_index());
+}
+
+void short_grid_of_bytes(Scope& s, Size count, In<u8> x, Out<u8> y) {
+  s.grid(count / 96, 96);
+  s.if_(s.global_index() < count, [&] { y(s.global_index()) = x(s.global_index()); });
+}
+
+void short_loop(Scope& s, In<f32, 2> x, Out<f32, 2> y) {
+  s.grid(x.extent(0), 32);
+  for (const auto first : s.range(0, x.extent(1) / 32 * 32, 32)) {
+    y(s.block_index(), first + s.lane()) = x(s.block_index(), first + s.lane());
+  }
+}
+
+void short_tiles(Scope& s, Out<f32, 2> y) {
+  s.grid({y.extent(0) / 8, y.extent(1) / 8}, 64);
+  y(s.block_index(0) * 8 + s.thread_index() / 8, s.block_index(1) * 8 + s.thread_index() % 8) = 1;
+}
+
+void short_flat_grid(Scope& s, Out<f32, 2> y) {
+  s.grid(y.extent(0) * y.extent(1) / 64, 64);
+  y(s.global_index() / y.extent(1), s.global_index() % y.extent(1)) = 1;
+}
+
 void scatter(Scope& s, In<i32> places, In<f32> x, Out<f32> y) {
   s.grid(x.extent(0), 1);
   y(places(s.block_index())) = x(s.block_index());
@@ -148,6 +175,12 @@ void softmax(Scope& s, In<f32, 2> x, Out<f32, 2> y) {
   const auto row = to_registers(x.at(s.block_index(), 0), 1, x.extent(1).fixed());
   const auto weights = exp(row - row_max(row));
   copy(y.at(s.block_index(), 0), weights / row_sum(weights));
+}
+
+void first_half(Scope& s, In<f32> x, Out<f32> y) {
+  s.require(x.extent(0).fixed() == 2 * y.extent(0), "x must be twice as long as y");
+  s.grid(1, y.extent(0).fixed());
+  y(s.thread_index()) = x(s.thread_index());
 }
 
 int main() {

@@ -2,7 +2,7 @@
 cubist_add_module(checker
   INTERFACES checker.cppm
   SOURCES arguments.cpp checker.cpp constraints.cpp main.cpp options.cpp report.cpp sizes.cpp
-          subjects.cpp trials.cpp uses.cpp
+          subjects.cpp tails.cpp trials.cpp uses.cpp
   IMPORTS cubist::cubist cubist::exports cubist::inspect cubist::ir cubist::loadable
   USES cubist::command cubist::files nlohmann_json::nlohmann_json)
 # The time goes to the simulator, to filling tensors and to the search for sizes.

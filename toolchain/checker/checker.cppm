@@ -207,6 +207,7 @@ class Sizer {
   bool grow_for(const Report& report);
 
   [[nodiscard]] bool is_fixed(int unknown) const { return constraints.fixed.contains(unknown); }
+  [[nodiscard]] int group_of(int unknown) const { return groupings_.front()[unknown]; }
 
   Constraints constraints;
 
@@ -256,13 +257,50 @@ struct Call {
 Call make_call(const Program& program, const Uses& uses, const Given& given, const Sizes& sizes,
                const std::vector<ir::ArgumentValue>& layouts, u64 seed);
 
+// tails.cpp
+
+/// The end of an output, which a run left unwritten.
+struct Tail {
+  std::string message;
+  Sizes whole;  ///< with which nothing is left
+};
+
+/// Watches the outputs of one seed's runs.
+class TailFinder {
+ public:
+  TailFinder(const Program& program, const Uses& uses, const Given& given,
+             const SimulatorOptions& options, const Sizer& sizer)
+      : program_(program), uses_(uses), given_(given), options_(options), sizer_(sizer) {}
+
+  void before_run(const Call& call);
+
+  /// The run was clean, and had the sizes that `lengths` give.
+  std::optional<Tail> after_run(const Call& call, const std::vector<i64>& lengths);
+
+ private:
+  struct Written;
+
+  [[nodiscard]] std::optional<Written> measure(int number, const Sizes& sizes, u64 data_set) const;
+  [[nodiscard]] std::vector<std::map<int, i64>> round_sizes(int number, const Written& part) const;
+  [[nodiscard]] std::optional<Tail> study(int number, const std::vector<i64>& lengths) const;
+
+  const Program& program_;
+  const Uses& uses_;
+  const Given& given_;
+  const SimulatorOptions& options_;
+  const Sizer& sizer_;
+  std::map<int, std::pair<std::string, std::string>> ends_;  ///< each output's first and last bytes
+  std::map<int, int> studies_;
+};
+
 // trials.cpp
 
 struct Failure {
-  Verdict verdict;  ///< a hazard, or incomplete
+  Verdict verdict;  ///< a hazard, or incomplete; or clean, with a tail
   u64 seed = 0;
   std::vector<std::string> arguments;
   std::vector<std::string> hints;
+  std::optional<Tail> tail;
 };
 
 struct Result {
@@ -280,7 +318,7 @@ Result check(const Subject& subject, const Options& options);
 
 // report.cpp
 
-/// "clean", "hazard", "incomplete", "warnings" or "error".
+/// "clean", "hazard", "incomplete", "tail", "warnings" or "error".
 std::string status_of(const Result& result, const Options& options);
 
 std::string describe(const Result& result, const Options& options);

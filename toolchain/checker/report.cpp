@@ -41,9 +41,13 @@ std::string describe_resources(const KernelResources& kernel) {
                 occupancy.most_warps, " warps)");
 }
 
+std::string message_of(const Failure& failure) {
+  return failure.tail ? failure.tail->message : cubist::describe(failure.verdict);
+}
+
 std::string describe_failure(const Result& result) {
   const Failure& failure = *result.failure;
-  std::string text = indented(failure.verdict.printed + cubist::describe(failure.verdict));
+  std::string text = indented(failure.verdict.printed + message_of(failure));
   text += indented("arguments: " + join(failure.arguments, "; "));
   text += indented(concat("replay:    add --only ", result.name, " --seed ", failure.seed));
   for (const std::string& hint : failure.hints) {
@@ -63,7 +67,7 @@ Json json_of(const Site& site) {
 Json json_of(const Failure& failure) {
   Json json{{"seed", failure.seed},
             {"arguments", failure.arguments},
-            {"message", cubist::describe(failure.verdict)},
+            {"message", message_of(failure)},
             {"hints", failure.hints}};
   if (const auto& report = failure.verdict.report) {
     json["hazard"] = std::string(name_of(report->hazard));
@@ -107,6 +111,9 @@ Json json_of(const Result& result, const Options& options) {
 }  // namespace
 
 std::string status_of(const Result& result, const Options& options) {
+  if (result.failure && result.failure->tail) {
+    return "tail";
+  }
   if (result.failure) {
     return result.failure->verdict.report ? "hazard" : "incomplete";
   }

@@ -110,7 +110,8 @@ class Finder {
       const bool may_be_helper = function.is_called && options_.only.empty();
       if (const std::string reason = obstacle(function); !reason.empty()) {
         if (target == options_.targets.front()) {
-          (may_be_helper ? helpers_ : subjects_.omissions).push_back({function.name, reason});
+          (may_be_helper ? helpers_ : subjects_.omissions)
+              .push_back({function.name, concat(function.place, ": ", reason)});
         }
         continue;
       }
@@ -208,6 +209,9 @@ class Finder {
       for (int axis = 0; axis < rank; ++axis) {
         spec.extents->push_back(statics.contains(unknown + axis) ? view->extent(axis) : dynamic);
       }
+      if (rank == 2 && view->stride(1) != 1) {
+        spec = spec.column_major();
+      }
       given.push_back(view != nullptr ? loadable::Given{TypedSpec{view->dtype(), spec}} : argument);
       unknown += is_staged ? std::max(rank, 1) : 0;
     }
@@ -223,23 +227,59 @@ class Finder {
     } catch (const ExpansionError& error) {
       first_error = error.what();
     }
-    std::optional<Program> aligned;
-    try {
-      aligned = loadable::specialise(function, target, example);
-      return expand_with(function, target, example,
-                         Constraints(*aligned, find_uses(*aligned), 1, false).fixed);
-    } catch (const ExpansionError& error) {
-      if (aligned) {
-        return *aligned;  // it needs extents that are multiples of 16 too
+    std::string usual_error;
+    for (const std::vector<Argument>& each : variants_of(function, example)) {
+      try {
+        return expand_for(function, target, each);
+      } catch (const ExpansionError& error) {
+        usual_error = usual_error.empty() ? error.what() : usual_error;
       }
-      throw ExpansionError(
-          error.what() == first_error
-              ? first_error
-              : concat(error.what(), "\nThat is with ", usual_extent, " for each extent that was ",
-                       "not given, and row-major tensors. Give --shape NAME=N,N... for ",
-                       tensors_of(function),
-                       ", or add the kernel with its specs in a cubist_exports"));
     }
+    throw ExpansionError(
+        usual_error == first_error
+            ? first_error
+            : concat(usual_error, "\nThat is with ", usual_extent, " for each extent that was ",
+                     "not given, and row-major tensors. Give --shape NAME=N,N... for ",
+                     tensors_of(function),
+                     ", or add the kernel with its specs in a cubist_exports"));
+  }
+
+  [[nodiscard]] static Program expand_for(const Function& function, const Target& target,
+                                          const std::vector<Argument>& example) {
+    Program aligned = loadable::specialise(function, target, example);
+    try {
+      return expand_with(function, target, example,
+                         Constraints(aligned, find_uses(aligned), 1, false).fixed);
+    } catch (const ExpansionError&) {
+      return aligned;  // it needs extents that are multiples of 16 too
+    }
+  }
+
+  /// The example, and then the same with one guessed extent halved or doubled, or with one matrix
+  /// column-major.
+  [[nodiscard]] std::vector<std::vector<Argument>> variants_of(
+      const Function& function, const std::vector<Argument>& example) const {
+    std::vector<std::vector<Argument>> variants{example};
+    for (const i64 other : {usual_extent / 2, usual_extent * 2}) {
+      for (std::size_t i = 0; i < example.size(); ++i) {
+        const auto* view = std::get_if<TensorView>(&example[i]);
+        if (view == nullptr || options_.given.extents.contains(function.parameters[i].name)) {
+          continue;
+        }
+        for (int axis = 0; axis < view->rank(); ++axis) {
+          std::vector extents(view->rank(), usual_extent);
+          extents[axis] = other;
+          variants.emplace_back(example)[i] = TensorView(nullptr, view->dtype(), extents);
+        }
+      }
+    }
+    for (std::size_t i = 0; i < example.size(); ++i) {
+      if (const auto* view = std::get_if<TensorView>(&example[i]);
+          view != nullptr && view->rank() == 2) {
+        variants.emplace_back(example)[i] = view->as_strided(view->extents(), {1, view->extent(0)});
+      }
+    }
+    return variants;
   }
 
   static std::string tensors_of(const Function& function) {

@@ -42,6 +42,7 @@ class SeedTrials {
         result_(result),
         most_steps_(most_steps),
         sizer_(program, uses, given, options),
+        tails_(program, uses, given, options, sizer_),
         random_(~options.seed) {}
 
   void run_all() {
@@ -138,6 +139,7 @@ class SeedTrials {
                   << "--sync-only --sm-count 132 --clusters 0,1 checks a part\n";
       }
       Call call = call_for(sizes, given_);
+      tails_.before_run(call);
       Verdict verdict = simulate(program_, options_, call.arguments);
       if (verdict.report && sizer_.grow_for(*verdict.report)) {
         continue;
@@ -153,6 +155,9 @@ class SeedTrials {
         std::vector<std::string> hints =
             verdict.report ? hints_for(*verdict.report, lengths) : std::vector<std::string>{};
         result_.failure = {std::move(verdict), options_.seed, call.descriptions, std::move(hints)};
+      } else if (const std::optional<Tail> tail = tails_.after_run(call, lengths)) {
+        result_.failure = {
+            std::move(verdict), options_.seed, call.descriptions, {hint_for(tail->whole)}, tail};
       }
       return {steps, bytes};
     }
@@ -189,9 +194,7 @@ class SeedTrials {
     std::optional<Sizes> cured = with_longer_extent(report, sizes);
     cured = cured ? cured : with_round_extents(lengths);
     if (cured) {
-      return {concat("it is clean with", options_for(*cured),
-                     "; if callers promise such sizes, say ",
-                     "so with s.require or in the specs, or add the options")};
+      return {hint_for(*cured)};
     }
     if (!sizer_.open_groups().empty()) {
       return {
@@ -308,6 +311,11 @@ class SeedTrials {
     return std::nullopt;
   }
 
+  [[nodiscard]] std::string hint_for(const Sizes& clean) const {
+    return concat("it is clean with", options_for(clean), "; if callers promise such sizes, say ",
+                  "so with s.require or in the specs, or add the options");
+  }
+
   [[nodiscard]] std::string options_for(const Sizes& sizes) const {
     std::string text;
     for (int number = 0; number < std::ssize(program_.plan.arguments); ++number) {
@@ -330,6 +338,7 @@ class SeedTrials {
   Result& result_;
   u64& most_steps_;
   Sizer sizer_;
+  TailFinder tails_;
   Random random_;
   Cost first_;
   std::set<Sizes> seen_;

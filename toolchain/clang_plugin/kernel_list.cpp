@@ -1,17 +1,20 @@
 // `#pragma cubist list_kernels`, which toolchain/loadable/list_kernels.inc has after a user's file.
 // It stands for calls on a `cubist::loadable::Listing`, which describe each function of the file
-// that takes `Scope&` first.
+// that takes `Scope&` first, and each other kernel that the file expands.
 #include <clang/AST/ASTConsumer.h>
 #include <clang/AST/ASTContext.h>
 #include <clang/AST/ASTLambda.h>
 #include <clang/AST/DeclTemplate.h>
+#include <clang/AST/DynamicRecursiveASTVisitor.h>
 #include <clang/AST/ExprCXX.h>
 #include <clang/Frontend/CompilerInstance.h>
 #include <clang/Frontend/FrontendPluginRegistry.h>
 #include <clang/Lex/Pragma.h>
 #include <clang/Lex/Preprocessor.h>
+#include <clang/Sema/Sema.h>
 #include <llvm/Support/StringSaver.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <set>
@@ -21,6 +24,8 @@
 
 namespace {
 
+using clang::CXXMethodDecl;
+using clang::CXXRecordDecl;
 using clang::Expr;
 using clang::FunctionDecl;
 using clang::NamedDecl;
@@ -45,6 +50,19 @@ string scope_of(const NamedDecl& declaration) {
     }
   }
   return scope;
+}
+
+/// With its template arguments, as in "fill<float>".
+string name_of(const NamedDecl& declaration, bool is_qualified = false) {
+  if (!declaration.getDeclName()) {
+    return "lambda";
+  }
+  string name;
+  llvm::raw_string_ostream stream{name};
+  clang::PrintingPolicy policy = declaration.getASTContext().getPrintingPolicy();
+  policy.SuppressUnwrittenScope = true;
+  declaration.getNameForDiagnostic(stream, policy, is_qualified);
+  return name;
 }
 
 /// Without template arguments, as in "std::optional". Empty if it is no class.
@@ -91,40 +109,212 @@ const Expr* origin_of(const Expr* value) {
   return is_constant ? origin_of(variable->getInit()) : value;
 }
 
-/// A function under the name by which it is listed: its own, or that of a constant which holds it.
+/// The `operator()` that takes `Scope&` first, of a class or of one of its bases. Null if none
+/// does.
+FunctionDecl* call_operator_of(const CXXRecordDecl* record) {
+  if (record == nullptr || !record->hasDefinition()) {
+    return nullptr;
+  }
+  const auto name = record->getASTContext().DeclarationNames.getCXXOperatorName(clang::OO_Call);
+  for (NamedDecl* member : record->getDefinition()->lookup(name)) {
+    FunctionDecl* function = member->getUnderlyingDecl()->getAsFunction();
+    if (function && takes_scope(*function) && !function->isDeleted() &&
+        member->getAccess() == clang::AS_public) {
+      return function;
+    }
+  }
+  for (const clang::CXXBaseSpecifier& base : record->bases()) {
+    if (base.getAccessSpecifier() == clang::AS_public && record->lookup(name).empty()) {
+      if (FunctionDecl* inherited = call_operator_of(base.getType()->getAsCXXRecordDecl())) {
+        return inherited;
+      }
+    }
+  }
+  return nullptr;
+}
+
+/// A function under the name by which it is listed: its own, that of a constant which holds it, or
+/// that of the class whose `operator()` it is.
 struct Entry {
   NamedDecl* name;
   FunctionDecl* function;
+  clang::SourceLocation place = name->getLocation();
+  string refusal;  ///< one that follows from where it stands, and not from its signature
+};
+
+/// Finds where functions that take `Scope&` first are named without being called.
+class Mentions : public clang::DynamicRecursiveASTVisitor {
+ public:
+  Mentions() { ShouldVisitTemplateInstantiations = true; }
+
+  std::vector<clang::DeclRefExpr*> found;
+
+  bool VisitCallExpr(clang::CallExpr* call) override {
+    callees_.insert(call->getCallee()->IgnoreParenImpCasts());
+    return true;
+  }
+
+  bool VisitDeclRefExpr(clang::DeclRefExpr* name) override {
+    const auto* function = dyn_cast<FunctionDecl>(name->getDecl());
+    if (function && takes_scope(*function) && !callees_.contains(name)) {
+      found.push_back(name);
+    }
+    return true;
+  }
+
+ private:
+  std::set<const Expr*> callees_;
 };
 
 /// Finds the functions of the file, and of the headers that are the user's own.
 class Finder {
  public:
-  explicit Finder(const clang::ASTContext& context) : sources_(context.getSourceManager()) {
-    search(*context.getTranslationUnitDecl());
+  explicit Finder(clang::Sema& sema) : sema_(sema), context_(sema.getASTContext()) {
+    // Clang would leave these to the end of the text, and they show what reaches `expand`.
+    sema.PerformPendingInstantiations();
+    search(*context_.getTranslationUnitDecl());
+    // A class whose objects have names is listed under those.
+    std::erase_if(entries, [&](const Entry& entry) {
+      return named_classes_.contains(entry.name->getCanonicalDecl());
+    });
+    if (exports.empty()) {
+      add_expanded();
+    }
   }
 
   std::vector<Entry> entries;
   std::vector<FunctionDecl*> exports;
-  std::set<const clang::Decl*> called;
+
+  /// Whether it is there for other entries' sake, as a helper or as their template.
+  [[nodiscard]] bool serves_others(const Entry& entry) const {
+    const FunctionDecl* function = entry.function->getCanonicalDecl();
+    const auto is_instance = [&](const Entry& other) {
+      const FunctionDecl* pattern = other.function->getTemplateInstantiationPattern();
+      return pattern && other.function != entry.function && pattern->getCanonicalDecl() == function;
+    };
+    // A template's call of an object that it was given names no function.
+    const bool is_used_object = llvm::isa<CXXRecordDecl>(entry.name) && function->isReferenced();
+    return !expanded_.contains(function) && (called_.contains(function) || is_used_object ||
+                                             std::ranges::any_of(entries, is_instance));
+  }
 
  private:
+  [[nodiscard]] bool is_own(const clang::Decl& declaration) const {
+    return !declaration.isFromASTFile() &&
+           !context_.getSourceManager().isInSystemHeader(declaration.getLocation());
+  }
+
   void search(const clang::DeclContext& scope) {
     // `decls()` would read every declaration of every imported module.
     for (clang::Decl* declaration : scope.noload_decls()) {
-      if (declaration->isFromASTFile() || declaration->isImplicit() ||
-          sources_.isInSystemHeader(declaration->getLocation())) {
+      if (!is_own(*declaration) || declaration->isImplicit()) {
         continue;
+      }
+      if (scope.isTranslationUnit()) {
+        outermost_.push_back(declaration);
       }
       if (FunctionDecl* function = declaration->getAsFunction()) {
         add_function(*function);
       } else if (auto* variable = dyn_cast<clang::VarDecl>(declaration)) {
         add_constant(*variable);
+      } else if (auto* pattern = dyn_cast<clang::ClassTemplateDecl>(declaration)) {
+        if (pattern->specializations().empty()) {
+          add_class(*pattern->getTemplatedDecl());
+        }
       } else if (const auto* inner = dyn_cast<clang::DeclContext>(declaration);
                  inner && !inner->isDependentContext()) {
+        if (auto* record = dyn_cast<CXXRecordDecl>(declaration)) {
+          add_class(*record);
+        }
         search(*inner);
       }
     }
+  }
+
+  /// The types of the kernels that this file's code passes to `expand`, which `compile` calls.
+  [[nodiscard]] std::vector<QualType> expanded_types() const {
+    std::vector<QualType> types;
+    const auto* unit = context_.getTranslationUnitDecl();
+    const auto* library =
+        unit->lookup(&context_.Idents.get("cubist")).find_first<clang::NamespaceDecl>();
+    for (NamedDecl* overload : library->lookup(&context_.Idents.get("expand"))) {
+      const auto* pattern = dyn_cast<clang::FunctionTemplateDecl>(overload);
+      if (pattern == nullptr) {
+        continue;
+      }
+      for (const FunctionDecl* instance : pattern->specializations()) {
+        if (instance->isUsed() && instance->getNumParams() > 1) {
+          const QualType type = instance->getParamDecl(1)->getType().getNonReferenceType();
+          types.push_back(type->isPointerType() ? type->getPointeeType() : type);
+        }
+      }
+    }
+    return types;
+  }
+
+  /// Adds the kernels that reach `expand` and are not listed yet.
+  void add_expanded() {
+    Mentions mentions;
+    for (clang::Decl* declaration : outermost_) {
+      mentions.TraverseDecl(declaration);
+    }
+    for (const QualType type : expanded_types()) {
+      CXXRecordDecl* record = type->getAsCXXRecordDecl();
+      if (FunctionDecl* function = call_operator_of(record); function && is_own(*record)) {
+        expanded_.insert(function->getCanonicalDecl());
+        if (!named_classes_.contains(record->getCanonicalDecl()) &&
+            std::ranges::count(entries, record, &Entry::name) == 0) {
+          add_class(*record);
+        }
+      }
+      // A function may get there through any number of pointers, which keep only its type.
+      for (clang::DeclRefExpr* mention : mentions.found) {
+        if (type->isFunctionProtoType() && mention->getType()->isFunctionProtoType() &&
+            context_.hasSameFunctionTypeIgnoringExceptionSpec(mention->getType(), type)) {
+          add_mentioned(*llvm::cast<FunctionDecl>(mention->getDecl()), mention->getLocation());
+        }
+      }
+    }
+  }
+
+  void add_mentioned(FunctionDecl& function, clang::SourceLocation place) {
+    const auto holds_it = [&](const Entry& entry) {
+      return entry.function->getCanonicalDecl() == function.getCanonicalDecl();
+    };
+    expanded_.insert(function.getCanonicalDecl());
+    if (std::ranges::none_of(entries, holds_it)) {
+      add({&function, &function, place,
+           string(function.isTemplateInstantiation() ? "it is an instance of a template"
+                                                     : "it is defined outside this file") +
+               "; name it outside any function, as in `constexpr auto my_kernel = " +
+               name_of(function, true) + ";`"});
+    }
+  }
+
+  void add_class(CXXRecordDecl& record) {
+    FunctionDecl* function = call_operator_of(&record);
+    if (function == nullptr || !record.isThisDeclarationADefinition() || record.isAbstract()) {
+      return;
+    }
+    Entry entry{&record, function};
+    if (record.isLambda()) {
+      entry.refusal =
+          "it is a lambda that only its function can reach; move it out, as in `constexpr auto "
+          "my_kernel = [](Scope& s, ...) {...};`, with parameters for what it captures";
+    } else if (record.isTemplated() || !has_default_value(record)) {
+      entry.refusal =
+          "it is a function object with no default value; name one outside any "
+          "function, as in `const " +
+          name_of(record) + (record.isTemplated() ? "<...>" : "") + " my_kernel{...};`";
+    }
+    add(entry);
+  }
+
+  /// Whether `T{}` makes one, and leaves no member to be zero for want of an initialiser.
+  bool has_default_value(CXXRecordDecl& record) const {
+    const clang::CXXConstructorDecl* constructor = sema_.LookupDefaultConstructor(&record);
+    return constructor && !constructor->isDeleted() &&
+           constructor->getAccess() == clang::AS_public && record.allowConstDefaultInit();
   }
 
   void add_function(FunctionDecl& function) {
@@ -139,7 +329,7 @@ class Finder {
     }
   }
 
-  /// A lambda, or another name for a function, such as one instance of a template.
+  /// A lambda, a function object, or another name for a function, such as a template's instance.
   void add_constant(clang::VarDecl& variable) {
     if (!variable.hasInit() || variable.isTemplated()) {
       return;
@@ -149,8 +339,9 @@ class Finder {
       value = address->getSubExpr();
     }
     FunctionDecl* function = nullptr;
-    if (const auto* lambda = dyn_cast<clang::LambdaExpr>(value)) {
-      function = lambda->getCallOperator();
+    if (const auto* record = variable.getType()->getAsCXXRecordDecl()) {
+      function = is_own(*record) ? call_operator_of(record) : nullptr;
+      named_classes_.insert(record->getCanonicalDecl());
     } else if (auto* name = dyn_cast<clang::DeclRefExpr>(const_cast<Expr*>(value))) {
       function = dyn_cast<FunctionDecl>(name->getDecl());
     }
@@ -169,10 +360,13 @@ class Finder {
       return;
     }
     if (const auto* call = dyn_cast<clang::CallExpr>(statement); call && call->getDirectCallee()) {
-      called.insert(call->getDirectCallee()->getCanonicalDecl());
+      called_.insert(call->getDirectCallee()->getCanonicalDecl());
+      if (const auto* pattern = call->getDirectCallee()->getTemplateInstantiationPattern()) {
+        called_.insert(pattern->getCanonicalDecl());
+      }
     } else if (const auto* pending = dyn_cast<clang::UnresolvedLookupExpr>(statement)) {
       for (const NamedDecl* candidate : pending->decls()) {  // of a call in a template
-        called.insert(candidate->getUnderlyingDecl()->getCanonicalDecl());
+        called_.insert(candidate->getUnderlyingDecl()->getCanonicalDecl());
       }
     }
     for (const clang::Stmt* child : statement->children()) {
@@ -180,7 +374,12 @@ class Finder {
     }
   }
 
-  const clang::SourceManager& sources_;
+  clang::Sema& sema_;
+  clang::ASTContext& context_;
+  std::vector<clang::Decl*> outermost_;
+  std::set<const clang::Decl*> named_classes_;
+  std::set<const clang::Decl*> called_;
+  std::set<const clang::Decl*> expanded_;
 };
 
 /// Turns text into tokens. In it, `@0` stands for a type or a declaration itself, so that nothing
@@ -240,7 +439,7 @@ class Writer {
   Writer(const clang::ASTContext& context, Tokens& tokens) : context_(context), tokens_(tokens) {}
 
   string describe(const Entry& entry, bool is_called) {
-    const string start = "cubist_listing.function(" + literal(entry.name->getName()) + ", " +
+    const string start = "cubist_listing.function(" + literal(name_of(*entry.name)) + ", " +
                          literal(scope_of(*entry.name)) + (is_called ? ", true);" : ", false);");
     string refusal = refusal_of(entry);
     string reads;
@@ -273,13 +472,23 @@ class Writer {
     if (!refusal.empty()) {
       return start + "cubist_listing.refusal(" + literal(refusal) + ");";
     }
-    NamedDecl* callee = clang::isLambdaCallOperator(entry.function) ? entry.name : entry.function;
     return start + calls_ + "cubist_listing.body([](::cubist::loadable::Reader& reader) {" + reads +
-           "(" + tokens_.refer(callee) + ")(reader.scope()" + arguments + "); });";
+           "(" + callee_of(entry) + ")(reader.scope()" + arguments + "); });";
   }
 
  private:
+  string callee_of(const Entry& entry) {
+    if (const auto* record = dyn_cast<CXXRecordDecl>(entry.name)) {
+      return tokens_.refer(context_.getCanonicalTagType(record)) + "{}";
+    }
+    const bool is_object = entry.function->getOverloadedOperator() == clang::OO_Call;
+    return tokens_.refer(is_object ? entry.name : entry.function);
+  }
+
   static string refusal_of(const Entry& entry) {
+    if (!entry.refusal.empty()) {
+      return entry.refusal;
+    }
     const FunctionDecl& function = *entry.function;
     const string name = entry.name->getNameAsString();
     if (function.isTemplated()) {
@@ -289,11 +498,14 @@ class Writer {
     if (!function.getReturnType()->isVoidType()) {
       return "it returns a value, as a helper does; call it from a kernel, which returns void";
     }
-    const auto* method = dyn_cast<clang::CXXMethodDecl>(&function);
-    if (method && method->isInstance() && !clang::isLambdaCallOperator(method)) {
+    const auto* method = dyn_cast<CXXMethodDecl>(&function);
+    if (!method || method->isStatic() || clang::isLambdaCallOperator(method)) {
+      return {};
+    }
+    if (method->getOverloadedOperator() != clang::OO_Call) {
       return "it is a member that needs an object; make it static, or call it from a function";
     }
-    return {};
+    return method->isConst() ? "" : "its operator() may change the object; make it const";
   }
 
   static QualType plain(QualType type) {
@@ -429,17 +641,18 @@ class ListKernels : public clang::PragmaHandler {
       return;
     }
     const clang::ASTContext& context = compiler_.getASTContext();
-    const auto place_of = [&](const clang::Decl* declaration) {
-      return context.getSourceManager().getExpansionLoc(declaration->getLocation());
+    const auto place_of = [&](clang::SourceLocation place) {
+      return context.getSourceManager().getExpansionLoc(place);
     };
-    const Finder found{context};
+    const Finder found{compiler_.getSema()};
     Tokens tokens{preprocessor};
     for (const Entry& entry : found.entries) {
-      const bool is_called = found.called.contains(entry.function->getCanonicalDecl());
-      tokens.add(Writer{context, tokens}.describe(entry, is_called), place_of(entry.name));
+      tokens.add(Writer{context, tokens}.describe(entry, found.serves_others(entry)),
+                 place_of(entry.place));
     }
     for (FunctionDecl* exports : found.exports) {
-      tokens.add("cubist_listing.exports(" + tokens.refer(exports) + ");", place_of(exports));
+      tokens.add("cubist_listing.exports(" + tokens.refer(exports) + ");",
+                 place_of(exports->getLocation()));
     }
     tokens.enter();
   }
