@@ -43,9 +43,18 @@ void check_record(Machine& machine, const Place& place, const AccessRecord& reco
       concat(describe(element), is_remote ? concat(" of block ", at.block->index) : ""),
       at.block == nullptr);
   finding.element = element;
-  finding.other = by_lanes(conflict->earlier.event, conflict->earlier_lanes);
   const LaneMask lanes = record.lanes_at(conflict->byte);
-  const LaneMask others = lanes & ~conflict->earlier_lanes;
+  LaneMask earlier = conflict->earlier_lanes;
+  const LaneMask others = lanes & ~earlier;
+  // Where the same lanes made both accesses, the report names two different ones.
+  if (others == 0 && conflict->earlier.event.warp == record.event.warp &&
+      std::popcount(earlier) > 1) {
+    earlier &= ~lane_bit(first_lane(lanes));
+    if (record.kind.writes && !record.kind.strong && !conflict->earlier.kind.writes) {
+      finding.remedy = "if each thread updates it, use atomic_add(); otherwise " + finding.remedy;
+    }
+  }
+  finding.other = by_lanes(conflict->earlier.event, earlier);
   finding.event = by_lanes(record.event, others != 0 ? others : lanes);
   report(machine, finding);
 }

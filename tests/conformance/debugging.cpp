@@ -126,3 +126,16 @@ TEST_CASE("inline PTX with no meaning compiles, but leaves a simulation incomple
     CHECK(device().download<u32>(out) == tabulate<u32>(32, [](int i) { return i; }));
   }
 }
+
+TEST_CASE("a lost update names two threads, and an atomic as its remedy") {
+  const auto count = [](Scope& s, InOut<i32> total) {
+    s.grid(1, 32);
+    total(0) += 1;
+  };
+  const Tensor total = allocate_on_host(DType::i32, {1});
+  const Verdict verdict = simulate(expand(sm_90a, count), {}, total);
+  REQUIRE(verdict.report.has_value());
+  const Report& report = verdict.report.value();
+  CHECK(report.site.value().thread != report.other.value().thread);
+  CHECK(report.remedy.find("atomic_add") != std::string::npos);
+}
