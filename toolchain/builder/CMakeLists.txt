@@ -1,5 +1,5 @@
 cubist_add_module(builder
-  INTERFACES builder.cppm cache.cppm package.cppm sources.cppm
+  INTERFACES builder.cppm cache.cppm package.cppm product.cppm sources.cppm
   SOURCES builder.cpp cache.cpp package.cpp sources.cpp
   IMPORTS cubist::ir
   USES cubist::files cubist::process cubist::runtime nlohmann_json::nlohmann_json)

@@ -6,7 +6,7 @@ module;
 module cubist.builder:package;
 
 import cubist.process;
-import cubist.builder;
+import :product;
 
 namespace cubist::builder {
 

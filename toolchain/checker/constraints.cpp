@@ -2,6 +2,7 @@
 // extent, two that agree, a multiple, a dense layout. A local search meets the rest.
 module;
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
