@@ -55,6 +55,11 @@ class Build {
   }
 
   Built make(const std::string& text, Product product) {
+    const bool lists_kernels = product == Product::checker || product == Product::loadable;
+    if (lists_kernels) {  // toolchain/loadable/guard.cpp has the handler
+      compiler_ =
+          compiler_ + CommandLine{"-fsanitize=integer-divide-by-zero", "-fno-sanitize-recover=all"};
+    }
     const auto is_packaged = [&](const std::string& name) { return package_.has_module(name); };
     for (const ModuleUnit& unit :
          imported_units(text, CommandLine{folder()} + source_.include_folders, is_packaged)) {
@@ -70,7 +75,6 @@ class Build {
     precompile(leading_standard_includes(text));
 
     // Clang reads a copy, so that the file cannot change between its hash and its compile.
-    const bool lists_kernels = product == Product::checker || product == Product::loadable;
     const std::string whole =
         line_directive(source_.path) + (lists_kernels ? with_kernel_list(text) : text);
     const bool is_interface = source_.path.ends_with(".cppm");

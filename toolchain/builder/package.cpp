@@ -118,6 +118,10 @@ CommandLine Package::linker(Product product, const CommandLine& objects) const {
     return command;
   }
   command.insert(command.end(), {libraries_ / "libcubist.so", "-nostdlib++", "-ldl"});
+  if (product == Product::loadable || product == Product::checker) {
+    // toolchain/loadable/guard.cpp makes exceptions of these.
+    command.emplace_back("-Wl,--wrap=__assert_fail,--wrap=__ubsan_handle_divrem_overflow_abort");
+  }
   if (product == Product::loadable) {
     // Python has loaded libcubist.so already, from wherever the package is by then.
     command.insert(command.end(), {"-shared", "-Wl,-Bsymbolic,--no-gnu-unique,--no-undefined"});

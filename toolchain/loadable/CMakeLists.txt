@@ -1,6 +1,6 @@
 cubist_add_module(loadable
   INTERFACES loadable.cppm file.cppm kernel.cppm listing.cppm specialisations.cppm
-  SOURCES exports.cpp file.cpp kernel.cpp listing.cpp specialise.cpp
+  SOURCES exports.cpp file.cpp guard.cpp kernel.cpp listing.cpp specialise.cpp
   IMPORTS cubist::cubist cubist::untyped cubist::exports)
 set_source_files_properties(file.cpp listing.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

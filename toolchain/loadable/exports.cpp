@@ -15,6 +15,8 @@ module;
 #include <variant>
 #include <vector>
 
+#include "guard.hpp"
+
 module cubist.loadable;
 
 import cubist;
@@ -190,10 +192,13 @@ const std::vector<Program>& ExportedPrograms::on(const Target& target) {
     }
   }
   Exports exports{target};
-  try {
+  const auto collect = [&] {
     for (const detail::ExportShape& shape : shapes_) {
       exporters_.collect(exports, shape, "shapes");
     }
+  };
+  try {
+    call_guarded_on_new_thread(collect);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {

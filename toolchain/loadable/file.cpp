@@ -13,6 +13,8 @@ module;
 #include <variant>
 #include <vector>
 
+#include "guard.hpp"
+
 module cubist.loadable;
 
 import cubist;
@@ -188,7 +190,7 @@ Program Function::expand(const ExpandOptions& options, std::span<const Given> gi
   named.name = options.name.empty() ? name : options.name;
   const auto call = [&](detail::Signature& signature) {
     Reader reader{signature, parameters, accepted};
-    body(reader);
+    call_guarded([&] { body(reader); }, concat(", in the kernel ", name, " (", place, ')'));
   };
   try {
     return detail::run_expansion(named, specs, call, here);
