@@ -146,7 +146,7 @@ Extents matmul_extents(const TensorView& a, const TensorView& b, Activation acti
         concat("cannot multiply a, ", a.describe(), ", by b, ", b.describe(), ": ", reason));
   };
   if (a.rank() < 2 || b.rank() < 2) {
-    throw mismatch("each needs at least two axes");
+    throw mismatch("each needs at least two axes, so give a vector a second one of extent 1");
   }
   if (a.extent(-1) != b.extent(-2)) {
     throw mismatch("the columns of a must be as many as the rows of b");

@@ -10,6 +10,7 @@ from ._function import Values
 def differentiate(function: Any, values: Values, recorded: list[str]) -> Any:
     """`recorded` names the tensors that need a gradient."""
     named = {each.name: value for each, value in zip(function.parameters, values, strict=True)}
+    function.backward.check(function.name, named)
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     constants = {name: value for name, value in named.items() if name not in tensors}
     if function.allocates:

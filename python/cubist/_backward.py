@@ -1,5 +1,6 @@
 """A derivative, with its parameters matched to those of its forward function."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,11 @@ from ._function import REQUIRED, Function, Parameter
 
 class Backward:
     def __init__(
-        self, forward: Function, function: Callable[..., Any], parameters: Sequence[Parameter]
+        self,
+        forward: Function,
+        function: Callable[..., Any],
+        parameters: Sequence[Parameter],
+        takes_keywords: bool,
     ) -> None:
         self.function = function
         self.is_kernel = isinstance(function, Function)
@@ -40,6 +45,29 @@ class Backward:
                 f"of an output: {', '.join(outputs)}"
             )
 
+        # The forward's options that it does not take, each with the one value that it is right for.
+        self.assumed: dict[str, Any] = {
+            name: None if default is REQUIRED else default
+            for name, access, default in forward.parameters
+            if (default is not REQUIRED or name in forward.optional)
+            and access != "out"
+            and not (forward.allocates and name == "out_dtype")
+            and name not in (*self.arguments, *self.incoming, *self.outgoing)
+        }
+        if takes_keywords:
+            self.arguments += tuple(self.assumed)
+            self.assumed = {}
+
+    def check(self, forward: str, values: dict[str, Any]) -> None:
+        """Refuse a call whose derivative may depend on what the backward never sees."""
+        for name, default in self.assumed.items():
+            if not _is_same(values[name], default):
+                raise RuntimeError(
+                    f"{forward} was given '{name}', which its backward {self.name} does not take, "
+                    f"so the gradient could be wrong; add a parameter '{name}' to {self.name}, or "
+                    "make this call under torch.no_grad()"
+                )
+
     def _add_gradient(self, forward: str, of: str, role: str, access: str | None) -> None:
         if self.is_kernel:
             allowed = {"in": ("out", "in_out"), "out": ("in",), "in_out": ("in_out",)}[role]
@@ -52,3 +80,14 @@ class Backward:
             self.incoming += (of,)
         if role != "out" and self.is_kernel:
             self.outgoing += (of,)
+
+
+def _is_same(value: object, default: object) -> bool:
+    if default is None or value is None:
+        return value is default
+    if isinstance(default, tuple):  # one number serves for all
+        each = value if isinstance(value, tuple | list) else [value] * len(default)
+        return tuple(each) == default
+    if isinstance(default, float) and isinstance(value, float) and value != default:
+        return abs(value - default) <= 2**-24 * abs(default)  # it may have been rounded to f32
+    return bool((value.name if isinstance(value, enum.Enum) else value) == default)

@@ -34,6 +34,7 @@ class Function:
     """
 
     backward: "Backward | None" = None
+    optional: tuple[str, ...] = ()  # the parameters that may be absent
     allocates = False  # whether it returns its outputs, and makes those that are not given
 
     def __init__(

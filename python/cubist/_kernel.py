@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from ._backward import Backward
 from ._entry import Entry
@@ -41,6 +41,12 @@ class Kernel(Function, Entry):
     def __repr__(self) -> str:
         return f"<kernel {self._usage()}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"the kernel {self.name} cannot be pickled; call cubist.load in each process, and "
+            "save a model's state_dict()"
+        )
+
     def with_backward(self, backward: Callable[..., Any]) -> "Kernel":
         """The same kernel with this derivative; see `cubist.with_backward`."""
         return with_backward(self, backward)
@@ -71,6 +77,7 @@ def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
     forward's argument or result of that name, and `grad_out` the gradient of its output `out`.
     A kernel writes the gradient of `x` to its parameter `grad_x`, which starts as zeros.
     A Python function returns one gradient for each array that `forward` was given to read.
+    A call that records a gradient may give only those options that `backward` takes.
     """
     if not isinstance(forward, Kernel) and hasattr(forward, "with_backward"):
         return cast(Forward, forward.with_backward(backward))  # it wraps a kernel
@@ -78,12 +85,15 @@ def with_backward(forward: Forward, backward: Callable[..., Any]) -> Forward:
     if not isinstance(function, Function):
         raise TypeError(f"{forward!r} is neither a loaded kernel nor one of Cubist's operations")
     if isinstance(backward, Kernel):
-        parameters = backward.parameters
+        parameters, takes_keywords = backward.parameters, False
     else:
+        declared = inspect.signature(backward).parameters
         parameters = tuple(
             Parameter(name, None, REQUIRED if own.default is own.empty else own.default)
-            for name, own in inspect.signature(backward).parameters.items()
+            for name, own in declared.items()
+            if own.kind != own.VAR_KEYWORD
         )
+        takes_keywords = len(parameters) < len(declared)
     twin: Any = copy.copy(function)
-    twin.backward = Backward(function, backward, parameters)
+    twin.backward = Backward(function, backward, parameters, takes_keywords)
     return cast(Forward, OperationFunction(twin) if isinstance(twin, Operation) else twin)

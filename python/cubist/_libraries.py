@@ -5,6 +5,7 @@ A library is imported only once one of its arrays has been seen.
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -161,6 +162,7 @@ class Torch(Library):
         self.is_subclass = kind not in (torch.Tensor, torch.nn.Parameter)
         self.is_grad_enabled = torch.is_grad_enabled
         self.is_negated = torch.Tensor.is_neg
+        self.negative_bit = _negative_bit(torch)
         self.mark_written = torch._C._increment_version
         self.requires_grad = torch._C.TensorBase.requires_grad
         self.modes = vars(torch.utils._python_dispatch)
@@ -206,6 +208,32 @@ class Torch(Library):
         if self.torch._C._cuda_getDevice() == ordinal:
             return self._empty_on_current_gpu(shape, strides, dtype)
         return self.torch.empty(shape, dtype=dtype, device=f"cuda:{ordinal}")
+
+
+@functools.cache
+def _negative_bit(torch: Any) -> tuple[int, int, int]:
+    """Where a tensor keeps what `is_neg` tells, since asking takes 0.1 microseconds.
+
+    That is the word of a Python tensor that points to its TensorImpl, the word of that which has
+    its dispatch keys, and the key's bit. All are 0 unless both of two samples bear them out.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        plain = torch.empty(1, device="cpu")
+        samples = (plain, torch._neg_view(plain))
+        impls = [sample._cdata for sample in samples]
+        keys = [torch._C._dispatch_keys(sample).raw_repr() for sample in samples]
+    bit = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative).raw_repr()
+
+    def word_with(values: list[int], addresses: list[int], count: int) -> int:
+        for word in range(1, count):
+            if [ctypes.c_uint64.from_address(at + 8 * word).value for at in addresses] == values:
+                return word
+        return 0
+
+    impl_word = word_with(impls, [*map(id, samples)], torch._C.TensorBase.__basicsize__ // 8)
+    keys_word = word_with(keys, impls, 24)
+    is_found = impl_word and keys_word and [each & bit for each in keys] == [0, bit]
+    return (impl_word, keys_word, bit) if is_found else (0, 0, 0)
 
 
 @functools.cache

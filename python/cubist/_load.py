@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _native
 from ._dtypes import plain_number
@@ -21,6 +21,7 @@ from ._entry import traceable
 from ._errors import CompileError, InputError
 from ._kernel import Kernel, Parameter, with_backward
 from ._returning import Maker, Returning
+from ._signatures import spelt
 
 AnyPath = str | os.PathLike[str]
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -38,10 +39,14 @@ class LoadedKernel(Kernel):
         names = _python_names([each[0] for each in described])
         parameters = [
             Parameter(own, access, *default)
-            for own, (_, access, _, *default) in zip(names, described, strict=True)
+            for own, (_, access, _, _, *default) in zip(names, described, strict=True)
         ]
-        doc = "\n".join(f"{own}: {each[2]}" for own, each in zip(names, described, strict=True))
+        doc = "\n".join(
+            f"{own}: {takes}" + "".join(f" (default: {spelt(value)})" for value in default)
+            for own, (_, _, takes, _, *default) in zip(names, described, strict=True)
+        )
         super().__init__(name, parameters, native.launch, doc)
+        self.optional = tuple(own for own, each in zip(names, described, strict=True) if each[3])
         self.take_shortcut(native.shortcut())
         self._native = native
         self._cpp_names = {own: each[0] for own, each in zip(names, described, strict=True)}
@@ -109,6 +114,12 @@ class Kernels:
     def __getitem__(self, name: str) -> LoadedKernel:
         kernel: LoadedKernel = getattr(self, name)
         return kernel
+
+    def __deepcopy__(self, memo: object) -> "Kernels":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("loaded kernels cannot be pickled; call cubist.load in each process")
 
     def __dir__(self) -> list[str]:
         return self.__native.names()

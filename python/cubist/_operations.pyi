@@ -3,12 +3,13 @@
 # ruff: noqa
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 class DLPack(Protocol):
     def __dlpack_device__(self, /) -> Any: ...
 
-Array = TypeVar("Array", bound=DLPack)
+# A result is of the first array's library, but need not have its element type or its subclass.
+Array: TypeAlias = Any
 
 __all__ = [
     "matmul",
@@ -27,7 +28,7 @@ __all__ = [
 ]
 
 def matmul(
-    a: Array,
+    a: DLPack,
     b: DLPack,
     *,
     row_scales: DLPack | None = None,
@@ -39,7 +40,7 @@ def matmul(
     beta: float | None = None,
     epilogue: Literal["linear", "relu", "gelu", "silu", "swiglu"] = "linear",
     tf32: bool = False,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -53,12 +54,15 @@ def matmul(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/matmul.md.
     """
 
 def softmax(
-    x: Array,
+    x: DLPack,
     *,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -68,15 +72,18 @@ def softmax(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def layer_norm(
-    x: Array,
+    x: DLPack,
     *,
     weight: DLPack | None = None,
     bias: DLPack | None = None,
     eps: float = 1e-05,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -87,15 +94,18 @@ def layer_norm(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def rms_norm(
-    x: Array,
+    x: DLPack,
     *,
     weight: DLPack | None = None,
     bias: DLPack | None = None,
     eps: float = 1e-05,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -106,17 +116,22 @@ def rms_norm(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    PyTorch's default `eps` is another: the epsilon of the element type.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def add_rms_norm(
-    x: Array,
+    x: DLPack,
     residual: DLPack,
     *,
     weight: DLPack | None = None,
     bias: DLPack | None = None,
     eps: float = 1e-05,
-    out: Array | None = None,
-    sum: Array | None = None,
+    out: DLPack | None = None,
+    sum: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> tuple[Array, Array]:
@@ -131,12 +146,15 @@ def add_rms_norm(
 
     Returns:
         out, then sum.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def sum(
-    x: Array,
+    x: DLPack,
     *,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -146,14 +164,17 @@ def sum(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def reduce(
-    x: Array,
+    x: DLPack,
     *,
     reduction: Literal["sum", "mean", "min", "max", "argmin", "argmax"] = "sum",
     axis: int = -1,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -165,15 +186,18 @@ def reduce(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def scan(
-    x: Array,
+    x: DLPack,
     *,
     reduction: Literal["sum", "mean", "min", "max", "argmin", "argmax"] = "sum",
     axis: int = -1,
     exclusive: bool = False,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -186,12 +210,15 @@ def scan(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def gelu(
-    x: Array,
+    x: DLPack,
     *,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -201,12 +228,15 @@ def gelu(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def convert(
-    x: Array,
+    x: DLPack,
     *,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -216,17 +246,20 @@ def convert(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 def pool(
-    x: Array,
+    x: DLPack,
     *,
     pooling: Literal["max", "average"] = "max",
     window: int | Sequence[int] = (2, 2),
     stride: int | Sequence[int] | None = None,
     padding: int | Sequence[int] = (0, 0),
     ignore_padding: bool = False,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -241,11 +274,14 @@ def pool(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/memory-kernels.md.
     """
 
 @overload
 def attention(
-    q: Array,
+    q: DLPack,
     k: DLPack,
     v: DLPack,
     *,
@@ -254,7 +290,7 @@ def attention(
     score_data: DLPack | None = None,
     causal: bool = False,
     scale: float | None = None,
-    out: Array | None = None,
+    out: DLPack | None = None,
     log_sum_exp: Literal[False] = False,
     out_dtype: object = None,
     stream: object = None,
@@ -271,11 +307,17 @@ def attention(
 
     Returns:
         out, then log_sum_exp.
+
+    With `causal`, the last query sees every key, where PyTorch's `is_causal` aligns the first query
+    with the first key. So they differ unless Sq = Sk.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/attention.md.
     """
 
 @overload
 def attention(
-    q: Array,
+    q: DLPack,
     k: DLPack,
     v: DLPack,
     *,
@@ -284,8 +326,8 @@ def attention(
     score_data: DLPack | None = None,
     causal: bool = False,
     scale: float | None = None,
-    out: Array | None = None,
-    log_sum_exp: Literal[True] | Array,
+    out: DLPack | None = None,
+    log_sum_exp: Literal[True] | DLPack,
     out_dtype: object = None,
     stream: object = None,
 ) -> tuple[Array, Array]:
@@ -301,10 +343,16 @@ def attention(
 
     Returns:
         out, then log_sum_exp.
+
+    With `causal`, the last query sees every key, where PyTorch's `is_causal` aligns the first query
+    with the first key. So they differ unless Sq = Sk.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/attention.md.
     """
 
 def conv2d(
-    x: Array,
+    x: DLPack,
     weight: DLPack,
     *,
     scales: DLPack | None = None,
@@ -320,7 +368,7 @@ def conv2d(
     beta: float | None = None,
     epilogue: Literal["linear", "relu", "gelu", "silu", "swiglu"] = "linear",
     tf32: bool = False,
-    out: Array | None = None,
+    out: DLPack | None = None,
     out_dtype: object = None,
     stream: object = None,
 ) -> Array:
@@ -338,4 +386,7 @@ def conv2d(
         out: An array to write this result to. Without one, a new array is returned.
         out_dtype: The element type of a new `out`.
         stream: The CUDA stream to use in place of the current one.
+
+    The operands' shapes and types are in this package's
+    _package/share/doc/cubist/docs/reference/convolution.md.
     """

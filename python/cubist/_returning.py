@@ -24,6 +24,7 @@ class Returning:
         self._names = tuple(each.name for each in rest)
         self._defaults = {each.name: each.default for each in rest if each.default is not REQUIRED}
         self._usage = f"{kernel.name}({', '.join(self._names)})"
+        self.__doc__ = f"{self._usage} -> {', '.join(makers)}\n\n{kernel.__doc__}"
         self._recipes = [self._recipe(output, maker) for output, maker in makers.items()]
 
     def __call__(self, /, *values: object, **named: object) -> Array:

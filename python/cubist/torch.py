@@ -8,6 +8,7 @@ import enum
 from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from ._autograd import differentiate
@@ -35,6 +36,8 @@ def dispatch(function: Function, values: Values) -> Any:
     for parameter, value in zip(function.parameters, values, strict=True):
         if isinstance(value, torch.Tensor) and parameter.access is not None:
             _refuse_tangent(function, parameter.name, value)
+            if not torch.compiler.is_dynamo_compiling():
+                _refuse_special(function, parameter, value)
             devices.append((parameter.name, value.device))
             is_writing = is_writing or parameter.access != "in"
             if value.requires_grad and torch.is_grad_enabled():
@@ -89,6 +92,29 @@ def _refuse_tangent(function: Function, name: str, tensor: torch.Tensor) -> None
         raise RuntimeError(f"{function.name} has no forward-mode derivative, which '{name}' needs")
 
 
+def _refuse_special(function: Function, parameter: Parameter, tensor: torch.Tensor) -> None:
+    """PyTorch would refuse these too, in words about its own insides."""
+    name, is_written = parameter.name, parameter.access != "in"
+    if is_written and tensor.is_neg():
+        raise InputError(
+            f"{function.name} writes '{name}', but that is a negated view, such as the imaginary "
+            f"part of a conjugate; pass {name}.resolve_neg(), which is a copy"
+        )
+    if (
+        _functorch.is_gradtrackingtensor(tensor)
+        and tensor.requires_grad
+        and torch.is_grad_enabled()
+    ):
+        raise RuntimeError(
+            f"{function.name} cannot be differentiated by torch.func; use torch.autograd.grad"
+        )
+    if _functorch.is_batchedtensor(tensor) and (is_written or not function.allocates):
+        raise RuntimeError(
+            f"{function.name} cannot write a tensor under torch.vmap; call it in a loop, or on "
+            "the whole batch"
+        )
+
+
 # A library operation is a functional operator of its own.
 
 
@@ -131,6 +157,8 @@ def _schema(operation: Operation) -> str:
             parameters += [f"bool {name}=False"] if name in operation.optional else []
         elif default is REQUIRED:
             parameters.append(f"Tensor {name}")
+        elif kinds.get(name) == "int" and default is not None:  # so that None is no axis
+            parameters.append(f"int {name}={default}")
         else:
             parameters.append(f"{kinds.get(name, 'Tensor')}? {name}=None")
     if any(name in operation.optional for name in operation.outputs):

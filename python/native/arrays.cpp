@@ -42,6 +42,9 @@ struct Library {
   nb::object requires_grad;  ///< the attribute's descriptor
   descrgetfunc get = nullptr;
   nb::object is_negated;
+  std::size_t impl_word = 0;  ///< these three are from `_negative_bit` in _libraries.py
+  std::size_t keys_word = 0;
+  u64 negative_key = 0;
 };
 
 namespace {
@@ -79,6 +82,10 @@ const Library& library_of(nb::handle array) {
     library.get = reinterpret_cast<descrgetfunc>(
         PyType_GetSlot(Py_TYPE(library.requires_grad.ptr()), Py_tp_descr_get));
     library.is_negated = adaptor.attr("is_negated");
+    const nb::object bit = adaptor.attr("negative_bit");
+    library.impl_word = nb::cast<std::size_t>(bit[0]);
+    library.keys_word = nb::cast<std::size_t>(bit[1]);
+    library.negative_key = nb::cast<u64>(bit[2]);
   }
   library.number = std::ssize(libraries);
   return libraries.try_emplace(type.ptr(), std::move(library)).first->second;
@@ -100,16 +107,13 @@ bool needs_gradient(const Library& torch, nb::handle tensor) {
          is_true(result_of(PyObject_CallNoArgs(torch.is_grad_enabled.ptr())));
 }
 
-/// Whether its values are the negatives of what its memory holds. Asking is slow, and only the
-/// imaginary part of a conjugate is such a view, so one with an odd stride is not.
-bool is_negated(const Library& torch, nb::handle tensor, int rank, const i64* extents,
-                const i64* strides) {
-  for (int axis = 0; axis < rank; ++axis) {
-    if (strides[axis] % 2 != 0 && extents[axis] > 1) {
-      return false;
-    }
+/// Whether its values are the negatives of what its memory holds.
+bool is_negated(const Library& torch, nb::handle tensor) {
+  if (torch.negative_key == 0) {
+    return is_true(torch.is_negated(tensor));
   }
-  return is_true(torch.is_negated(tensor));
+  const u64* const words = reinterpret_cast<const u64* const*>(tensor.ptr())[torch.impl_word];
+  return (words[torch.keys_word] & torch.negative_key) != 0;
 }
 
 DLTensor described(const Library& torch, nb::handle tensor) {
@@ -187,8 +191,7 @@ TensorView Arrays::view(nb::handle array, std::string_view name, Access access) 
     first_name_ = name;
   }
   TensorView view = read(library, array, name);
-  if (is_eager_tensor &&
-      is_negated(library, array, view.rank(), view.extents().data(), view.strides().data())) {
+  if (is_eager_tensor && is_negated(library, array)) {
     is_intercepted_ = true;
   }
   if (library.is_immutable) {
@@ -217,8 +220,7 @@ std::optional<void*> Arrays::note_tensor(nb::handle array, Access access, Key& k
     return std::nullopt;
   }
   if (tensor.device.device_type != kDLCUDA || tensor.byte_offset != 0 ||
-      (library_ != nullptr && tensor.device.device_id != ordinal_) ||
-      is_negated(library, array, tensor.ndim, tensor.shape, tensor.strides)) {
+      (library_ != nullptr && tensor.device.device_id != ordinal_) || is_negated(library, array)) {
     return std::nullopt;
   }
   if (library_ == nullptr) {

@@ -14,6 +14,8 @@ module;
 #include <variant>
 #include <vector>
 
+#include "../../toolchain/loadable/guard.hpp"
+
 module cubist.python;
 
 import cubist;
@@ -143,7 +145,8 @@ nb::object object_of(const Argument& argument) {
   return std::visit(convert, argument);
 }
 
-/// Each has its name, its access if it is a tensor, what it takes, and then its default if any.
+/// Each has its name, its access if it is a tensor, what it takes, whether that includes None, and
+/// then its default if any.
 nb::list describe_parameters(const loadable::Kernel& kernel) {
   nb::list all;
   for (const Parameter& parameter : kernel.parameters()) {
@@ -153,6 +156,7 @@ nb::list describe_parameters(const loadable::Kernel& kernel) {
     facts.append(text_of(parameter.name));
     facts.append(parameter.kind == Kind::tensor ? nb::cast(access) : nb::none());
     facts.append(text_of(parameter.describe()));
+    facts.append(parameter.is_optional);
     if (parameter.default_value) {
       facts.append(object_of(*parameter.default_value));
     }
@@ -186,10 +190,13 @@ void initialise_globals(void* object) {
   using Initialiser = void (*)();
   const std::span all{static_cast<Initialiser*>(dlsym(object, "cubist_initialisers_begin")),
                       static_cast<Initialiser*>(dlsym(object, "cubist_initialisers_end"))};
-  try {
+  const auto initialise_all = [&] {
     for (const Initialiser initialise : all) {
       initialise();
     }
+  };
+  try {
+    loadable::call_guarded_on_new_thread(initialise_all);
   } catch (const std::exception& error) {
     throw InputError(concat("the initialiser of a global variable threw: ", error.what()));
   } catch (...) {

@@ -256,6 +256,7 @@ class Operation {
       ++count_;
     }
     for (const op::SettingInfo& setting : described.settings) {
+      defaulted_ |= u64{setting.fallback.has_value()} << count_;
       places_[text_of(setting.name)] = count_++;
     }
     places_["out_dtype"] = count_++;
@@ -321,7 +322,11 @@ class Operation {
       if (place == nullptr) {
         return {};
       }
-      values[PyLong_AsSize_t(place)] = named[i];
+      const std::size_t index = PyLong_AsSize_t(place);
+      if (named[i] == Py_None && (defaulted_ >> index & 1) != 0) {
+        return {};  // for Python to refuse
+      }
+      values[index] = named[i];
     }
     return call_on_tensors(std::span{values}.first(count_));
   }
@@ -590,7 +595,8 @@ class Operation {
   std::vector<op::OperandInfo> operands_;
   std::size_t count_ = 0;  ///< of a call's values
   std::vector<std::size_t> required_;
-  nb::dict places_;  ///< of the others, by name
+  nb::dict places_;    ///< of the others, by name
+  u64 defaulted_ = 0;  ///< a bit for the place of each setting that has a default
   detail::ByForm<std::shared_ptr<Plan>> plans_;
   nb::object last_out_dtype_;
   DType last_dtype_ = DType::f32;

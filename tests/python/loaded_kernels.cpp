@@ -1,4 +1,5 @@
 // The file that test_load.py loads.
+#include <cassert>
 #include <cstdio>
 #include <optional>
 #include <stdexcept>
@@ -97,6 +98,14 @@ void throws(Scope& /*s*/, Out<f32> /*y*/, bool is_standard) {
     throw std::out_of_range("no such width");
   }
   throw 7;  // NOLINT(hicpp-exception-baseclass)
+}
+
+void shares(Scope& s, Out<i32> y, int parts = 4) {
+  assert(parts >= 0);
+  s.grid(1, 32);
+  for (const auto i : s.range(y.extent(0))) {
+    s.if_(s.thread_index() == 0, [&] { y(i) = 100 / parts; });
+  }
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 """Derivatives, and the refusal to lose one."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import cubist
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch
 
+Tensor = torch.Tensor
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -127,6 +129,58 @@ def test_a_function_as_an_operations_backward(wrap: Wrap, device: str) -> None:
     assert_same_derivative(wrap(lambda a, b: matmul(a, b, alpha=2.0))(a, b), 2 * a @ b, a, b)
     a = leaf(device, 4, 4)
     assert_same_derivative(wrap(lambda a: matmul(a, a))(a), a @ a, a)
+
+
+def plain_backward(a: Tensor, b: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
+    return grad_out @ b.T, a.T @ grad_out
+
+
+def test_an_option_that_the_backward_lacks_is_refused(wrap: Wrap, device: str) -> None:
+    matmul = pickle.loads(pickle.dumps(cubist.with_backward(cubist.matmul, plain_backward)))
+    a, b = leaf(device, 5, 7), leaf(device, 7, 3)
+    defaults = wrap(lambda a, b: matmul(a, b, alpha=1, bias=None, out_dtype="f32"))
+    assert_same_derivative(defaults(a, b), a @ b, a, b)
+    scales = torch.ones(5, device=device)
+    for name, value in ("alpha", 2.0), ("epilogue", "relu"), ("row_scales", scales):
+        with pytest.raises(RuntimeError, match=f"given '{name}', which its backward plain_back"):
+            wrap(lambda a, b, named: matmul(a, b, **named))(a, b, {name: value})
+    with torch.no_grad():
+        torch.testing.assert_close(matmul(a, b, alpha=2.0), 2 * a @ b)
+
+
+def test_a_default_may_be_spelt_in_any_way(device: str) -> None:
+    x = leaf(device, 1, 2, 2, 8)
+    for operation, named in (cubist.rms_norm, {"eps": 1e-5}), (cubist.pool, {"window": 2}):
+        assert cubist.with_backward(operation, lambda grad_out: None)(x, **named).requires_grad
+
+
+def test_a_kernels_options_are_held_to_its_backward(trained: cubist.Kernels, device: str) -> None:
+    cube = trained.weighted_cube.returning(y="x").with_backward(trained.cube_backward)
+    x = leaf(device, 8)
+    assert_same_derivative(cube(x, None, 2.0), 2 * x**3, x)
+    with pytest.raises(RuntimeError, match="given 'weight', which its backward cube_backward"):
+        cube(x, x.detach(), 2.0)
+    with pytest.raises(RuntimeError, match="given 'gain'"):
+        cube(x, None, 2.0, gain=3)
+
+
+def test_keywords_take_the_other_options(wrap: Wrap, device: str) -> None:
+    def backward(b: Tensor, grad_out: Tensor, **options: Tensor) -> Tensor:
+        return (options["alpha"] * options["row_scales"][:, None] * grad_out) @ b.T
+
+    matmul = cubist.with_backward(cubist.matmul, backward)
+    a, b, scales = leaf(device, 5, 7), leaf(device, 7, 3).detach(), leaf(device, 5).detach()
+    found = wrap(lambda a: matmul(a, b, alpha=2.0, row_scales=scales))(a)
+    assert_same_derivative(found, 2 * scales[:, None] * a @ b, a)
+
+
+def test_function_transforms_are_refused(trained: cubist.Kernels, device: str) -> None:
+    cube = trained.cube.returning(y="x").with_backward(trained.cube_backward)
+    x = torch.ones(2, 8, device=device)
+    with pytest.raises(RuntimeError, match=r"cube cannot be differentiated by torch\.func"):
+        torch.func.grad(lambda x: cube(x, 1.0).sum())(x[0])
+    with pytest.raises(RuntimeError, match=r"cube cannot write a tensor under torch\.vmap"):
+        torch.vmap(lambda x: cube(x, 1.0))(x)
 
 
 def test_a_backward_gets_the_result(wrap: Wrap, device: str) -> None:

@@ -4,8 +4,10 @@ Where there is no compiler, CUBIST_TEST_LOADABLES names a folder of built files,
 """
 
 import concurrent.futures
+import copy
 import enum
 import os
+import pickle
 import re
 import subprocess
 from pathlib import Path
@@ -349,6 +351,36 @@ def test_a_file_that_does_not_compile_raises_clangs_words_and_prints_nothing(
 def test_a_file_with_no_kernel_says_what_one_is() -> None:
     with pytest.raises(AttributeError, match="a function whose first parameter is Scope&"):
         cubist.load("int one = 1;").one()
+
+
+def test_division_by_zero_and_assert_are_exceptions(kernels: cubist.Kernels) -> None:
+    y = np.zeros(2, np.int32)
+    for parts, code, words in (0, "100 / parts", "division by zero"), (-1, "assert(", ">= 0"):
+        with pytest.raises(cubist.ExpansionError, match=rf"\.cpp:{line_of(code)}: .*{words}"):
+            kernels.shares(y, parts)
+    kernels.shares(y, 5)
+    assert y.tolist() == [20, 20]
+
+
+@compiles
+def test_division_by_zero_in_an_export_is_an_exception() -> None:
+    text = """import cubist;
+    void part(cubist::Scope& s, int parts) { s.grid(8 / parts, 32); }
+    void cubist_exports(cubist::Exports& exports, const std::vector<cubist::Dimension>& shape) {
+      const int parts = static_cast<int>(*shape[0].value);
+      exports.add("some", expand(exports.target(), [&](cubist::Scope& s) { part(s, parts); }));
+    }"""
+    with pytest.raises(cubist.ExpansionError, match=r"\.cpp:3: integer division by zero"):
+        cubist.load("#include <vector>\n" + text, shapes=[(0,)])
+    cubist.load("#include <vector>\n" + text, shapes=[(2,)]).some()
+
+
+def test_help_shows_defaults_and_pickling_is_refused(kernels: cubist.Kernels) -> None:
+    assert "parts: a constant i32 (default: 4)" in kernels.shares.__doc__
+    assert copy.deepcopy(kernels) is kernels
+    for loaded in kernels, kernels.square, kernels.square.returning(y="x"):
+        with pytest.raises(TypeError, match=r"cannot be pickled; call cubist\.load"):
+            pickle.dumps(loaded)
 
 
 @compiles

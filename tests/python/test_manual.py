@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -20,13 +22,20 @@ def test_the_reference_lists_every_parameter() -> None:
         assert [*re.findall(r"\w+", f"{row[1]} {row[2]}"), "out_dtype"] == names
 
 
+def test_help_leads_to_each_operations_page() -> None:
+    for operation in cubist._signatures.operations:
+        path = re.search(r"/(reference/\S+\.md)", getattr(cubist, operation.name).__doc__)
+        assert path and operation.name in (DOCS / path[1]).read_text()
+
+
 @pytest.mark.torch
 @pytest.mark.skipif("CUBIST_TEST_LOADABLES" in os.environ, reason="there is no compiler")
 def test_the_pytorch_page_runs(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     page = (DOCS / "how-to/pytorch.md").read_text()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    names: dict[str, object] = {"__name__": "page"}
+    monkeypatch.setitem(sys.modules, "page", types.ModuleType("page"))
+    names = vars(sys.modules["page"])
     for language, code in blocks:
         if language == "cpp":
             Path(code.split()[1]).write_text(code)

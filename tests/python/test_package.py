@@ -35,7 +35,7 @@ def test_the_stubs_are_current() -> None:
 
 def test_an_operation_passes_for_a_function() -> None:
     assert list(inspect.signature(cubist.gelu).parameters) == ["x", "out", "out_dtype", "stream"]
-    assert re.search(r"x: Array,.*out = gelu\(x\)", pydoc.render_doc(cubist.gelu), re.DOTALL)
+    assert re.search(r"x: DLPack,.*out = gelu\(x\)", pydoc.render_doc(cubist.gelu), re.DOTALL)
     assert pickle.loads(pickle.dumps(cubist.gelu)) is copy.deepcopy(cubist.gelu) is cubist.gelu
 
 

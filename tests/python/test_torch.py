@@ -121,9 +121,29 @@ def test_tracers_see_the_call() -> None:
     assert cubist.sum(first.to("meta")).shape == (3,)
 
 
-def test_a_negated_view_has_its_own_values() -> None:
-    negated = torch.complex(torch.zeros(4), torch.ones(4)).conj().imag
-    assert cubist.sum(negated).item() == -4
+def test_a_negated_view_has_its_own_values(trained: cubist.Kernels, device: str) -> None:
+    x = torch.ones(4, device=device)
+    negated = torch.complex(x, x).conj().imag
+    for _ in range(2):
+        assert cubist.sum(x).item() == 4
+    for view in (negated, negated.as_strided((4,), (1,)), torch._neg_view(x).detach()):
+        assert cubist.sum(view).item() == -4
+        trained.cube(view, y := torch.empty_like(x), 1.0)
+        assert y.tolist() == [-1] * 4
+        with pytest.raises(cubist.InputError, match="writes 'x', but that is a negated view"):
+            trained.square(view)
+    assert all(cubist._libraries.library_of(torch.Tensor).negative_bit), "calls are slower"
+
+
+def test_none_is_no_axis(device: str) -> None:
+    x = torch.ones(2, 3, device=device)
+    assert cubist.reduce(x).tolist() == torch.ops.cubist.reduce(x).tolist() == [3, 3]
+    with pytest.raises(cubist.InputError, match="axis cannot be None"):
+        cubist.reduce(x, axis=None)
+    with pytest.raises(cubist.InputError, match="axis cannot be None"):
+        torch.compile(lambda x: cubist.reduce(x, axis=None), backend="eager")(x)
+    with pytest.raises(RuntimeError, match="axis"):
+        torch.ops.cubist.reduce(x, axis=None)
 
 
 def test_a_warm_call_still_looks_at_its_tensors(device: str) -> None:

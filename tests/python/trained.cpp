@@ -1,4 +1,6 @@
 // Kernels with their derivatives, for test_autograd.py.
+#include <optional>
+
 import cubist;
 
 using namespace cubist;
@@ -21,6 +23,19 @@ void cube(Scope& s, In<f32> x, Out<f32> y, Value<f32> factor) {
 void cube_backward(Scope& s, In<f32> x, In<f32> grad_y, Out<f32> grad_x, Value<f32> factor) {
   for_each_element(s, x.extent(0),
                    [&](const auto& i) { grad_x(i) = 3 * factor * x(i) * x(i) * grad_y(i); });
+}
+
+/// Only its defaults give what `cube_backward` is the derivative of.
+void weighted_cube(Scope& s, In<f32> x, std::optional<In<f32>> weight, Out<f32> y,
+                   Value<f32> factor, f32 gain = 1) {
+  for_each_element(s, y.extent(0), [&](const auto& i) {
+    const auto cubed = gain * factor * x(i) * x(i) * x(i);
+    if (weight) {
+      y(i) = cubed * (*weight)(i);
+    } else {
+      y(i) = cubed;
+    }
+  });
 }
 
 void square(Scope& s, InOut<f32> x) {
