@@ -2,6 +2,7 @@
 // The results only guide the choice of arguments, so they may be rough.
 module;
 #include <algorithm>
+#include <bitset>
 #include <cstddef>
 #include <map>
 #include <optional>
