@@ -1,6 +1,7 @@
 // Checks a launch as the driver would, and sets up its blocks.
 module;
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <limits>
 #include <map>
