@@ -1,6 +1,7 @@
 // Builds hazard reports, with source lines and element names.
 module;
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <limits>
 #include <map>
