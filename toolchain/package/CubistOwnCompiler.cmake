@@ -136,7 +136,9 @@ function(_cubist_generator_by_commands result target folder sources imports)
   endforeach()
   get_property(is_compiled GLOBAL PROPERTY CUBIST_COMPILED_OPTIONS)
   set(interfaces "")
+  set(linker -fuse-ld=lld)
   if(NOT is_compiled)
+    set(linker "")
     _cubist_add_imports(interfaces ${target} "cubist::cubist;${imports}")
   endif()
   _cubist_add_editor_target(${target} "${sources}")
@@ -168,7 +170,7 @@ function(_cubist_generator_by_commands result target folder sources imports)
   set(generator "${folder}/${target}_generator")
   add_custom_command(
     OUTPUT "${generator}"
-    COMMAND "${CUBIST_CLANG}" ${objects} -Wl,--start-group ${archives} -Wl,--end-group -ldl -pthread
+    COMMAND "${CUBIST_CLANG}" ${linker} ${objects} -Wl,--start-group ${archives} -Wl,--end-group -ldl -pthread
             -o "${generator}"
     DEPENDS ${objects} ${archives}
     COMMENT "Linking the generator of ${target}"
