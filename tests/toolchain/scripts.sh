@@ -82,6 +82,8 @@ test_a_moved_bundle_runs_on_its_own_libraries() {
   need strip ldd
   build_project
   expect 2 "has not been built" toolchain/bundle question
+  cp toolchain/package/cubist-env build/bin
+  expect 0 "1 programs" toolchain/bundle
   expect 0 "1 programs" toolchain/bundle answer
   mv build/bundle "$scratch/moved"
   rm -rf build
