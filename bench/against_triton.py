@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Races the samples of samples/tiles against their Triton twins; see docs/explanation/benchmarks.md."""
+"""Races samples/tiles against their Triton twins; see docs/explanation/benchmarks.md."""
 
 import argparse
 import json
