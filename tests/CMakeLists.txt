@@ -31,3 +31,17 @@ add_subdirectory(graph)
 add_subdirectory(docs)
 add_subdirectory(race)
 add_subdirectory(checker)
+
+# The command builds these when their tests run. They are compiled here too, so that clang-tidy sees them.
+set(single_files checker/forms.cpp checker/right.cpp checker/wrong.cpp python/loaded_kernels.cpp
+                 python/trained.cpp wheel/scale.cpp ../bench/python_call.cpp
+                 ../toolchain/template/project/test.cpp)
+set(template_module "${PROJECT_SOURCE_DIR}/toolchain/template/project/kernels.cppm")
+add_library(single_files OBJECT ${single_files})
+target_sources(single_files PRIVATE FILE_SET CXX_MODULES BASE_DIRS "${PROJECT_SOURCE_DIR}"
+                                    FILES "${template_module}")
+target_link_libraries(single_files PRIVATE cubist::kernels cubist::untyped)
+cubist_set_flags(single_files)
+# Nothing names some of their kernels, which the plugin finds.
+set_source_files_properties(${single_files} PROPERTIES COMPILE_OPTIONS
+                            "-O0;-Wno-unused-function;-Wno-unused-const-variable")
