@@ -76,9 +76,7 @@ set_tests_properties("package: CPack makes an archive" PROPERTIES
                      LABELS package FIXTURES_SETUP archive RESOURCE_LOCK build_folder)
 foreach(script consumers new_project one_file)
   set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
-  file(STRINGS "${path}" functions REGEX "^test_[a-z_0-9]+\\(\\)")
-  list(TRANSFORM functions REPLACE "^test_([a-z_0-9]+).*" "\\1")
+  cubist_tests_in(functions "${path}")
   foreach(function IN LISTS functions)
     string(REPLACE "_" " " name "package: ${function}")
     add_test(NAME "${name}"

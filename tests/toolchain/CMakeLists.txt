@@ -1,9 +1,7 @@
 # Each test_* function of these scripts is a test.
 foreach(script IN ITEMS do precompiled scripts)
   set(path "${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${path}")
-  file(STRINGS "${path}" functions REGEX "^test_[a-z_]+\\(\\)")
-  list(TRANSFORM functions REPLACE "^test_([a-z_]+).*" "\\1")
+  cubist_tests_in(functions "${path}")
   foreach(function IN LISTS functions)
     string(REPLACE "_" " " name "${script}: ${function}")
     add_test(NAME "${name}" COMMAND "${path}" test_${function} "${PROJECT_BINARY_DIR}")

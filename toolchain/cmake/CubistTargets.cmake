@@ -117,3 +117,11 @@ function(cubist_add_test name)
                        WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
                        PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
 endfunction()
+
+# Sets `result` to the NAME of each function test_NAME of a shell script.
+function(cubist_tests_in result script)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${script}")
+  file(STRINGS "${script}" functions REGEX "^test_[a-z_0-9]+\\(\\)")
+  list(TRANSFORM functions REPLACE "^test_([a-z_0-9]+).*" "\\1")
+  set(${result} "${functions}" PARENT_SCOPE)
+endfunction()
