@@ -96,6 +96,8 @@ test_a_file_runs_and_is_built_again_only_when_it_must_be() {
 test_a_file_that_is_wrong_gets_its_line_and_status() {
   start
   expect 2 "cannot read missing.cpp: No such file" cubist run missing.cpp
+  mkdir rmsnorm # which must not hide the operation of that spelling
+  expect 0 "" cubist run rmsnorm --rows 2 --cols 8 --device sim
   expect 2 "arguments after --" cubist run sum.cpp extra
   expect 0 "1 clean" cubist check --seeds 1 --no-resources --only fill sum.cpp
   expect 2 "not a text file" cubist run "$package/bin/cubist"

@@ -9,7 +9,6 @@ module;
 #include <limits>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <vector>
 
 module cubist.command.files;
@@ -35,17 +34,14 @@ const std::vector<OtherCommand> file_commands{
     {"new", "Start a CMake project with a kernel and a test"}};
 
 /// Operations have plain names, so a word with a dot or a slash is a file.
-bool runs_a_file(const Words& words, const std::vector<const op::Operation*>& operations) {
-  if (words.size() < 2 || words[0] != "run" ||
-      std::ranges::count(operations, words[1], &op::Operation::name) != 0) {
+bool runs_a_file(const Words& words) {
+  if (words.size() < 2 || words[0] != "run") {
     return false;
   }
   const std::string& first = words[1];
   const auto starts_with = [&](std::string_view option) { return first.starts_with(option); };
-  std::error_code ignored;
   return std::ranges::any_of(std::array{"-I", "-D", "-O", "-g"}, starts_with) ||
-         (!starts_with("-") &&
-          (first.find_first_of("./") != std::string::npos || fs::exists(first, ignored)));
+         (!starts_with("-") && first.find_first_of("./") != std::string::npos);
 }
 
 void declare(CLI::App& app, builder::Source& source) {
@@ -181,7 +177,7 @@ int guarded(const Words& words, void (*command)(CLI::App&, const Words&)) {
 int main_of_cubist(int argc, char** argv, const std::vector<const op::Operation*>& operations) {
   const Words words(argv + 1, argv + argc);
   const std::string name = words.empty() ? "" : words[0];
-  if (runs_a_file(words, operations)) {
+  if (runs_a_file(words)) {
     return guarded(words, run_file);
   }
   if (name == "check") {
